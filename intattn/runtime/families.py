@@ -205,7 +205,7 @@ def _rope(given: Settings, settings: Settings) -> Rope:
     partial = given.get("partial_rotary_factor", settings.get("partial_rotary_factor"))
     if partial not in (None, 1):
         raise ValueError(f"unsupported setting partial_rotary_factor = {partial!r:.40}")
-    kind = given.get("rope_type", given.get("type", "default"))
+    kind: Any = given.get("rope_type", given.get("type", "default"))
     required = {"factor": "factor"}
     llama3 = required | {"slow_turns": "low_freq_factor", "fast_turns": "high_freq_factor"}
     keys = _choose("rope_type", kind, {"default": {}, "linear": required, "llama3": llama3, "yarn": required})

@@ -1,0 +1,190 @@
+"""Small seeded checkpoints for tests: any family through transformers, or a llama without torch."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from intattn.runtime.checkpoint import stored_name, tensor_shapes
+from intattn.runtime.families import read_config
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+ROPES = {
+    "default": {},
+    "linear": {"factor": 4.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 128},
+}
+
+# Token ids: 0 to 255 are the bytes, then two merges, then the special tokens. The rest of VOCAB is padding.
+MERGES = [("t", "h"), ("th", "e")]
+SPECIAL_TOKENS = ("<s>", "</s>", "<|turn|>")
+BOS, EOS, TURN = 258, 259, 260
+VOCAB = 272
+CHAT_TEMPLATE = """{{ bos_token }}{% for message in messages %}
+    {% if message.role not in ['system', 'user', 'assistant'] %}{{ raise_exception('unknown role') }}{% endif %}
+<|turn|>{{ message.role }}
+{{ message.content }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}<|turn|>assistant
+{% endif %}"""
+
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+ODD_WIDTHS = {"hidden_size": 90, "intermediate_size": 101, "num_attention_heads": 3, "num_key_value_heads": 1}
+ODD_WIDTHS |= {"head_dim": 22, "vocab_size": 263}
+# Caps low enough to bend the scores and logits of these small models.
+_FAMILY_SETTINGS = {
+    "qwen3": {"head_dim": 32},
+    "gemma2": {"head_dim": 32, "query_pre_attn_scalar": 48, "attn_logit_softcapping": 5.0}
+    | {"final_logit_softcapping": 10.0},
+    "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 48, "sliding_window_pattern": 2},
+}
+
+
+def token_ids(count, seed=0):
+    """Seeded byte tokens, valid for every checkpoint made here."""
+    return np.random.default_rng(seed).integers(0, 256, count).tolist()
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def byte_tokenizer():
+    # Byte-level BPE writes a printable byte as itself and the others, in order, from U+0100 on.
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    symbols = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    symbols += ["".join(pair) for pair in MERGES]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
+
+
+def save_tokenizer(folder, *, template=CHAT_TEMPLATE, template_file=False):
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    if template_file:
+        (folder / "chat_template.jinja").write_text(template)
+    elif template:
+        settings["chat_template"] = template
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _seeded_tensor(name, shape, rng, *, gain_offset=False):
+    """Unit-sized activations, uneven gains, and logits with a spread of about two nats."""
+    values = rng.standard_normal(shape)
+    if "norm" in name:
+        gains = 2 ** (0.4 * values)
+        if "k_norm" in name:
+            gains[rng.choice(shape[0], 2, replace=False)] *= 4
+        # Branches that join the residual at full size would make the model chaotic.
+        joins_residual = gain_offset and ("post_attention" in name or "post_feedforward" in name)
+        return gains * (0.5 if joins_residual else 1) - gain_offset
+    if name.endswith("bias"):
+        return 0.3 * values
+    if "embed_tokens" in name or "lm_head" in name:
+        return 2 * values / shape[1] ** 0.5
+    damping = 0.1 if "o_proj" in name or "down_proj" in name else 1
+    return damping * values / shape[1] ** 0.5
+
+
+def _add_large_biases(attention, size):
+    """As in Qwen2: hundreds in the slowest RoPE pairs. Q and K use different pairs, else attention is one-hot."""
+    for projection, pair in ((attention.k_proj, -1), (attention.q_proj, -2)):
+        projection.bias.view(-1, 2, attention.head_dim // 2)[:, :, pair] += size
+
+
+def _window_settings(family, window):
+    if window is None:
+        return {"sliding_window": None} if family == "mistral" else {}
+    qwen = {"use_sliding_window": True, "max_window_layers": 1} if family.startswith("qwen") else {}
+    return {"sliding_window": window} | qwen
+
+
+def save_checkpoint(
+    folder, family="llama", *, seed=0, dtype="float32", sharded=False, tied=True, rope="default", window=None,
+    large_biases=0.0, tokenizer=True, template_file=False, **settings,
+):  # fmt: skip
+    """Save a model through transformers and return its folder; skips the test if transformers is missing.
+
+    `rope` is a key of ROPES or a dict of rope_parameters. `large_biases` is added to some Q and K biases of the
+    even layers. `settings` are config.json keys, such as head_dim=48 or **ODD_WIDTHS.
+    """
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    parameters = {"rope_theta": 1e6 if family.startswith("qwen") else 1e4}
+    parameters |= {"rope_type": rope, **ROPES[rope]} if isinstance(rope, str) else rope
+    if family == "gemma3_text":
+        parameters = {"full_attention": parameters, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}}
+    settings = _SHAPE | _FAMILY_SETTINGS.get(family, {}) | _window_settings(family, window) | settings
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, rope_parameters=parameters, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    rng = np.random.default_rng(seed)
+    with torch.no_grad():
+        for name, parameter in sorted(model.named_parameters()):
+            values = _seeded_tensor(name, tuple(parameter.shape), rng, gain_offset=family.startswith("gemma"))
+            parameter.copy_(torch.from_numpy(values))
+        for layer in model.model.layers[::2] if large_biases else ():
+            _add_large_biases(layer.self_attn, large_biases)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="300KB" if sharded else "1GB")
+    if tokenizer:
+        save_tokenizer(Path(folder), template_file=template_file)
+    return Path(folder)
+
+
+def transformers_logits(name_or_folder, ids):
+    """float32 [tokens, vocab], by eager attention, the one form that applies every family's softcap."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name_or_folder, attn_implementation="eager", dtype="float32"
+    )
+    with torch.no_grad():
+        return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+
+
+def save_llama(
+    folder, *, seed=0, dtype="float32", shards=1, tied=True, tokenizer=True, template_file=False, **settings
+):
+    """Save a model with numpy and safetensors alone, and return its folder. `settings` are config.json keys."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {"model_type": "llama", "tie_word_embeddings": tied} | _SHAPE | settings
+    (folder / "config.json").write_text(json.dumps(settings))
+    config, rng = read_config(settings), np.random.default_rng(seed)
+    shapes = {stored_name(config, *key): shape for key, shape in tensor_shapes(config).items()}
+    tensors = {
+        name: _seeded_tensor(name, shape, rng, gain_offset=config.gain_offset).astype(DTYPES[dtype])
+        for name, shape in shapes.items()
+    }
+    files = (
+        [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
+    )
+    weight_map = {name: files[index % shards] for index, name in enumerate(tensors)}
+    for file in files:
+        save_file(
+            {name: tensors[name] for name in tensors if weight_map[name] == file}, folder / file, {"format": "pt"}
+        )
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    if tokenizer:
+        save_tokenizer(folder, template_file=template_file)
+    return folder
