@@ -2,6 +2,8 @@
 
 import os
 import re
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from intattn.runtime.textfile import one_line, read_json_object, read_text
@@ -37,7 +39,6 @@ class Snapshot(Folder):
     def __init__(self, name: str, revision: str) -> None:
         self._name = name
         self._repository = _cache_folder() / f"models--{name.replace('/', '--')}"
-        self._unreachable = False
         reference = self._repository / "refs" / revision
         self.commit = read_text(reference).strip() if reference.is_file() else revision
         snapshots = self._repository / "snapshots"
@@ -52,14 +53,34 @@ class Snapshot(Folder):
         path = super().find(filename)
         if path or self._known_absent(filename):
             return path
-        return self._download(filename, self.commit, optional=not filename.endswith(".safetensors"))
+        if self._listing is None:
+            return self._download(filename, self.commit, optional=not filename.endswith(".safetensors"))
+        if filename in self._listing:
+            return self._download(filename, self.commit, optional=False)
+        with suppress(OSError):  # the marker only saves the next run a request
+            self._absence_marker(filename).parent.mkdir(parents=True, exist_ok=True)
+            self._absence_marker(filename).touch()
+        return None
 
     def stamp(self, path: Path) -> str:
         return f"{self.commit}:{path.name}:{path.stat().st_size}"
 
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        """The commit's files, if the hub lists them. Through a mirror, a missing file can look like an outage."""
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self._name, revision=self.commit)
+        except Exception:  # offline, or a mirror without listings: each file is then asked for by name
+            return None
+
+    def _absence_marker(self, filename: str) -> Path:
+        return self._repository / ".no_exist" / self.commit / filename
+
     def _known_absent(self, filename: str) -> bool:
         """The cache notes a missing file either by a marker or by a listing of the whole commit."""
-        if (self._repository / ".no_exist" / self.commit / filename).exists():
+        if self._absence_marker(filename).exists():
             return True
         try:
             listing = read_json_object(self._repository / "trees" / f"{self.commit}.json").get("files")
@@ -69,17 +90,14 @@ class Snapshot(Folder):
 
     def _download(self, filename: str, revision: str, *, optional: bool) -> Path | None:
         """None if the commit lacks the file, or if it is optional and the hub is out of reach."""
-        if optional and self._unreachable:
-            return None
         from huggingface_hub import errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self._name, filename, revision=revision, cache_dir=self._repository.parent))
         except errors.LocalEntryNotFoundError:
-            self._unreachable = True
             if optional:
                 return None
-            cause = f"it is not a folder, {filename} is not cached, and the hub is unreachable or refused it"
+            cause = f"{filename} of revision {revision!r} is not cached, and the hub is unreachable or refused it"
         except errors.EntryNotFoundError:
             return None
         except errors.GatedRepoError:

@@ -13,13 +13,20 @@ COMMIT = "ab" * 20
 
 
 class FakeHub:
-    """Serves one folder as owner/tiny, and fills the cache as huggingface_hub does."""
+    """Serves one folder as owner/tiny, like a mirror through which a missing file looks like an outage."""
 
     def __init__(self, root):
         self.remote = save_llama(root / "remote", shards=2)
         self.repository = root / "cache" / "models--owner--tiny"
         self.fetched = []
         self.failure = None
+        self.lists_files = True
+        self.withheld = None  # a file that exists but cannot be fetched
+
+    def list_files(self, name, *, revision):
+        if self.failure or not self.lists_files:
+            raise OSError("no listing")
+        return [path.name for path in self.remote.iterdir()]
 
     def download(self, name, filename, *, revision, cache_dir):
         if self.failure:
@@ -27,9 +34,8 @@ class FakeHub:
         assert (name, cache_dir) == ("owner/tiny", self.repository.parent)
         if revision != COMMIT:
             self._touch("refs", revision).write_text(COMMIT)
-        if not (self.remote / filename).exists():
-            self._touch(".no_exist", COMMIT, filename)
-            raise errors.EntryNotFoundError(filename)
+        if filename == self.withheld or not (self.remote / filename).exists():
+            raise errors.LocalEntryNotFoundError(filename)
         self.fetched.append(filename)
         return shutil.copy(self.remote / filename, self._touch("snapshots", COMMIT, filename))
 
@@ -45,6 +51,7 @@ def hub(tmp_path, monkeypatch):
     fake = FakeHub(tmp_path)
     monkeypatch.setenv("HF_HUB_CACHE", str(fake.repository.parent))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fake.list_files)
     return fake
 
 
@@ -95,4 +102,17 @@ def test_offline_use_needs_only_what_is_cached(hub):
 def test_a_failed_download_is_one_line(hub, failure, cause):
     hub.failure = failure
     with pytest.raises(ValueError, match=f"owner/tiny.*{cause}"):
+        Checkpoint.open("owner/tiny")
+
+
+@pytest.mark.parametrize("lists_files", [False, True])
+def test_a_missing_optional_file_hides_no_other(hub, lists_files):
+    hub.lists_files = lists_files
+    Checkpoint.open("owner/tiny")
+    assert sorted(hub.fetched) == sorted(path.name for path in hub.remote.iterdir())
+
+
+def test_a_listed_file_that_does_not_arrive_is_an_error(hub):
+    hub.withheld = "tokenizer_config.json"
+    with pytest.raises(ValueError, match="tokenizer_config"):
         Checkpoint.open("owner/tiny")
