@@ -1,0 +1,150 @@
+/* Cuts an attention call into tiles, and shares them between threads. */
+#include <stdlib.h>
+
+#include "tier.h"
+
+#define TILE_BYTES (16 << 20) /* a tile of very long rows has fewer of them */
+#define MIN_SPLIT_KEYS 256 /* a shorter part costs more in hand-overs than it gains */
+#define MIN_PARALLEL_WORK 65536 /* multiply-adds */
+
+typedef struct {
+    const intattn_tier *tier;
+    attention_call call;
+    int64_t group, tile_rows, stride, tiles, parts;
+    int64_t *first_tile; /* [spans + 1] */
+    tile *workspaces; /* one a worker; or one a tile, where the keys are split */
+    row_scratch *scratch; /* one a worker */
+} schedule;
+
+static void lay_out(schedule *s, arena *memory, int threads) {
+    const intattn_store *store = s->call.store;
+    int64_t rows = s->tile_rows, blocks = s->stride / BLOCK, count = s->parts > 1 ? s->tiles : threads;
+    int64_t key_width = round_up(store->head_dim, BLOCK), value_width = round_up(store->v_head_dim, BLOCK);
+    int products = store->wide ? WIDE_PRODUCTS : store->ratios ? QUERY_PIECES : 1;
+    s->first_tile = carve(memory, s->call.request->span_count + 1, sizeof *s->first_tile);
+    s->workspaces = carve(memory, count, sizeof *s->workspaces);
+    s->scratch = carve(memory, threads, sizeof *s->scratch);
+    for (int64_t i = 0; i < count; i++) {
+        tile measuring, *t = memory->base ? &s->workspaces[i] : &measuring;
+        t->call = &s->call, t->parts = s->parts;
+        t->position = carve(memory, blocks, sizeof *t->position);
+        t->group = carve(memory, blocks, sizeof *t->group);
+        t->seen = carve(memory, rows * blocks, sizeof *t->seen);
+        t->query = carve(memory, rows * key_width, sizeof *t->query);
+        t->operands = carve(memory, QUERY_PIECES * rows * key_width, sizeof *t->operands);
+        t->dots = carve(memory, products * rows * s->stride, sizeof *t->dots);
+        t->weights = carve(memory, (store->wide ? 2 : 1) * rows * s->stride, sizeof *t->weights);
+        t->sums = carve(memory, s->parts * rows * value_width, sizeof *t->sums);
+    }
+    for (int worker = 0; worker < threads; worker++) {
+        row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
+        own->amounts = carve(memory, s->stride, sizeof *own->amounts);
+        own->logits = carve(memory, s->stride, sizeof *own->logits);
+        own->lanes = carve(memory, (rows + 3) * max64(key_width, value_width), sizeof *own->lanes);
+    }
+}
+
+static int64_t tiles_per_head(const schedule *s, const intattn_span *span) {
+    return ceil_div(span->queries * s->group, s->tile_rows);
+}
+
+static void begin(const schedule *s, tile *t, int64_t number, int worker) {
+    int64_t low = 0, high = s->call.request->span_count;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        *(s->first_tile[middle] <= number ? &low : &high) = middle;
+    }
+    t->span = &s->call.request->spans[low];
+    int64_t per_head = tiles_per_head(s, t->span), within = number - s->first_tile[low];
+    /* Late queries see the most keys, so they go first and the short tiles even out the threads. */
+    t->kv_head = within / per_head, t->first_row = (per_head - 1 - within % per_head) * s->tile_rows;
+    t->rows = (int)min64(s->tile_rows, t->span->queries * s->group - t->first_row);
+    s->tier->tile_begin(t, &s->scratch[worker]);
+}
+
+static void whole_tile(void *context, int64_t number, int worker) {
+    const schedule *s = context;
+    tile *t = &s->workspaces[worker];
+    begin(s, t, number, worker);
+    s->tier->tile_scores(t, 0);
+    for (int r = 0; r < t->rows; r++) s->tier->tile_weigh(t, r, &s->scratch[worker]);
+    s->tier->tile_values(t, 0, &s->scratch[worker]);
+    for (int r = 0; r < t->rows; r++) s->tier->tile_finish(t, r, &s->scratch[worker]);
+}
+
+static void begin_task(void *context, int64_t number, int worker) {
+    const schedule *s = context;
+    begin(s, &s->workspaces[number], number, worker);
+}
+
+static void scores_task(void *context, int64_t task, int worker) {
+    const schedule *s = context;
+    (void)worker;
+    s->tier->tile_scores(&s->workspaces[task / s->parts], task % s->parts);
+}
+
+static void weigh_task(void *context, int64_t task, int worker) {
+    const schedule *s = context;
+    tile *t = &s->workspaces[task / s->tile_rows];
+    if (task % s->tile_rows < t->rows) s->tier->tile_weigh(t, (int)(task % s->tile_rows), &s->scratch[worker]);
+}
+
+static void values_task(void *context, int64_t task, int worker) {
+    const schedule *s = context;
+    s->tier->tile_values(&s->workspaces[task / s->parts], task % s->parts, &s->scratch[worker]);
+}
+
+/* Too few tiles to go round: each stage is shared instead, the two products by ranges of keys. */
+static void split_tiles(schedule *s, int threads) {
+    parallel_for(threads, s->tiles, begin_task, s);
+    parallel_for(threads, s->tiles * s->parts, scores_task, s);
+    parallel_for(threads, s->tiles * s->tile_rows, weigh_task, s);
+    parallel_for(threads, s->tiles * s->parts, values_task, s);
+    for (tile *t = s->workspaces; t < s->workspaces + s->tiles; t++) {
+        for (int r = 0; r < t->rows; r++) s->tier->tile_finish(t, r, &s->scratch[0]);
+    }
+}
+
+intattn_status run_attention(const intattn_tier *tier, attention_call call) {
+    const intattn_request *request = call.request;
+    const intattn_span *spans = request->spans;
+    _Atomic int status = INTATTN_OK;
+    call.status = &status;
+    call.score_scale = signed_scale(&request->scale);
+    if (call.score_scale.mantissa) {
+        scale size =
+            scale_mul((scale){(int32_t)magnitude(call.score_scale.mantissa), call.score_scale.exponent}, LOG2E);
+        call.score_scale = (scale){(int32_t)with_sign(size.mantissa, call.score_scale.mantissa), size.exponent};
+    }
+    scale cap = signed_scale(&request->softcap);
+    call.softcap = cap.mantissa ? cap_in_units(scale_mul(cap, LOG2E), logit_bits(call.store->wide)) : 0;
+
+    schedule s = {.tier = tier, .call = call, .group = request->heads / call.store->kv_heads, .parts = 1};
+    int64_t keys = 0, rows = 0;
+    for (int64_t i = 0; i < request->span_count; i++)
+        keys = max64(keys, spans[i].keys), rows = max64(rows, spans[i].queries * s.group);
+    if (!rows) return INTATTN_OK;
+    s.stride = round_up(keys, BLOCK) + 3 * BLOCK;
+    s.tile_rows = clamp64(TILE_BYTES / (s.stride * (call.store->wide ? 20 : 6)), 1, min64(rows, MAX_TILE_ROWS));
+    for (int64_t i = 0; i < request->span_count; i++) s.tiles += call.store->kv_heads * tiles_per_head(&s, &spans[i]);
+
+    int threads = thread_count(request->threads);
+    if (s.tiles * s.tile_rows < MIN_PARALLEL_WORK / (s.stride * (call.store->head_dim + call.store->v_head_dim)))
+        threads = 1;
+    if (s.tiles < 2 * threads && s.tiles % threads) s.parts = clamp64(keys / MIN_SPLIT_KEYS, 1, threads);
+    if (s.parts == 1) threads = (int)min64(threads, s.tiles);
+
+    arena memory = {0};
+    lay_out(&s, &memory, threads);
+    if (!arena_allocate(&memory)) return INTATTN_NO_MEMORY;
+    lay_out(&s, &memory, threads);
+    s.first_tile[0] = 0;
+    for (int64_t i = 0; i < request->span_count; i++)
+        s.first_tile[i + 1] = s.first_tile[i] + call.store->kv_heads * tiles_per_head(&s, &spans[i]);
+    if (s.parts > 1)
+        split_tiles(&s, threads);
+    else
+        parallel_for(threads, s.tiles, whole_tile, &s);
+    free(memory.base);
+    return (intattn_status)status;
+}

@@ -1,0 +1,73 @@
+/* What the sites share: their counters, and the ways a row changes its grid. */
+#pragma once
+#include "../simd/lanes.h"
+#include "../tier.h"
+
+static counter_stripe counters[COUNTER_STRIPES];
+
+/* Counts one row at a site, and says whether it takes the fast path. */
+static bool takes_fast_path(intattn_site site, bool guard) {
+    bool taken = HAS_SIMD && guard;
+    atomic_fetch_add_explicit(&counters[current_worker() % COUNTER_STRIPES].rows[site][taken], 1, memory_order_relaxed);
+    return taken;
+}
+
+INLINE bool allows(uint32_t scalar_sites, intattn_site site) { return HAS_SIMD && !(scalar_sites >> site & 1); }
+
+static int64_t peak_of(const int32_t *x, int64_t width) {
+    vi32 low = {0}, high = {0};
+    for (int64_t i = 0; i < width; i += LANES) {
+        vi32 v = v_load_upto(x + i, width - i);
+        low = v_min(low, v), high = v_max(high, v);
+    }
+    return max64(v_largest(high), (int64_t)v_largest(~low) + 1);
+}
+
+/* out = rnd(x * factor / 2^shift) */
+static void rescale(int32_t *out, const int32_t *x, int64_t width, int32_t factor, int shift) {
+    shift = (int)clamp64(shift, 1, 63);
+    for (int64_t i = 0; i < width; i += LANES)
+        v_store_upto(out + i, v_mul_rnd(v_load_upto(x + i, width - i), v_splat(factor), shift), width - i);
+}
+
+INLINE int landing_shift(int64_t peak, scale unit, int bits) {
+    return bit_length(max64(peak, 1) * unit.mantissa) - bits;
+}
+
+/* Puts a row on the finest power-of-two grid whose codes stay within 2^bits, with zeros up to `padded`.
+ * Returns the grid's exponent. */
+static int land(int32_t *out, row x, int64_t width, int64_t padded, int bits) {
+    int shift = landing_shift(peak_of(x.codes, width), x.scale, bits);
+    rescale(out, x.codes, width, x.scale.mantissa, shift);
+    for (int64_t i = width; i < padded; i++) out[i] = 0;
+    return x.scale.exponent + shift;
+}
+
+/* Codes to their real size in Q16, saturated. They are clamped first, so that the product fits its lane. */
+typedef struct {
+    int32_t low, high, mantissa, limit;
+    int shift;
+} q16_map;
+
+INLINE q16_map map_to_q16(scale unit, int32_t limit) {
+    int shift = (int)min64(-unit.exponent - 16, 63);
+    if (shift < 1) return (q16_map){-1, 1, limit, limit, 0};
+    int64_t reach = shift + bit_length(limit) < 63 ? ((int64_t)limit << shift) / unit.mantissa + 1 : INT64_MAX;
+    return (q16_map){(int32_t)-min64(reach, 1ll << 31), (int32_t)min64(reach, INT32_MAX), unit.mantissa, limit, shift};
+}
+
+INLINE vi32 v_q16_size(vi32 x, q16_map map) {
+    vu32 size = v_abs(v_max(v_min(x, v_splat(map.high)), v_splat(map.low)));
+    vu32 scaled = v_mul_shift(size, (vu32)v_splat(map.mantissa), 1ull << map.shift >> 1, map.shift);
+    return v_select((vi32)scaled >> 31, v_splat(map.limit), v_min((vi32)scaled, v_splat(map.limit)));
+}
+
+static void widen(int32_t *out, const int8_t *codes, int64_t width) {
+    int64_t i = 0;
+    for (; i + LANES <= width; i += LANES) v_store(out + i, v_load_bytes(codes + i));
+    for (; i < width; i++) out[i] = codes[i];
+}
+
+static void narrow(int8_t *restrict out, const int32_t *restrict codes, int64_t width) {
+    for (int64_t i = 0; i < width; i++) out[i] = (int8_t)codes[i];
+}

@@ -1,0 +1,159 @@
+/* The register tile under every matrix product: rows of int16 operands against panels of stored codes. */
+#pragma once
+#include "base.h"
+
+#define PREFETCH_BYTES 2048
+
+/* Keeps the compiler from hoisting a tile's multiplies above its adds, which spills the sums. */
+#ifdef VECTOR_REGISTER
+#define PIN(v) __asm__ volatile("" : VECTOR_REGISTER(v))
+#else
+#define PIN(v) (void)0
+#endif
+
+typedef struct {
+    const int16_t *operands; /* [rows, 16 * blocks] */
+    int64_t operand_stride, rows;
+    const int32_t *offsets; /* [rows], from `flip_offset` */
+    bool bytes; /* the operands went through `to_byte_operand` */
+    /* Block b of panel p is at codes + panel_stride * p + block_stride * b, each index through its table if it has one.
+     */
+    const uint8_t *codes;
+    const int64_t *panel_table, *block_table;
+    int64_t panels, panel_stride, blocks, block_stride;
+    int64_t prefetch; /* how far ahead of each block to fetch, in bytes */
+    int32_t *out; /* [rows, 16 * panels] */
+    int64_t out_stride;
+} product;
+
+/* A flipped byte reads as its code plus 128. Returns what undoes that in a dot product with these operands. */
+static int32_t flip_offset(const int16_t *operands, int64_t count) {
+    if (!CODE_FLIP) return 0;
+    vi32 sum = {0}, flipped = (CODE_FLIP & 0x8000 ? v_splat(-1) : (v_iota() & 1) == 0) & 0x10001;
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) sum += v_madd(v_load(operands + i), flipped);
+    int32_t total = v_total(sum);
+    for (; i < count; i++) total += CODE_FLIP >> 8 * quad_byte(i) & 0x80 ? operands[i] : 0;
+    return (int32_t)((uint32_t)total * -128u);
+}
+
+static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int64_t count) {
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES)
+        v_store(out + i, (vi32)v_pack16(v_load(codes + i), v_load(codes + i + LANES)));
+    for (; i < count; i++) out[i] = (int16_t)codes[i];
+}
+
+/* Operands within +-127 have a cheaper form. With a dot instruction, a quad's first word takes all four bytes.
+ * Without, the tile multiplies stored words as they are, even + 256 * odd, and the odd operands make up for it. */
+static void to_byte_operand(int16_t *operands, int64_t count) {
+    for (int64_t i = 0; HAS_SIMD && i < count; i += 4) {
+        uint64_t quad;
+        memcpy(&quad, operands + i, 8);
+#ifdef v_dot4_add
+        quad = (quad & 0x00FF00FF) | (quad >> 24 & 0xFF00FF00);
+#else
+        /* Only the odd operands' high bytes change; setting their low bytes first stops the borrow between them. */
+        uint64_t high = 0xFF00FF0000000000;
+        quad = (((quad | ~high) - (quad << 40 & high)) & high) | (quad & ~high);
+#endif
+        memcpy(operands + i, &quad, 8);
+    }
+}
+
+INLINE vi32 v_even_codes(vi32 stored) {
+    return CODE_FLIP & 0x80 ? stored & 0x00FF00FF : (vi32)((vi16)((vu16)stored << 8) >> 8);
+}
+
+INLINE vi32 v_odd_codes(vi32 stored) {
+    return CODE_FLIP & 0x8000 ? (vi32)((vu16)stored >> 8) : (vi32)((vi16)stored >> 8);
+}
+
+INLINE void accumulate(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const int vectors, const vi32 *codes,
+                       const int16_t *operands, int64_t stride, const bool dot4) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        int32_t word;
+        memcpy(&word, operands + r * stride, 4);
+        UNROLLED for (int v = 0; v < vectors; v++) {
+#ifdef v_dot4_add
+            if (dot4) sums[r][v] = v_dot4_add(sums[r][v], codes[v], v_splat(word));
+#endif
+            if (!dot4) sums[r][v] = v_madd_add(sums[r][v], codes[v], v_splat(word));
+            PIN(sums[r][v]);
+        }
+    }
+}
+
+INLINE void accumulate_quad(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const int vectors,
+                            const uint8_t *const *columns, int64_t at, const int16_t *operands, int64_t stride,
+                            const bool bytes) {
+    vi32 codes[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_load(columns[v] + at);
+#ifdef v_dot4_add
+    if (bytes) {
+        accumulate(sums, rows, vectors, codes, operands, stride, true);
+        return;
+    }
+#endif
+    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = bytes ? codes[v] : v_even_codes(codes[v]);
+    accumulate(sums, rows, vectors, codes, operands, stride, false);
+    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_odd_codes(bytes ? codes[v] : v_load(columns[v] + at));
+    accumulate(sums, rows, vectors, codes, operands + 2, stride, false);
+}
+
+INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, int64_t column, const int vectors,
+                          const bool bytes) {
+    const uint8_t *columns[TILE_VECTORS];
+    vi32 sums[TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) {
+        int64_t panel = (uint64_t)column / BLOCK + v * LANES / BLOCK;
+        columns[v] = p->codes + (p->panel_table ? p->panel_table[panel] : panel) * p->panel_stride +
+                     4 * ((uint64_t)column % BLOCK + v * LANES % BLOCK);
+        UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = v_splat(p->offsets[first_row + r]);
+    }
+    const int16_t *operands = p->operands + first_row * p->operand_stride;
+    for (int64_t b = 0; b < p->blocks; b++, operands += BLOCK) {
+        int64_t at = (p->block_table ? p->block_table[b] : b) * p->block_stride;
+        UNROLLED for (int quad = 0; quad < 4; quad++) {
+            for (int v = 0; v < vectors; v += BLOCK / LANES)
+                __builtin_prefetch((const void *)((uintptr_t)columns[v] + at + 64 * quad + p->prefetch));
+            accumulate_quad(sums, rows, vectors, columns, at + 64 * quad, operands + 4 * quad, p->operand_stride,
+                            bytes);
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        UNROLLED for (int v = 0; v < vectors; v++)
+            v_store(p->out + (first_row + r) * p->out_stride + column + v * LANES, sums[r][v]);
+    }
+}
+
+INLINE void multiply_rows(const product *shared, int64_t first_row, const int rows, const bool bytes) {
+    const product p = *shared; /* a copy, which stores cannot alias */
+    int64_t column = 0;
+    for (; column + TILE_VECTORS * LANES <= p.panels * BLOCK; column += TILE_VECTORS * LANES)
+        multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);
+    if (LANES == BLOCK && column < p.panels * BLOCK) multiply_tile(&p, first_row, rows, column, 1, bytes);
+}
+
+#define DEFINE_ROWS(count)                                                                                             \
+    __attribute__((noinline)) static void multiply_##count(const product *p, int64_t first_row) {                      \
+        if (count > TILE_ROWS) return;                                                                                 \
+        if (HAS_SIMD && p->bytes)                                                                                      \
+            multiply_rows(p, first_row, count, true);                                                                  \
+        else                                                                                                           \
+            multiply_rows(p, first_row, count, false);                                                                 \
+    }
+/* clang-format off */
+DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6) DEFINE_ROWS(7) DEFINE_ROWS(8)
+
+static void multiply_panels(const product *p) {
+    /* clang-format on */
+    static void (*const by_rows[])(const product *, int64_t) = {multiply_1, multiply_2, multiply_3, multiply_4,
+                                                                multiply_5, multiply_6, multiply_7, multiply_8};
+    /* Rows are shared evenly between tiles, since a very short tile wastes its loads. */
+    for (int64_t first = 0, tiles = ceil_div(p->rows, TILE_ROWS); tiles; tiles--) {
+        int64_t rows = ceil_div(p->rows - first, tiles);
+        by_rows[rows - 1](p, first);
+        first += rows;
+    }
+}

@@ -1,0 +1,95 @@
+/* The edge: floats to codes and back, by integer operations on their bit patterns. */
+#pragma once
+#include "base.h"
+
+#define INPUT_EXPONENT_LIMIT 256
+
+typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
+
+static scale read_floats_one_by_one(int32_t *out, const void *data, intattn_dtype dtype, int64_t width) {
+    int top = INT32_MIN;
+    for (int64_t i = 0; i < width; i++) {
+        unpacked x = unpack_float(data, i, dtype);
+        if (!x.finite) return (scale){0, 0};
+        if (x.significand) top = (int)max64(top, bit_length(magnitude(x.significand)) + x.exponent);
+    }
+    if (top > INPUT_EXPONENT_LIMIT) return (scale){0, 0};
+    int grid = (top == INT32_MIN ? 0 : top) - 30;
+    for (int64_t i = 0; i < width; i++) {
+        unpacked x = unpack_float(data, i, dtype);
+        out[i] = x.significand ? (int32_t)rnd_shift(x.significand, grid - x.exponent) : 0;
+    }
+    return power_of_two(grid);
+}
+
+/* Bit patterns with the sign at the top of each lane. */
+INLINE vi32 v_load_floats(const char *data, int64_t i, int64_t left, const intattn_dtype dtype) {
+    if (dtype == INTATTN_FLOAT32) return v_load_upto((const int32_t *)data + i, left);
+    half_lanes halves = {0};
+    if (left >= LANES)
+        memcpy(&halves, data + 2 * i, sizeof halves);
+    else
+        memcpy(&halves, data + 2 * i, 2 * left);
+    return (vi32)(__builtin_convertvector(halves, vu32) << 16);
+}
+
+INLINE scale read_floats_in_lanes(int32_t *out, const char *data, const intattn_dtype dtype, int64_t width) {
+    const int fraction = fraction_bits(dtype) + 32 - 8 * float_bytes(dtype), infinite = infinite_field(dtype);
+    vi32 largest = {0};
+    for (int64_t i = 0; i < width; i += LANES)
+        largest = v_max(largest, v_load_floats(data, i, width - i, dtype) & INT32_MAX);
+    int top = v_largest(largest) >> fraction;
+    if (top == 0 || top == infinite) return read_floats_one_by_one(out, data, dtype, width);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vi32 bits = v_load_floats(data, i, width - i, dtype), field = v_max((bits & INT32_MAX) >> fraction, v_splat(1));
+        vu32 significand = (vu32)((bits & INT32_MAX) - ((field - 1) << fraction));
+        vu32 size = (v_shift_right(significand << (30 - fraction), top - field) + 1) >> 1;
+        v_store_upto(out + i, v_with_sign(size, bits), width - i);
+    }
+    return power_of_two(top - (infinite >> 1) - 29);
+}
+
+/* Codes of 30 bits on the grid of the row's largest element. */
+static scale read_floats(int32_t *out, const void *data, intattn_dtype dtype, int64_t width) {
+    if (dtype == INTATTN_FLOAT32) return read_floats_in_lanes(out, data, INTATTN_FLOAT32, width);
+    if (dtype == INTATTN_FLOAT16) return read_floats_in_lanes(out, data, INTATTN_FLOAT16, width);
+    if (dtype == INTATTN_BFLOAT16) return read_floats_in_lanes(out, data, INTATTN_BFLOAT16, width);
+    return read_floats_one_by_one(out, data, INTATTN_FLOAT64, width);
+}
+
+/* Exact, short of the subnormal range that a dominant sink can reach. */
+static void write_doubles(char *data, const int32_t *codes, int exponent, int64_t width) {
+    for (int64_t i = 0; i < width; i++) {
+        uint64_t size = magnitude(codes[i]), bits = (uint64_t)(codes[i] < 0) << 63;
+        int length = bit_length(size), field = (int)max64(length + exponent + 1022, 1);
+        if (size) bits |= ((uint64_t)(field - 1) << 52) + (uint64_t)rnd_shift((int64_t)size, field - 1075 - exponent);
+        memcpy(data + 8 * i, &bits, 8);
+    }
+}
+
+/* codes * 2^exponent, for codes within 2^30, rounded by rnd and saturated at the largest finite number. */
+static void write_floats(char *data, intattn_dtype dtype, const int32_t *codes, int exponent, int64_t width) {
+    if (dtype == INTATTN_FLOAT64) {
+        write_doubles(data, codes, exponent, width);
+        return;
+    }
+    const int fraction = fraction_bits(dtype), infinite = infinite_field(dtype), bytes = float_bytes(dtype);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vi32 v = v_load_upto(codes + i, width - i), size = (vi32)v_abs(v),
+             true_field = v_splat(30 + exponent + (infinite >> 1));
+        UNROLLED for (int stage = 4; stage >= 0; stage--) { /* a binary search brings the leading bit to bit 30 */
+            vi32 lift = (size < 1 << (31 - (1 << stage))) & 1 << stage;
+            size <<= lift, true_field -= lift;
+        }
+        vi32 field = v_max(true_field, v_splat(1)), base = (v_min(field, v_splat(infinite)) - 1) << fraction;
+        vi32 significand = (vi32)(v_shift_right((vu32)size, 29 - fraction + field - true_field) + 1) >> 1;
+        vi32 bits = (base + v_min(significand, (infinite << fraction) - 1 - base)) & (v != 0);
+        bits |= (vi32)((vu32)v >> 31 << (8 * bytes - 1));
+        if (bytes == 4) {
+            v_store_upto((int32_t *)data + i, bits, width - i);
+        } else {
+            half_lanes halves = __builtin_convertvector(bits, half_lanes);
+            memcpy(data + 2 * i, &halves, 2 * min64(width - i, LANES));
+        }
+    }
+}

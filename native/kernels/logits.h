@@ -1,0 +1,172 @@
+/* From a row's dot products to int32 logits, in 32-bit lanes where they provably fit and in 64 bits otherwise. */
+#pragma once
+#include "score.h"
+#include "softmax.h"
+#include "visibility.h"
+
+#define LOGIT_LIMIT_BITS 36
+#define HIDDEN_LOGIT (-(1 << 30) - (1 << 23)) /* more than FAR below any logit of the 32-bit form */
+
+typedef struct {
+    int64_t best; /* the row's largest logit */
+    int32_t best_lane; /* the same, as the int32 logits have it */
+    int32_t top; /* see value_steps */
+    int32_t coarsest; /* the largest step among the keys seen, flags included; 0 if there are none */
+} logit_summary;
+
+INLINE int32_t *dots_of(const tile *t, int product, int r) { return t->dots + (product * t->rows + r) * t->stride; }
+INLINE int64_t padded_keys(const tile *t) { return round_up(t->blocks * BLOCK, LOGIT_PADDING); }
+
+/* Guard, first half: 4-bit steps keep dot * step * step under 2^31. */
+INLINE bool products_fit_lanes(const tile *t) { return t->keys.width << (t->ratios && t->plan.above_one) <= 576; }
+
+/* Second half, known only after the pass: every key's product is shifted right, so logits stay under 2^30. */
+INLINE bool logits_fit_lanes(const tile_row *row, int32_t coarsest) {
+    return step_exponent(coarsest) + row->exponent + logit_bits(false) < 0;
+}
+
+static logit_summary narrow_logits(const tile *t, int r, int32_t *out) {
+    const int32_t *dots = dots_of(t, 0, r), *all_key_steps = t->keys.steps, *all_value_steps = t->values.steps;
+    const int64_t *group = t->group, blocks = t->blocks;
+    const uint16_t *seen = seen_by(t, r);
+    vi32 mantissa = v_splat(t->row[r].mantissa), base = v_splat(STEP_BIAS - t->row[r].exponent - logit_bits(false));
+    vi32 best = v_splat(HIDDEN_LOGIT), best_weighted = best, coarsest = {0};
+    for (int64_t b = 0; b < blocks; b++) {
+        const int32_t *key_steps = all_key_steps + group[b] * BLOCK, *value_steps = all_value_steps + group[b] * BLOCK;
+        uint32_t bits = seen[b];
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+            vi32 step = v_load(key_steps + i);
+            vu32 scaled = (vu32)v_load(dots + b * BLOCK + i) * (vu32)((vu16)step * (vu16)mantissa);
+            vi32 logit = v_shift_right_signed((vi32)scaled, base - (step >> 16));
+            if (__builtin_expect(bits != 0xFFFF, 0)) {
+                vi32 visible = v_mask_of(bits >> i);
+                logit = v_select(visible, logit, v_splat(HIDDEN_LOGIT)), step &= visible;
+            }
+            vu32 exponent = (vu32)v_load(value_steps + i) >> 16 << logit_bits(false);
+            best = v_max(best, logit), coarsest = v_max(coarsest, step);
+            best_weighted = v_max(best_weighted, (vi32)((vu32)logit + exponent));
+            v_store(out + b * BLOCK + i, logit);
+        }
+    }
+    for (int64_t j = blocks * BLOCK; j < padded_keys(t); j += LANES) v_store(out + j, v_splat(HIDDEN_LOGIT));
+    int32_t largest = v_largest(best);
+    return (logit_summary){largest, largest,
+                           (int32_t)-(((int64_t)largest - v_largest(best_weighted)) >> logit_bits(false)),
+                           v_largest(coarsest)};
+}
+
+static int32_t coarsest_step(const tile *t, int r) {
+    vi32 coarsest = {0};
+    for (int64_t j = 0; j < t->blocks * BLOCK; j += LANES) {
+        vi32 visible = v_mask_of(seen_by(t, r)[(uint64_t)j / BLOCK] >> j % BLOCK);
+        coarsest = v_max(coarsest, v_load(steps_at(t->keys.steps, t->group, j)) & visible);
+    }
+    return v_largest(coarsest);
+}
+
+/* The scalar form of the three kinds of dot product. */
+static int64_t dot_with_key(const tile *t, int r, int64_t key) {
+    const uint8_t *panel = t->keys.codes + t->group[key / BLOCK] * t->keys.group_bytes;
+    const int32_t *q = t->query + r * t->keys.width;
+    q31_sum sum = {0, 0};
+    for (int64_t d = 0; d < t->call->store->head_dim && t->ratios; d++)
+        q31_add(&sum, q[d] * code_at(panel, key % BLOCK, d, CODE_FLIP), t->ratios[d]);
+    if (t->ratios) return q31_round(sum);
+    for (int plane = 0; plane < t->keys.planes; plane++, panel += t->keys.plane_bytes) {
+        for (int64_t d = 0; d < t->keys.width; d++) {
+            int64_t high = (q[d] + 128) >> 8;
+            int64_t factor = t->keys.planes == 1 ? q[d] : plane == 2 ? q[d] * 256ll : shift_left(high, 8 * plane);
+            sum.whole += factor * code_at(panel, key % BLOCK, d, CODE_FLIP);
+        }
+    }
+    return sum.whole;
+}
+
+static void gather_dots(const tile *t, int r, int64_t *restrict out) {
+    const int32_t *dots = dots_of(t, 0, r);
+    int64_t length = t->blocks * BLOCK, next = t->rows * t->stride;
+    if (!t->fast_scores)
+        for (int64_t j = 0; j < length; j++) out[j] = dot_with_key(t, r, j);
+    else if (t->keys.planes == 1)
+        for (int64_t j = 0; j < length; j++) out[j] = dots[j];
+    else
+        for (int64_t j = 0; j < length; j++)
+            out[j] = dots[j] + shift_left((int64_t)dots[next + j] + dots[3 * next + j], 8) +
+                     shift_left(dots[2 * next + j], 16);
+}
+
+/* floor(dot * both steps), saturated. `shifts_right` promises that no key which matters needs a left shift. */
+static void apply_steps(const tile *t, const tile_row *row, int64_t *restrict x, bool shifts_right) {
+    bool wide = t->keys.planes > 1;
+    int bits = logit_bits(wide), base = STEP_BIAS - row->exponent - bits;
+    for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
+        const int32_t *restrict steps = t->keys.steps + t->group[b] * BLOCK;
+        for (int i = 0; !wide && i < BLOCK; i++) x[i] *= step_mantissa(steps[i]) * row->mantissa;
+        for (int i = 0; shifts_right && i < BLOCK; i++) {
+            uint32_t shift = (uint32_t)(base - (steps[i] >> 16));
+            x[i] >>= (int64_t)(shift < 63 ? shift : 63);
+        }
+        for (int i = 0; !shifts_right && i < BLOCK; i++) {
+            int64_t shift = min64(step_exponent(steps[i]) + row->exponent + bits, LOGIT_LIMIT_BITS + bits);
+            int64_t bound = 1ll << (LOGIT_LIMIT_BITS + bits - max64(shift, 0));
+            x[i] = shift <= 0 ? floor_shift(x[i], -shift) : shift_left(clamp64(x[i], -bound, bound), shift);
+        }
+    }
+}
+
+/* From Q24 nats, whose magnitude is cut to 2^24 nats, rounding toward zero. */
+INLINE int64_t nats_to_logit(int64_t nats, bool wide) {
+    int64_t size = min64((int64_t)magnitude(nats), HIDING_GAP);
+    return with_sign(((size >> 16) * LOG2E_Q30 + ((size & 0xFFFF) * LOG2E_Q30 >> 16)) >> (38 - logit_bits(wide)), nats);
+}
+
+INLINE void add_biases(const tile *t, const tile_row *row, int64_t *restrict x, const intattn_dtype dtype) {
+    bool wide = t->keys.planes > 1;
+    for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
+        int64_t first = t->position[b] * BLOCK, count = min64(row->end_key - first, BLOCK);
+        for (int64_t i = 0; i < count; i++)
+            x[i] += nats_to_logit(to_q24(unpack_float(row->mask, first + i, dtype)) - row->largest_bias, wide);
+    }
+}
+
+/* Raw or capped scores in Q24 nats, for hidden keys too. */
+static void report_scores(const tile *t, const tile_row *row, const int64_t *logits) {
+    int64_t *out = t->call->scores + row->index * t->call->score_stride;
+    for (int64_t j = 0; j < t->span->keys; j++) {
+        int64_t lifted = shift_left(logits[j], 24 - logit_bits(t->keys.planes > 1));
+        bool bad = *steps_at(t->keys.steps, t->group, j) >= BAD_KEY;
+        out[j] = bad ? INT64_MIN : (lifted >> 31) * LN2_Q31 + ((lifted & INT32_MAX) * LN2_Q31 >> 31);
+    }
+}
+
+static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int64_t *restrict x,
+                                    int32_t *restrict out) {
+    const attention_call *call = t->call;
+    const tile_row *row = &t->row[r];
+    int bits = logit_bits(t->keys.planes > 1);
+    int64_t length = t->blocks * BLOCK, far = FAR << bits, hidden = INT64_MIN / 2, best = hidden;
+    gather_dots(t, r, x);
+    apply_steps(t, row, x, !call->score_kind && step_exponent(coarsest) + row->exponent + bits <= 0);
+    if (call->score_kind == INTATTN_SCORES_RAW) report_scores(t, row, x);
+    if (call->softcap) {
+        softcap_plan plan = plan_softcap(call->softcap);
+        for (int64_t j = 0; j < length; j++) x[j] = softcap(x[j], plan);
+    }
+    if (call->score_kind == INTATTN_SCORES_CAPPED) report_scores(t, row, x);
+    if (row->biased && call->request->mask.dtype == INTATTN_FLOAT32)
+        add_biases(t, row, x, INTATTN_FLOAT32);
+    else if (row->biased)
+        add_biases(t, row, x, INTATTN_FLOAT64);
+
+    for (int64_t b = 0; b < t->blocks; b++) {
+        for (uint32_t unseen = seen_by(t, r)[b] ^ 0xFFFF; unseen; unseen &= unseen - 1)
+            x[b * BLOCK + __builtin_ctz(unseen)] = hidden;
+    }
+    for (int64_t j = 0; j < length; j++) best = max64(best, x[j]);
+    for (int64_t j = 0; j < length; j++) out[j] = (int32_t)max64(x[j] - best, -far);
+    for (int64_t j = length; j < padded_keys(t); j++) out[j] = (int32_t)-far;
+    vi32 top = v_splat(INT32_MIN);
+    for (int64_t j = 0; j < length; j += LANES)
+        top = v_max(top, (v_load(steps_at(t->values.steps, t->group, j)) >> 16) - (-v_load(out + j) >> bits));
+    return (logit_summary){best, 0, v_largest(top), coarsest};
+}

@@ -1,0 +1,134 @@
+/* S2: out = sum(p * v). A weight's low 15 bits go through the int16 tile; the few high parts are added one by one. */
+#pragma once
+#include "dot.h"
+
+/* Blocks of 16 stored values: block b starts at codes + group_bytes * group[b], or in order if there is no table. */
+typedef struct {
+    head_codes values;
+    const int64_t *group;
+} value_blocks;
+
+INLINE const uint8_t *value_group(const value_blocks *from, int64_t key) {
+    return from->values.codes + (from->group ? from->group[key / BLOCK] : key / BLOCK) * from->values.group_bytes;
+}
+
+/* heavy[plane, channel] += high * value. The high parts sum to under 2^24, so no lane overflows. */
+INLINE void add_heavy(int32_t *heavy, const value_blocks *from, int64_t key, int32_t high) {
+    const uint8_t *quad = value_group(from, key) + key % BLOCK / 4 * 64;
+    int lift = 24 - 8 * quad_byte(key);
+    for (int64_t d = 0; d < from->values.planes * from->values.width; d += LANES) {
+        vu32 stored = (vu32)v_load(quad + (uint64_t)d / BLOCK * BLOCK_BYTES + (uint64_t)d % BLOCK * 4) ^ CODE_FLIP;
+        v_store(heavy + d, v_load(heavy + d) + ((vi32)(stored << lift) >> 24) * high);
+    }
+}
+
+/* Each weight is rnd(amount / 2^shift). Its lowest `fraction_bits` go to `fractions`, the next 15 to `low`, and the
+ * rest times its value to `sums`. The length is a multiple of 32; `heavy` is scratch of [planes, width]. */
+INLINE void split_weights(const int32_t *amounts, int64_t length, int shift, int fraction_bits, int16_t *fractions,
+                          int16_t *low, const value_blocks *from, int32_t *heavy, int64_t *sums) {
+    int64_t width = from->values.width;
+    bool any = false;
+    for (int64_t j = 0; j < length; j += 2 * LANES) {
+        vi32 first = (v_load(amounts + j) + (1 << shift >> 1)) >> shift;
+        vi32 second = (v_load(amounts + j + LANES) + (1 << shift >> 1)) >> shift;
+        if (fractions) {
+            int32_t mask = (1 << fraction_bits) - 1;
+            v_store(fractions + j, (vi32)v_pack16(first & mask, second & mask));
+            first >>= fraction_bits, second >>= fraction_bits;
+        }
+        if (__builtin_expect(v_sign_bits((first | second) > 0x7FFF), 0)) {
+            if (!any) memset(heavy, 0, from->values.planes * width * sizeof *heavy), any = true;
+            for (uint32_t lanes = v_sign_bits(first > 0x7FFF) | v_sign_bits(second > 0x7FFF) << LANES; lanes;
+                 lanes &= lanes - 1) {
+                int64_t key = j + __builtin_ctz(lanes);
+                add_heavy(heavy, from, key, (amounts[key] + (1 << shift >> 1)) >> shift >> fraction_bits >> 15);
+            }
+            first &= 0x7FFF, second &= 0x7FFF;
+        }
+        v_store(low + j, (vi32)v_pack16(first, second));
+    }
+    for (int plane = 0; any && plane < from->values.planes; plane++) {
+        for (int64_t d = 0; d < width; d++) sums[d] += shift_left(heavy[plane * width + d], 15 + 8 * plane);
+    }
+}
+
+/* lanes[rows, width] = weights[rows, stride] times one plane of up to VALUE_CHUNK_BLOCKS blocks. */
+static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride, int rows, const value_blocks *from,
+                         int plane, int64_t first_block, int64_t blocks) {
+    const head_codes *values = &from->values;
+    int32_t offsets[MAX_TILE_ROWS];
+    weights += first_block * BLOCK;
+    for (int r = 0; r < rows; r++) offsets[r] = flip_offset(weights + r * stride, blocks * BLOCK);
+    multiply_panels(&(product){.operands = weights,
+                               .operand_stride = stride,
+                               .rows = rows,
+                               .offsets = offsets,
+                               .codes = values->codes + plane * values->plane_bytes,
+                               .block_table = from->group ? from->group + first_block : NULL,
+                               .panels = values->width / BLOCK,
+                               .panel_stride = BLOCK_BYTES,
+                               .blocks = blocks,
+                               .block_stride = values->group_bytes,
+                               .prefetch = blocks * values->group_bytes,
+                               .out = lanes,
+                               .out_stride = values->width});
+}
+
+INLINE void add_shifted(int64_t *restrict sums, const int32_t *restrict lanes, int64_t count, int shift) {
+    for (int64_t d = 0; d < count; d++) sums[d] += shift_left(lanes[d], shift);
+}
+
+/* `channels` of `count` plain values as blocks, with zeros up to `padded` keys. */
+static void pack_values(const head_codes *to, const int8_t *values, int64_t count, int64_t padded, int64_t channels,
+                        int64_t dim) {
+    for (int64_t j = 0; j < padded; j += 4) {
+        uint8_t *quad = to->codes + j / BLOCK * to->group_bytes + j % BLOCK / 4 * 64;
+        for (int64_t d = 0; d < to->width; d += LANES) {
+            vu32 words = (vu32){0} + CODE_FLIP;
+            UNROLLED for (int key = 0; key < 4; key++) {
+                vi32 codes = {0};
+                if (j + key < count && d + LANES <= channels)
+                    codes = v_load_bytes(values + (j + key) * dim + d);
+                else if (j + key < count)
+                    for (int i = 0; d + i < channels; i++) codes[i] = values[(j + key) * dim + d + i];
+                words ^= ((vu32)codes & 255) << 8 * quad_byte(key);
+            }
+            v_store(quad + (uint64_t)d / BLOCK * BLOCK_BYTES + (uint64_t)d % BLOCK * 4, (vi32)words);
+        }
+    }
+}
+
+static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t length, int64_t dim, int64_t *out) {
+    enum { KEYS = 128, CHANNELS = 128 }; /* what is packed at a time stays in the first cache */
+    _Alignas(64) uint8_t codes[KEYS * CHANNELS];
+    int32_t amounts[KEYS], lanes[CHANNELS];
+    int16_t low[KEYS];
+    for (int64_t channel = 0; channel < dim; channel += CHANNELS) {
+        int64_t channels = min64(dim - channel, CHANNELS), width = round_up(channels, BLOCK), sums[CHANNELS] = {0};
+        value_blocks from = {{codes, NULL, width, width * BLOCK, width * BLOCK, 1}, NULL};
+        for (int64_t first = 0; first < length; first += KEYS) {
+            int64_t count = min64(length - first, KEYS), padded = round_up(count, 2 * BLOCK);
+            memcpy(amounts, p + first, count * sizeof *p);
+            memset(amounts + count, 0, (padded - count) * sizeof *p);
+            pack_values(&from.values, values + first * dim + channel, count, padded, channels, dim);
+            split_weights(amounts, padded, 0, 0, NULL, low, &from, lanes, sums);
+            weigh_values(lanes, low, 0, 1, &from, 0, 0, padded / BLOCK);
+            add_shifted(sums, lanes, width, 0);
+        }
+        memcpy(out + channel, sums, channels * sizeof *out);
+    }
+}
+
+/* Guard: the weights sum to under 2^39, which bounds their high parts. */
+static void prob_v_row(const int32_t *p, const int8_t *values, int64_t length, int64_t dim, int64_t *out) {
+    int64_t sum = 0;
+    for (int64_t j = 0; j < length; j++) sum += p[j];
+    if (takes_fast_path(INTATTN_SITE_PROB_V, sum < 1ll << 39)) {
+        prob_v_row_fast(p, values, length, dim, out);
+        return;
+    }
+    memset(out, 0, dim * sizeof *out);
+    for (int64_t j = 0; j < length; j++) {
+        for (int64_t d = 0; d < dim; d++) out[d] += (int64_t)p[j] * values[j * dim + d];
+    }
+}

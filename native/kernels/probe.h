@@ -1,0 +1,38 @@
+/* The machine's limits, as the benchmark reports them. */
+#pragma once
+#include "dot.h"
+
+/* The tile's own instructions with nothing else around them. Returns the multiply-adds done. */
+static int64_t probe_multiply(int64_t rounds) {
+    vi32 sums[12], codes = v_iota(), operands = v_splat((int32_t)rounds);
+    UNROLLED for (int i = 0; i < 12; i++) sums[i] = v_splat(i);
+    int per_lane = 2;
+    for (int64_t round = 0; round < rounds; round++) {
+        UNROLLED for (int i = 0; i < 12; i++) {
+#ifdef VECTOR_REGISTER
+            PIN(codes); /* or the one product would serve all twelve sums */
+#else
+            codes = sums[(i + 6) % 12];
+#endif
+#ifdef v_dot4_add
+            sums[i] = v_dot4_add(sums[i], codes, operands), per_lane = 4;
+#else
+            sums[i] = v_madd_add(sums[i], codes, operands);
+#endif
+            PIN(sums[i]);
+        }
+    }
+    volatile vi32 kept;
+    UNROLLED for (int i = 0; i < 12; i++) kept = sums[i];
+    (void)kept;
+    return rounds * 12 * LANES * per_lane;
+}
+
+static int64_t probe_read(const uint8_t *data, int64_t bytes) {
+    vi32 mixed = {0};
+    for (int64_t at = 0; at + 64 <= bytes; at += 64) {
+        __builtin_prefetch((const void *)((uintptr_t)data + at + PREFETCH_BYTES));
+        UNROLLED for (int i = 0; i < 64; i += 4 * LANES) mixed ^= v_load(data + at + i);
+    }
+    return v_largest(mixed);
+}

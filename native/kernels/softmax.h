@@ -1,0 +1,181 @@
+/* S4: exponentials, weights scaled by mass, and the softcap. Logits count in powers of two, not in nats. */
+#pragma once
+#include "base.h"
+
+#define FAR 1024 /* a key this many halvings below the best has no weight, whatever its value's step */
+#define LOGIT_PADDING 32 /* rows of logits come in whole pairs of the widest vectors */
+
+/* 2^-f in Q30, for the fraction f of a gap. */
+INLINE int64_t exp_mantissa(int64_t gap, bool wide) {
+    if (wide) {
+        int64_t value = EXP_POLYNOMIAL[5];
+        for (int i = 4; i >= 0; i--) value = EXP_POLYNOMIAL[i] - (value * (gap & 0xFFFFF) >> 20);
+        return value;
+    }
+    int64_t entry = EXP_HIGH_BYTES[gap >> 8 & 15] << 8 | EXP_LOW_BYTES[gap >> 8 & 15];
+    return (entry - (entry * ((gap & 255) * EXP_DROP_Q16 >> 8) >> 16)) << 16;
+}
+
+/* The same for two vectors: in Q30 if wide, else in Q14 and both at once, in 16-bit lanes. */
+INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wide) {
+    if (wide) {
+        UNROLLED for (int v = 0; v < 2; v++) {
+            mantissas[v] = (vu32)v_splat((int32_t)EXP_POLYNOMIAL[5]);
+            UNROLLED for (int i = 4; i >= 0; i--) mantissas[v] =
+                EXP_POLYNOMIAL[i] - v_mul_shift(mantissas[v], gaps[v] << 12, 0, 32);
+        }
+        return;
+    }
+    vu16 both = (vu16)((gaps[0] & 0xFFF) | gaps[1] << 20 >> 4), index = both >> 8;
+    vu16 entry = v_look_up(EXP_LOW_BYTES, index) | v_look_up(EXP_HIGH_BYTES, index) << 8; /* low byte 0 is zero */
+    vu32 value = (vu32)(entry - v_mul_high16(entry, v_mul_high16(both << 8, (vu16){0} + EXP_DROP_Q16)));
+    mantissas[0] = value & 0xFFFF, mantissas[1] = value >> 16;
+}
+
+/* An exact sum of up to 2^16 terms a lane: the wrapped sum and the sum of high halves determine it. */
+typedef struct {
+    vu32 wrapped, high;
+} lane_sum;
+
+INLINE void add_lanes(lane_sum *sum, vu32 terms) { sum->wrapped += terms, sum->high += terms >> 16; }
+
+INLINE int64_t sum_of(lane_sum sum) {
+    vu32 low = sum.wrapped - (sum.high << 16);
+    int64_t total = 0;
+    EACH_LANE(i) total += ((int64_t)sum.high[i] << 16) + low[i];
+    return total;
+}
+
+typedef struct {
+    int64_t exponentials, amounts, count; /* two sums, and how many amounts are not zero */
+} mass;
+
+/* The right shift that brings the amounts' sum under 2^S, with S = 15 + max(0, ceil(log2 n) - 4). */
+INLINE int mass_shift(mass m) {
+    return (int)max64(bit_length(m.amounts) - 15 - max64(bit_length(m.count - 1) - 4, 0), 0);
+}
+
+/* The steps of a row's values, by block; `top` is the largest biased exponent less its key's whole gap. */
+typedef struct {
+    const int32_t *steps;
+    const int64_t *group;
+    int32_t top;
+} value_steps;
+
+INLINE const int32_t *steps_at(const int32_t *steps, const int64_t *group, int64_t key) {
+    return steps + group[(uint64_t)key / BLOCK] * BLOCK + (uint64_t)key % BLOCK;
+}
+
+/* Turns padded logits into amounts, in place: each key's exponential, times its value's step if `stepped`. */
+INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, value_steps values, const bool stepped,
+                         const bool wide) {
+    mass total = {0, 0, 0};
+    for (int64_t start = 0; start < length; start += 1 << 16) {
+        lane_sum exponential_sum = {{0}, {0}}, amount_sum = {{0}, {0}};
+        vi32 count = {0};
+        for (int64_t j = start, end = min64(length, start + (1 << 16)); j < end; j += 2 * LANES) {
+            vu32 gaps[2], mantissas[2], exponentials[2], amounts[2];
+            UNROLLED for (int v = 0; v < 2; v++) gaps[v] = (uint32_t)best - (vu32)v_load(x + j + v * LANES);
+            v_exp_mantissas(mantissas, gaps, wide);
+            UNROLLED for (int v = 0; v < 2; v++) {
+                vi32 whole = (vi32)(gaps[v] >> logit_bits(wide));
+                amounts[v] = exponentials[v] = v_shift_right(wide ? mantissas[v] : mantissas[v] << 16, whole);
+                if (stepped) {
+                    vi32 step = v_load(steps_at(values.steps, values.group, j + v * LANES));
+                    vu32 weighted = wide ? mantissas[v] : (vu32)v_madd((vi32)mantissas[v], step);
+                    amounts[v] = v_shift_right(weighted, whole + values.top - (step >> 16));
+                }
+                count -= (vi32)amounts[v] > 0;
+                v_store(x + j + v * LANES, (vi32)amounts[v]);
+            }
+            add_lanes(&exponential_sum, exponentials[0] + exponentials[1]);
+            add_lanes(&amount_sum, amounts[0] + amounts[1]);
+        }
+        total.exponentials += sum_of(exponential_sum), total.amounts += sum_of(amount_sum),
+            total.count += v_total(count);
+    }
+    return total;
+}
+
+/* From a distance below the best score to a gap: floor(distance * mantissa / 2^shift), at most `far`. */
+typedef struct {
+    uint32_t mantissa;
+    int shift;
+    int32_t far;
+} gap_map;
+
+INLINE gap_map map_to_gaps(scale unit, bool wide) {
+    scale factor = scale_mul(unit, LOG2E);
+    return (gap_map){factor.mantissa, (int)clamp64(-factor.exponent - logit_bits(wide), 0, 127),
+                     FAR << logit_bits(wide)};
+}
+
+INLINE int32_t gap_of(uint64_t distance, gap_map map) {
+    unsigned __int128 gap = (unsigned __int128)distance * map.mantissa >> map.shift;
+    return gap < (unsigned)map.far ? (int32_t)gap : map.far;
+}
+
+/* Turns distances below 2^32 into padded logits whose best is 0, in place. */
+static void logits_from_distances(int32_t *x, int64_t length, gap_map map) {
+    int shift = (int)min64(map.shift, 63);
+    /* Clamping a distance to just past `far` keeps the product inside its lane. */
+    uint64_t reach = shift + bit_length(map.far) < 64 ? ((uint64_t)map.far << shift) / map.mantissa + 1 : UINT32_MAX;
+    vu32 limit = (vu32){0} + (uint32_t)min64((int64_t)reach, UINT32_MAX), far = (vu32)v_splat(map.far);
+    for (int64_t j = 0; j < length; j += LANES) {
+        vu32 distance = (vu32)v_load_upto(x + j, length - j);
+        distance = (vu32)v_select(distance < limit, (vi32)distance, (vi32)limit);
+        vu32 gap = v_mul_shift(distance, (vu32){0} + map.mantissa, 0, shift);
+        v_store(x + j, -v_select(gap < far, (vi32)gap, (vi32)far));
+    }
+    for (int64_t j = length; j % LOGIT_PADDING; j++) x[j] = -map.far;
+}
+
+/* Guard: the scores span less than 2^32, so that each distance fits a lane. Returns the weights' sum. */
+static int64_t softmax_row(const int64_t *scores, int64_t length, scale unit, int32_t *weights, int32_t *amounts) {
+    int64_t low = INT64_MAX, best = INT64_MIN, sum = 0;
+    for (int64_t j = 0; j < length; j++) low = min64(low, scores[j]), best = max64(best, scores[j]);
+    gap_map map = map_to_gaps(unit, false);
+    mass total = {0, 0, 0};
+    if (takes_fast_path(INTATTN_SITE_SOFTMAX, (uint64_t)best - (uint64_t)low <= UINT32_MAX)) {
+        for (int64_t j = 0; j < length; j++) amounts[j] = (int32_t)((uint32_t)best - (uint32_t)scores[j]);
+        logits_from_distances(amounts, length, map);
+        total = exponentiate(amounts, round_up(length, LOGIT_PADDING), 0, (value_steps){0}, false, false);
+    } else {
+        for (int64_t j = 0; j < length; j++) {
+            int32_t gap = gap_of((uint64_t)best - (uint64_t)scores[j], map);
+            amounts[j] = (int32_t)floor_shift(exp_mantissa(gap, false), gap >> logit_bits(false));
+            total.amounts += amounts[j], total.count += amounts[j] > 0;
+        }
+    }
+    int shift = mass_shift(total);
+    for (int64_t j = 0; j < length; j++) sum += weights[j] = (amounts[j] + (1 << shift >> 1)) >> shift;
+    return sum;
+}
+
+static int64_t token_weights(const int32_t *logits, int64_t length, scale unit, int32_t *weights) {
+    int32_t best = INT32_MIN;
+    for (int64_t j = 0; j < length; j++) best = logits[j] > best ? logits[j] : best;
+    for (int64_t j = 0; j < length; j++) weights[j] = (int32_t)((uint32_t)best - (uint32_t)logits[j]);
+    logits_from_distances(weights, length, map_to_gaps(unit, true));
+    return exponentiate(weights, round_up(length, LOGIT_PADDING), 0, (value_steps){0}, false, true).amounts;
+}
+
+typedef struct {
+    int64_t reach, inverse;
+    int drop;
+} softcap_plan;
+
+INLINE softcap_plan plan_softcap(int64_t cap) {
+    int drop = (int)max64(bit_length(12 * cap) - 32, 0);
+    return (softcap_plan){12 * cap, (12ll << 56) / (12 * cap >> drop), drop};
+}
+
+/* cap * tanh(logit / cap), by quadratic interpolation. */
+INLINE int64_t softcap(int64_t logit, softcap_plan plan) {
+    int64_t size = min64((int64_t)magnitude(logit), plan.reach);
+    int64_t x = (size >> plan.drop) * plan.inverse >> 32, f = x & 0x3FFFF; /* size / cap in Q24 */
+    const int32_t *at = SOFTCAP_TABLE + (x >> 18);
+    int64_t slope = at[1] - at[0], bend = at[2] - at[1] - slope;
+    int64_t loss = at[0] + (f * (slope + ((f - (1 << 18)) * bend >> 19)) >> 18);
+    return with_sign(size - shift_left((size >> plan.drop) * loss >> 30, plan.drop), logit);
+}

@@ -1,0 +1,78 @@
+/* Quantising one head's vector, and putting keys and values in their slots. */
+#pragma once
+#include "requant.h"
+#include "rotate.h"
+
+#define KEY_BITS 4 /* of a query's or key's step, so that dot * step * step fits 32 bits */
+#define VALUE_BITS 15
+
+typedef struct {
+    int32_t mantissa, exponent;
+} head_step;
+
+/* Writes codes padded to a multiple of 16. An int8 step is rounded up to `step_bits`; a wide one is a power of two. */
+static head_step quantise_head(int32_t *codes, row x, int64_t dim, int step_bits, bool wide, bool rotated,
+                               uint32_t scalar_sites) {
+    int64_t width = round_up(dim, BLOCK);
+    head_step step = {1, land(codes, x, dim, width, wide ? 22 : 23)};
+    if (rotated && !wide) spread(codes, width, 0);
+    int64_t peak = peak_of(codes, width);
+    if (peak && !wide) {
+        int64_t needed = ceil_div(peak, 127);
+        int shift = bit_length(needed) - step_bits;
+        int64_t mantissa = (needed + (1 << shift) - 1) >> shift, carry = mantissa >> step_bits;
+        quantise(codes, codes, width, 127 * mantissa << shift, 127, allows(scalar_sites, INTATTN_SITE_REQUANT));
+        step = (head_step){(int32_t)(mantissa >> carry), step.exponent + shift + (int32_t)carry};
+    }
+    if (peak && step.exponent >= -EXPONENT_LIMIT)
+        return (head_step){step.mantissa, (int32_t)min64(step.exponent, EXPONENT_LIMIT)};
+    memset(codes, 0, width * sizeof *codes);
+    return (head_step){1, -EXPONENT_LIMIT};
+}
+
+INLINE int32_t pack_step(head_step step) { return (step.exponent + STEP_BIAS) << 16 | step.mantissa; }
+
+/* One of a code's signed bytes: each is rounded so that the lower ones make up the rest. */
+INLINE uint32_t plane_byte(int32_t code, int plane) {
+    return (uint8_t)((code + (0x8080 >> (16 - 8 * plane))) >> 8 * plane);
+}
+
+INLINE void put_key(uint8_t *restrict column, const int32_t *restrict codes, int64_t width, const int plane) {
+    for (int64_t d = 0; d < width; d += 4) {
+        uint32_t word = CODE_FLIP;
+        UNROLLED for (int i = 0; i < 4; i++) word ^= plane_byte(codes[d + i], plane) << 8 * quad_byte(i);
+        memcpy(column + d * BLOCK, &word, 4);
+    }
+}
+
+/* Byte stores, since other threads may be writing the other keys of each quad. */
+INLINE void put_value(uint8_t *restrict group, int64_t key, const int32_t *restrict codes, int64_t width,
+                      const int plane) {
+    uint8_t *at = group + code_offset(0, key), flip = (uint8_t)(CODE_FLIP >> 8 * quad_byte(key));
+    for (int64_t d = 0; d < width; d += BLOCK, at += BLOCK_BYTES) {
+        UNROLLED for (int i = 0; i < BLOCK; i++) at[4 * i] = (uint8_t)(plane_byte(codes[d + i], plane) ^ flip);
+    }
+}
+
+static void store_token(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
+                        uint32_t scalar_sites, int32_t *codes) {
+    head_codes keys = codes_of(store, head, false), values = codes_of(store, head, true);
+    head_step step = {8, -3};
+    if (key.scale.mantissa)
+        step = quantise_head(codes, key, store->head_dim, KEY_BITS, store->wide, !store->ratios, scalar_sites);
+    else
+        for (int64_t d = 0; d < keys.width; d++) codes[d] = d < store->head_dim ? key.codes[d] : 0;
+    keys.steps[slot] = pack_step(step) | flags;
+    uint8_t *column = keys.codes + slot / BLOCK * keys.group_bytes + code_offset(slot % BLOCK, 0);
+    UNROLLED for (int plane = 0; plane < 3; plane++) {
+        if (plane < keys.planes) put_key(column + plane * keys.plane_bytes, codes, keys.width, plane);
+    }
+
+    values.steps[slot] =
+        pack_step(quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites));
+    uint8_t *group = values.codes + slot / BLOCK * values.group_bytes;
+    UNROLLED for (int plane = 0; plane < 3; plane++) {
+        if (plane < values.planes)
+            put_value(group + plane * values.plane_bytes, slot % BLOCK, codes, values.width, plane);
+    }
+}

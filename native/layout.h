@@ -1,0 +1,46 @@
+/* How int8 codes lie in memory, for weights, keys and values alike.
+ *
+ * A block is 16 columns by 16 deep, in 256 bytes: [4 quads][16 columns][4 bytes]. Columns are outputs (weight rows,
+ * keys, value channels) and depth is what is summed over. A quad's bytes hold depths 0, 2, 1, 3, so that the even
+ * bytes meet one pair of int16 operands and the odd bytes the next. Each quad is XORed with the tier's flip. */
+#pragma once
+#include "fixed.h"
+
+#define BLOCK 16
+#define BLOCK_BYTES 256
+
+INLINE int quad_byte(int64_t depth) { return (int)((depth & 1) << 1 | (depth >> 1 & 1)); }
+INLINE int64_t code_offset(int64_t column, int64_t depth) { return depth / 4 * 64 + column * 4 + quad_byte(depth); }
+
+INLINE int code_at(const uint8_t *panel, int64_t column, int64_t depth, uint32_t flip) {
+    return (int8_t)(panel[code_offset(column, depth)] ^ flip >> 8 * quad_byte(depth));
+}
+
+/* A step is (exponent + STEP_BIAS) << 16 | mantissa, so that steps compare as integers. */
+#define STEP_BIAS 512
+#define EXPONENT_LIMIT 400
+#define BAD_KEY (1 << 30) /* flags on a key's step */
+#define BAD_VALUE (1 << 29)
+
+INLINE int step_mantissa(int32_t step) { return step & 0xFFFF; }
+INLINE int step_exponent(int32_t step) { return (step >> 16 & 0x3FF) - STEP_BIAS; }
+
+/* One head of a store. Keys are [slots / 16][planes][width / 16 blocks], with keys as columns; values the same, with
+ * keys as depth. A wide code is three signed bytes, a plane each, the lowest first. */
+typedef struct {
+    uint8_t *codes;
+    int32_t *steps;
+    int64_t width, plane_bytes, group_bytes; /* of one plane of 16 slots, and of all planes */
+    int planes;
+} head_codes;
+
+INLINE head_codes codes_of(const intattn_store *store, int64_t head, bool values) {
+    int64_t width = round_up(values ? store->v_head_dim : store->head_dim, BLOCK);
+    int planes = store->wide ? 3 : 1;
+    return (head_codes){(values ? store->values : store->keys) + head * store->slots * planes * width,
+                        (values ? store->value_steps : store->key_steps) + head * store->slots,
+                        width,
+                        width * BLOCK,
+                        planes * width * BLOCK,
+                        planes};
+}

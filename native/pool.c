@@ -1,0 +1,178 @@
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SPIN_NANOSECONDS 50000
+#define TASK_BITS 48
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    atomic_bool asleep;
+} sleeper;
+
+static struct {
+    /* threads << TASK_BITS | unclaimed tasks. One word, so a claim cannot belong to an earlier region, and while a
+     * claim is held the region's other fields stand still. */
+    _Alignas(64) _Atomic uint64_t unclaimed;
+    _Atomic int64_t unfinished;
+    task_function *function;
+    void *context;
+    int64_t tasks;
+    _Alignas(64) atomic_bool busy;
+    int started; /* workers 1 to this one exist */
+    sleeper sleepers[INTATTN_MAX_THREADS];
+} pool;
+
+static _Thread_local int worker_number;
+
+int current_worker(void) { return worker_number; }
+
+int64_t now_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+bool arena_allocate(arena *measured) {
+    measured->base = aligned_alloc(64, measured->used + 64);
+    measured->used = 0;
+    return measured->base != NULL;
+}
+
+/* Yielding now and then hands the core to a thread with work, where there are more threads than cores. */
+static void relax(unsigned spins) {
+    if (spins % 128 == 127) sched_yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#elif defined __aarch64__
+    __asm__ volatile("yield");
+#endif
+}
+
+static bool offers_work(uint64_t state, int worker) {
+    return (state & ((1ull << TASK_BITS) - 1)) && worker < (int)(state >> TASK_BITS);
+}
+
+static void drain(int worker) {
+    uint64_t state = atomic_load(&pool.unclaimed);
+    while (offers_work(state, worker)) {
+        if (!atomic_compare_exchange_weak(&pool.unclaimed, &state, state - 1)) continue;
+        pool.function(pool.context, pool.tasks - (int64_t)(state & ((1ull << TASK_BITS) - 1)), worker);
+        atomic_fetch_sub(&pool.unfinished, 1);
+        state = atomic_load(&pool.unclaimed);
+    }
+}
+
+static void await_work(int worker) {
+    int64_t deadline = now_nanoseconds() + SPIN_NANOSECONDS;
+    for (unsigned spins = 1; spins % 32 || now_nanoseconds() < deadline; spins++) {
+        if (offers_work(atomic_load(&pool.unclaimed), worker)) return;
+        relax(spins);
+    }
+    sleeper *self = &pool.sleepers[worker];
+    pthread_mutex_lock(&self->lock);
+    atomic_store(&self->asleep, true);
+    /* Once woken it spins again, even if that region is over: the next one is near. */
+    while (atomic_load(&self->asleep) && !offers_work(atomic_load(&pool.unclaimed), worker))
+        pthread_cond_wait(&self->wake, &self->lock);
+    atomic_store(&self->asleep, false);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static void *work(void *number) {
+    worker_number = (int)(intptr_t)number;
+    for (;;) {
+        drain(worker_number);
+        await_work(worker_number);
+    }
+    return NULL;
+}
+
+static void forget_workers(void) {
+    atomic_store(&pool.unclaimed, 0);
+    atomic_store(&pool.busy, false);
+    pool.started = 0;
+}
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+/* If the system refuses a thread, the others do its share. */
+static void start_workers(int count) {
+    sigset_t all, before;
+    sigfillset(&all); /* signals belong to the host's threads */
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; pool.started < count; pool.started++) {
+        sleeper *next = &pool.sleepers[pool.started + 1];
+        pthread_mutex_init(&next->lock, NULL);
+        pthread_cond_init(&next->wake, NULL);
+        atomic_store(&next->asleep, false);
+        if (pthread_create(&thread, NULL, work, (void *)(intptr_t)(pool.started + 1))) break;
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void wake(sleeper *worker) {
+    if (!atomic_load(&worker->asleep)) return;
+    pthread_mutex_lock(&worker->lock);
+    atomic_store(&worker->asleep, false);
+    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_signal(&worker->wake);
+}
+
+void parallel_for(int threads, int64_t tasks, task_function *function, void *context) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    threads = (int)min64(threads, tasks);
+    /* A second caller works alone instead of waiting for the pool. */
+    if (threads <= 1 || atomic_exchange(&pool.busy, true)) {
+        for (int64_t task = 0; task < tasks; task++) function(context, task, 0);
+        return;
+    }
+    if (pool.started < threads - 1) start_workers(threads - 1);
+    pool.function = function, pool.context = context, pool.tasks = tasks;
+    atomic_store(&pool.unfinished, tasks);
+    atomic_store(&pool.unclaimed, (uint64_t)threads << TASK_BITS | (uint64_t)tasks);
+    for (int worker = 1; worker < threads && worker <= pool.started; worker++) wake(&pool.sleepers[worker]);
+    drain(0);
+    for (unsigned spins = 0; atomic_load(&pool.unfinished); spins++) relax(spins);
+    atomic_store(&pool.busy, false);
+}
+
+/* The file's first two numbers; those that are missing, or "max", stay as they were. */
+static void read_numbers(const char *path, long *first, long *second) {
+    FILE *file = fopen(path, "r");
+    if (!file) return;
+    if (fscanf(file, "%ld %ld", first, second) < 1) *first = -1;
+    fclose(file);
+}
+
+static int allowed_cores;
+
+static void count_cores(void) {
+    long cores = sysconf(_SC_NPROCESSORS_ONLN), quota = -1, period = 100000, unused;
+#ifdef __linux__
+    cpu_set_t affinity;
+    if (!sched_getaffinity(0, sizeof affinity, &affinity)) cores = CPU_COUNT(&affinity);
+#endif
+    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, &unused);
+    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, &unused);
+    read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period);
+    if (quota > 0 && period > 0) cores = min64(cores, ceil_div(quota, period));
+    allowed_cores = (int)clamp64(cores, 1, INTATTN_MAX_THREADS);
+}
+
+int intattn_default_threads(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, count_cores);
+    return allowed_cores;
+}

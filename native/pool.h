@@ -1,0 +1,29 @@
+/* Threads, the clock and scratch memory: all that the library asks of the operating system. */
+#pragma once
+#include <stddef.h>
+
+#include "fixed.h"
+
+typedef void task_function(void *context, int64_t task, int worker);
+
+/* Runs every task once, and returns when all are done. Workers are numbered below `threads`; the caller is 0. */
+void parallel_for(int threads, int64_t tasks, task_function *function, void *context);
+int current_worker(void);
+int64_t now_nanoseconds(void);
+
+INLINE int thread_count(int32_t threads) { return threads > 0 ? threads : intattn_default_threads(); }
+
+/* Carves cache-line-aligned pieces from one allocation: lay them out once with no base to measure, then again. */
+typedef struct {
+    char *base;
+    size_t used;
+} arena;
+
+INLINE void *carve(arena *from, int64_t count, size_t size) {
+    size_t at = from->used;
+    from->used += (size_t)round_up(count * (int64_t)size, 64);
+    return from->base ? from->base + at : NULL;
+}
+
+/* Allocates what has been measured, and starts over. The caller frees `base`. */
+bool arena_allocate(arena *measured);

@@ -1,0 +1,38 @@
+/* AVX2, and with TIER_VNNI its VEX-encoded dot products. */
+#ifdef INTATTN_EMULATE
+#include "emulate.h"
+#else
+#include <immintrin.h>
+#define VECTOR_REGISTER "+x"
+#define v_load_some(p, count) ((vi32)_mm256_maskload_epi32(p, X(v_iota() < (count))))
+#define v_store_some(p, v, count) _mm256_maskstore_epi32(p, X(v_iota() < (count)), X(v))
+#endif
+
+#define LANES 8
+#define TILE_ROWS 6
+#define TILE_VECTORS 2
+
+#define X(a) ((__m256i)(a))
+#define v_min(a, b) ((vi32)_mm256_min_epi32(X(a), X(b)))
+#define v_max(a, b) ((vi32)_mm256_max_epi32(X(a), X(b)))
+#define v_abs(a) ((vu32)_mm256_abs_epi32(X(a)))
+#define v_with_sign(size, sign) ((vi32)_mm256_sign_epi32(X(size), X(sign)))
+#define v_mul_even(a, b) ((vu64)_mm256_mul_epu32(X(a), X(b)))
+#define v_interleave(even, odd) ((vu32)_mm256_blend_epi32(X(even), X(odd), 0xAA))
+#define v_shift_right(a, count) ((vu32)_mm256_srlv_epi32(X(a), X(count)))
+#define v_shift_right_signed(a, count) ((vi32)_mm256_srav_epi32(X(a), X(count)))
+#define v_madd(a, b) ((vi32)_mm256_madd_epi16(X(a), X(b)))
+#define v_mul_high16(a, b) ((vu16)_mm256_mulhi_epu16(X(a), X(b)))
+#define v_look_up(table, index)                                                                                        \
+    ((vu16)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(table))), X(index)))
+#define v_pack16(a, b) ((vu16)_mm256_permute4x64_epi64(_mm256_packs_epi32(X(a), X(b)), 0xD8))
+#define v_sign_bits(a) ((uint32_t)_mm256_movemask_ps(_mm256_castsi256_ps(X(a))))
+#define v_load_bytes(p) ((vi32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p))))
+
+#ifdef TIER_VNNI
+#define CODE_FLIP 0x80808080u
+#define v_madd_add(sum, a, b) ((vi32)_mm256_dpwssd_avx_epi32(X(sum), X(a), X(b)))
+#define v_dot4_add(sum, stored, operand) ((vi32)_mm256_dpbusd_avx_epi32(X(sum), X(stored), X(operand)))
+#else
+#define CODE_FLIP 0x00800080u
+#endif

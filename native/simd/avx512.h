@@ -1,0 +1,38 @@
+/* AVX-512 F, BW, DQ and VL, and with TIER_VNNI its dot products. */
+#ifdef INTATTN_EMULATE
+#include "emulate.h"
+#else
+#include <immintrin.h>
+#define VECTOR_REGISTER "+v"
+#define v_load_some(p, count) ((vi32)_mm512_maskz_loadu_epi32((__mmask16)((1 << (count)) - 1), p))
+#define v_store_some(p, v, count) _mm512_mask_storeu_epi32(p, (__mmask16)((1 << (count)) - 1), X(v))
+#endif
+
+#define LANES 16
+#define TILE_ROWS 8
+#define TILE_VECTORS 2
+
+#define X(a) ((__m512i)(a))
+#define v_min(a, b) ((vi32)_mm512_min_epi32(X(a), X(b)))
+#define v_max(a, b) ((vi32)_mm512_max_epi32(X(a), X(b)))
+#define v_abs(a) ((vu32)_mm512_abs_epi32(X(a)))
+#define v_mul_even(a, b) ((vu64)_mm512_mul_epu32(X(a), X(b)))
+#define v_interleave(even, odd) ((vu32)_mm512_mask_blend_epi32(0xAAAA, X(even), X(odd)))
+#define v_shift_right(a, count) ((vu32)_mm512_srlv_epi32(X(a), X(count)))
+#define v_shift_right_signed(a, count) ((vi32)_mm512_srav_epi32(X(a), X(count)))
+#define v_madd(a, b) ((vi32)_mm512_madd_epi16(X(a), X(b)))
+#define v_mul_high16(a, b) ((vu16)_mm512_mulhi_epu16(X(a), X(b)))
+#define v_look_up(table, index)                                                                                        \
+    ((vu16)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(table))), X(index)))
+#define v_pack16(a, b)                                                                                                 \
+    ((vu16)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), _mm512_packs_epi32(X(a), X(b))))
+#define v_sign_bits(a) ((uint32_t)_mm512_movepi32_mask(X(a)))
+#define v_load_bytes(p) ((vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p))))
+
+#ifdef TIER_VNNI
+#define CODE_FLIP 0x80808080u
+#define v_madd_add(sum, a, b) ((vi32)_mm512_dpwssd_epi32(X(sum), X(a), X(b)))
+#define v_dot4_add(sum, stored, operand) ((vi32)_mm512_dpbusd_epi32(X(sum), X(stored), X(operand)))
+#else
+#define CODE_FLIP 0x00800080u
+#endif

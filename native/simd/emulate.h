@@ -1,0 +1,30 @@
+/* For test builds: the AVX-512 and VNNI intrinsics through SIMDe, on a CPU that lacks them. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+/* Those that SIMDe 0.7 does not have, from their two halves. */
+#define EMULATE_BY_HALVES(name, half)                                                                                  \
+    static inline simde__m512i name(simde__m512i a, simde__m512i b) {                                                  \
+        simde__m256i x[2], y[2];                                                                                       \
+        memcpy(x, &a, 64), memcpy(y, &b, 64);                                                                          \
+        x[0] = half(x[0], y[0]), x[1] = half(x[1], y[1]);                                                              \
+        return memcpy(&a, x, 64), a;                                                                                   \
+    }
+EMULATE_BY_HALVES(emulated_srav_epi32, simde_mm256_srav_epi32)
+EMULATE_BY_HALVES(emulated_mulhi_epu16, simde_mm256_mulhi_epu16)
+
+static inline simde__m512i emulated_cvtepi8_epi32(simde__m128i a) {
+    simde__m256i halves[2] = {simde_mm256_cvtepi8_epi32(a), simde_mm256_cvtepi8_epi32(simde_mm_srli_si128(a, 8))};
+    return simde_mm512_loadu_si512(halves);
+}
+
+#undef _mm512_srav_epi32
+#undef _mm512_mulhi_epu16
+#undef _mm512_cvtepi8_epi32
+#undef _mm256_dpwssd_avx_epi32
+#undef _mm256_dpbusd_avx_epi32
+#define _mm512_srav_epi32 emulated_srav_epi32
+#define _mm512_mulhi_epu16 emulated_mulhi_epu16
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -1,0 +1,164 @@
+/* Vector types, and the meaning of each primitive: an instruction set's header replaces those that it has. */
+#pragma once
+#include "../fixed.h"
+#include TIER_HEADER
+
+#define HAS_SIMD (LANES > 1)
+#define UNROLLED _Pragma("GCC unroll 16")
+#define EACH_LANE(i) UNROLLED for (int i = 0; i < LANES; i++)
+
+typedef int32_t vi32 __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu32 __attribute__((vector_size(4 * LANES)));
+typedef int16_t vi16 __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
+#if HAS_SIMD
+typedef int64_t vi64 __attribute__((vector_size(4 * LANES)));
+typedef uint64_t vu64 __attribute__((vector_size(4 * LANES)));
+#endif
+
+INLINE vi32 v_splat(int32_t value) { return (vi32){0} + value; }
+INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) { return (mask & yes) | (~mask & no); }
+INLINE void v_store(void *p, vi32 v) { memcpy(p, &v, sizeof v); }
+
+INLINE vi32 v_load(const void *p) {
+    vi32 v;
+    return memcpy(&v, p, sizeof v), v;
+}
+
+INLINE vi32 v_iota(void) {
+    static const int32_t counts[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return v_load(counts);
+}
+
+#ifndef v_load_some
+/* The first `count` lanes, fewer than all: the others read as zero, and are not written. */
+__attribute__((noinline)) static vi32 v_load_some(const int32_t *p, int count) {
+    vi32 v = {0};
+    return memcpy(&v, p, count * sizeof *p), v;
+}
+
+__attribute__((noinline)) static void v_store_some(int32_t *p, vi32 v, int count) { memcpy(p, &v, count * sizeof *p); }
+#endif
+
+/* A row's last vector may be short. */
+INLINE vi32 v_load_upto(const int32_t *p, int64_t left) {
+    return !HAS_SIMD || __builtin_expect(left >= LANES, 1) ? v_load(p) : v_load_some(p, (int)left);
+}
+
+INLINE void v_store_upto(int32_t *p, vi32 v, int64_t left) {
+    if (!HAS_SIMD || __builtin_expect(left >= LANES, 1))
+        v_store(p, v);
+    else
+        v_store_some(p, v, (int)left);
+}
+
+/* Lane i takes lane i ^ distance. */
+INLINE vi32 v_swap(vi32 v, int distance) {
+#ifdef __clang__
+    vi32 swapped = v;
+    EACH_LANE(i) swapped[i] = v[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(v, v_iota() ^ distance);
+#endif
+}
+
+#ifndef v_min
+INLINE vi32 v_min(vi32 a, vi32 b) { return v_select(a < b, a, b); }
+INLINE vi32 v_max(vi32 a, vi32 b) { return v_select(a > b, a, b); }
+INLINE vu32 v_abs(vi32 a) { return (vu32)(a ^ a >> 31) - (vu32)(a >> 31); }
+#endif
+
+#ifndef v_with_sign
+/* The size must be zero where the sign is. */
+INLINE vi32 v_with_sign(vu32 size, vi32 sign) { return (vi32)((size ^ (vu32)(sign >> 31)) - (vu32)(sign >> 31)); }
+#endif
+
+#ifndef v_shift_right
+/* Counts are unsigned, and may pass 31. */
+INLINE vu32 v_shift_right(vu32 a, vi32 count) { return a >> (vu32)(count & 31) & (vu32)((vu32)count < 32); }
+INLINE vi32 v_shift_right_signed(vi32 a, vi32 count) { return a >> ((count | ((vu32)count > 31)) & 31); }
+#endif
+
+#ifndef v_madd
+/* Each lane: the sum of the products of its two signed halves. */
+INLINE vi32 v_madd(vi32 a, vi32 b) {
+    return (vi32)((vu32)(((vi32)((vu32)a << 16) >> 16) * ((vi32)((vu32)b << 16) >> 16)) +
+                  (vu32)((a >> 16) * (b >> 16)));
+}
+
+INLINE vu16 v_mul_high16(vu16 a, vu16 b) {
+    vu32 x = (vu32)a, y = (vu32)b;
+    return (vu16)((x & 0xFFFF) * (y & 0xFFFF) >> 16 | ((x >> 16) * (y >> 16) & 0xFFFF0000));
+}
+
+/* The lanes of a, then of b, as int16; each must fit. */
+INLINE vu16 v_pack16(vi32 a, vi32 b) {
+    vu16 packed = {0};
+    EACH_LANE(i) packed[i] = (uint16_t)a[i], packed[LANES + i] = (uint16_t)b[i];
+    return packed;
+}
+
+INLINE uint32_t v_sign_bits(vi32 a) {
+    uint32_t bits = 0;
+    EACH_LANE(i) bits |= (uint32_t)(a[i] < 0) << i;
+    return bits;
+}
+#endif
+
+#ifndef v_madd_add
+/* Sums wrap: stored codes are offset, and only the corrected total is known to fit. */
+INLINE vi32 v_madd_add(vi32 sum, vi32 a, vi32 b) { return (vi32)((vu32)sum + (vu32)v_madd(a, b)); }
+#endif
+
+#ifndef v_look_up
+/* Each byte of the index, below 16, picks a byte of the table. */
+INLINE vu16 v_look_up(const uint8_t *table, vu16 index) {
+    for (int i = 0; i < 2 * LANES; i++) index[i] = (uint16_t)(table[index[i] & 15] | table[index[i] >> 8] << 8);
+    return index;
+}
+#endif
+
+#ifndef v_load_bytes
+INLINE vi32 v_load_bytes(const int8_t *p) {
+    vi32 v = {0};
+    EACH_LANE(i) v[i] = p[i];
+    return v;
+}
+#endif
+
+#if HAS_SIMD && !defined v_interleave
+INLINE vu32 v_interleave(vu64 even, vu64 odd) { return (vu32)((even & 0xFFFFFFFF) | (odd & 0xFFFFFFFF00000000)); }
+#endif
+
+/* The low 32 bits of (a * b + add) >> shift. */
+INLINE vu32 v_mul_shift(vu32 a, vu32 b, uint64_t add, int shift) {
+#if HAS_SIMD
+    vu64 even = v_mul_even(a, b) + add, odd = v_mul_even((vu64)a >> 32, (vu64)b >> 32) + add;
+    return v_interleave(even >> shift, odd >> shift << 32);
+#else
+    return (vu32){(uint32_t)(((uint64_t)a[0] * b[0] + add) >> shift)};
+#endif
+}
+
+/* rnd(x * factor / 2^shift) for a factor that is not negative, and a shift from 0 to 63. */
+INLINE vi32 v_mul_rnd(vi32 x, vi32 factor, int shift) {
+    return v_with_sign(v_mul_shift(v_abs(x), (vu32)factor, 1ull << shift >> 1, shift), x);
+}
+
+INLINE vi32 v_mul_rnd_signed(vi32 a, vi32 b, int shift) {
+    return v_with_sign((vu32)v_mul_rnd(a, (vi32)v_abs(b), shift), b);
+}
+
+INLINE int32_t v_largest(vi32 v) {
+    UNROLLED for (int stage = 0; stage < 4; stage++) if (1 << stage < LANES) v = v_max(v, v_swap(v, 1 << stage));
+    return v[0];
+}
+
+INLINE int32_t v_total(vi32 v) {
+    UNROLLED for (int stage = 0; stage < 4; stage++) if (1 << stage < LANES) v += v_swap(v, 1 << stage);
+    return v[0];
+}
+
+/* Bit i of `bits` as a mask on lane i. */
+INLINE vi32 v_mask_of(uint32_t bits) { return (v_splat((int32_t)bits) & v_splat(1) << v_iota()) != 0; }

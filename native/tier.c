@@ -1,0 +1,39 @@
+/* Compiled once for each tier, with its instruction set's flags. Everything but the table is static. */
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/probe.h"
+#include "kernels/tables.h"
+
+const intattn_tier TIER_SYMBOL = {
+    .name = TIER_NAME,
+    .features = TIER_FEATURES,
+    .flip = CODE_FLIP,
+    .counters = counters,
+    .score = score_row,
+    .softmax = softmax_row,
+    .prob_v = prob_v_row,
+    .requant = requant,
+    .requant64 = requant64,
+    .rmsnorm = rmsnorm,
+    .swiglu = swiglu,
+    .residual = residual,
+    .widen = widen,
+    .narrow = narrow,
+    .read_floats = read_floats,
+    .store_token = store_token,
+    .tile_begin = tile_begin,
+    .tile_scores = tile_scores,
+    .tile_weigh = tile_weigh,
+    .tile_values = tile_values,
+    .tile_finish = tile_finish,
+    .rotate = rotate,
+    .unrotate = unrotate,
+    .set_operand = set_operand,
+    .linear = linear,
+    .rope = rope,
+    .join_heads = join_heads,
+    .to_logits = to_logits,
+    .token_weights = token_weights,
+    .probe_multiply = probe_multiply,
+    .probe_read = probe_read,
+};

@@ -1,0 +1,77 @@
+/* The table of kernels that tier.c exports, once for each instruction set. */
+#pragma once
+#include "pool.h"
+#include "tile.h"
+
+#define COUNTER_STRIPES 16 /* so that workers do not share a cache line */
+#define HEAD_LIMIT 2047 /* 12-bit inputs to the output head, where no later layer averages their noise */
+
+typedef struct {
+    _Alignas(64) _Atomic int64_t rows[INTATTN_SITES][2];
+} counter_stripe;
+
+typedef struct {
+    const int32_t *codes;
+    scale scale;
+    bool narrow; /* the codes fit int8, so they can be tabulated */
+} row;
+
+INLINE row wide_row(const int32_t *codes, scale unit) { return (row){codes, unit, false}; }
+
+/* The rotated, quantised inputs of a linear layer. */
+typedef struct {
+    int16_t *codes; /* [tokens, width], in the form that the tier's tile reads */
+    int32_t *offsets; /* [tokens] */
+    scale *scales; /* [tokens] */
+    int64_t width; /* a multiple of 64 */
+    int limit; /* 127 or HEAD_LIMIT */
+} operand;
+
+/* The right shift that keeps the largest possible output within 2^30. */
+INLINE int linear_shift(const operand *x) { return bit_length((uint64_t)(127 * x->limit * x->width)); }
+
+struct intattn_tier {
+    const char *name;
+    uint32_t features, flip;
+    counter_stripe *counters;
+
+    /* The row sites. An output may be its first input. */
+    void (*score)(const int8_t *q, const int8_t *keys, const int64_t *ratios, int64_t length, int64_t dim,
+                  int64_t *out);
+    int64_t (*softmax)(const int64_t *scores, int64_t length, scale unit, int32_t *weights, int32_t *scratch);
+    void (*prob_v)(const int32_t *p, const int8_t *values, int64_t length, int64_t dim, int64_t *out);
+    scale (*requant)(int32_t *out, row x, int64_t width, int limit);
+    scale (*requant64)(int8_t *out, const int64_t *x, scale unit, int64_t width);
+    scale (*rmsnorm)(int32_t *out, row x, row gain, scale eps, int64_t width);
+    scale (*swiglu)(int32_t *out, row gate, row up, bool gelu, int64_t width);
+    scale (*residual)(int32_t *out, row a, row b, int64_t width);
+    void (*widen)(int32_t *out, const int8_t *codes, int64_t width);
+    void (*narrow)(int8_t *out, const int32_t *codes, int64_t width);
+
+    /* Returns a mantissa of 0 for a row that is not finite. */
+    scale (*read_floats)(int32_t *out, const void *data, intattn_dtype dtype, int64_t width);
+    /* A key with a mantissa of 0 is int8 already. The scratch holds one padded head. */
+    void (*store_token)(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
+                        uint32_t scalar_sites, int32_t *scratch);
+
+    /* The stages of a tile, in order. */
+    void (*tile_begin)(tile *t, row_scratch *scratch);
+    void (*tile_scores)(tile *t, int64_t part);
+    void (*tile_weigh)(tile *t, int r, row_scratch *scratch);
+    void (*tile_values)(tile *t, int64_t part, row_scratch *scratch);
+    void (*tile_finish)(tile *t, int r, row_scratch *scratch);
+
+    /* The decoder's other steps. Rotations work in two padded rows of scratch, and leave their result in the first. */
+    scale (*rotate)(int32_t *scratch, row x, int64_t width);
+    void (*unrotate)(int32_t *scratch, int64_t width);
+    void (*set_operand)(const operand *to, int64_t token, const int32_t *codes);
+    void (*linear)(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
+                   int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride);
+    scale (*rope)(int32_t *x, scale unit, const int32_t *turn, int64_t width);
+    scale (*join_heads)(int32_t *x, const scale *scales, int64_t heads, int64_t width);
+    void (*to_logits)(int32_t *out, row x, int64_t width, int64_t cap);
+    int64_t (*token_weights)(const int32_t *logits, int64_t length, scale unit, int32_t *weights);
+
+    int64_t (*probe_multiply)(int64_t rounds);
+    int64_t (*probe_read)(const uint8_t *data, int64_t bytes);
+};

@@ -1,0 +1,72 @@
+/* Converting and packing weight matrices, and reading a row back as an embedding. */
+#include <stdlib.h>
+
+#include "tier.h"
+
+#define CONVERT_RUN 64 /* rows a task */
+
+typedef struct {
+    const intattn_tier *tier;
+    const intattn_tensor *weights;
+    int64_t rows, width, padded;
+    int8_t *codes;
+    scale *scales;
+    int32_t *scratch; /* [threads, 3, padded] */
+    _Atomic int status;
+} conversion;
+
+static void convert_run(void *context, int64_t task, int worker) {
+    conversion *c = context;
+    int32_t *rotated = c->scratch + worker * 3 * c->padded, *plain = rotated + 2 * c->padded;
+    for (int64_t r = task * CONVERT_RUN; r < min64(c->rows, (task + 1) * CONVERT_RUN); r++) {
+        scale unit = c->tier->read_floats(plain, tensor_at(c->weights, 0, 0, r), c->weights->dtype, c->width);
+        if (!unit.mantissa) {
+            refuse(&c->status, INTATTN_WEIGHT_NOT_FINITE);
+            return;
+        }
+        unit = c->tier->rotate(rotated, wide_row(plain, unit), c->width);
+        c->scales[r] = c->tier->requant(rotated, wide_row(rotated, unit), c->padded, 127);
+        c->tier->narrow(c->codes + r * c->padded, rotated, c->padded);
+    }
+}
+
+intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_tensor *weights, int64_t rows,
+                                        int64_t width, int8_t *codes, scale *scales, int32_t threads) {
+    conversion c = {tier, weights, rows, width, round_up(width, 64), codes, scales, NULL, INTATTN_OK};
+    threads = thread_count(threads);
+    if (!(c.scratch = aligned_alloc(64, threads * 3 * c.padded * sizeof *c.scratch))) return INTATTN_NO_MEMORY;
+    parallel_for(threads, ceil_div(rows, CONVERT_RUN), convert_run, &c);
+    free(c.scratch);
+    return (intattn_status)c.status;
+}
+
+void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels) {
+    uint32_t flip = tier->flip;
+    for (int64_t r = 0; r < rows; r++) {
+        uint8_t *column = panels + r / BLOCK * BLOCK * width + code_offset(r % BLOCK, 0);
+        for (int64_t d = 0; d < width; d += 4) {
+            uint32_t quad;
+            memcpy(&quad, codes + r * width + d, 4);
+            quad = ((quad & 0xFF0000FF) | (quad >> 8 & 0xFF00) | (quad << 8 & 0xFF0000)) ^ flip;
+            memcpy(column + d * BLOCK, &quad, 4);
+        }
+    }
+}
+
+intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
+                             const intattn_hidden *hidden) {
+    const intattn_matrix *table = &network->embedding;
+    int64_t padded = round_up(network->hidden, 64);
+    int32_t *scratch = malloc(2 * padded * sizeof *scratch);
+    if (!scratch) return INTATTN_NO_MEMORY;
+    for (int64_t i = 0; i < hidden->tokens; i++) {
+        const uint8_t *panel = table->panels + tokens[i] / BLOCK * BLOCK * padded;
+        for (int64_t d = 0; d < padded; d++) scratch[padded + d] = code_at(panel, tokens[i] % BLOCK, d, tier->flip);
+        tier->unrotate(scratch, network->hidden);
+        memcpy(hidden->codes + i * network->hidden, scratch, network->hidden * sizeof *scratch);
+        hidden->scales[i] =
+            scale_mul(make_scale(table->row_scales[tokens[i]], table->exponent - 6), network->embedding_scale);
+    }
+    free(scratch);
+    return INTATTN_OK;
+}
