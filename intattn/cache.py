@@ -1,0 +1,230 @@
+"""Keys and values kept in integers: a pool of pages for many sequences, and a growing cache for one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import floats, tiers
+from .calls import Array, Layout, StoreShape
+from .fixed import integer
+from .options import MAX_KEYS, check_heads, make_options
+from .tiers.registry import MAX_HEAD_DIM
+from .tiers.selection import check_page_size
+
+MAX_SLOTS = 2**31
+
+
+class PagePool:
+    """Pages of quantised keys and values. The caller decides which sequence owns which page, through block tables.
+
+    Slot s is token s % page_size of page s // page_size. Sequences share a prefix by naming the same pages, and one
+    is truncated by passing a shorter length. docs/cache.md has the details.
+    """
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        pages: int = 0,
+        page_size: int = 16,
+        v_head_dim: int | None = None,
+        precision: str = "int8",
+        key_ratios: Any = None,
+        tier: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if precision not in ("int8", "wide"):
+            raise ValueError(f"precision must be int8 or wide for a cache, not {precision!r}")
+        kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
+        v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
+        self._page_size = check_page_size(page_size)
+        self._tier, self._threads = tiers.select(tier), tiers.thread_count(threads)
+        self._precision, ratios, self._ratio_lift = precision, None, 0
+        if key_ratios is not None:
+            if precision == "wide":
+                raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
+            self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
+        shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios)
+        self._store = tiers.backend(self._tier.name).store(shape)
+        self._written = np.zeros((0, self._page_size), bool)
+        self.grow(pages)
+
+    @property
+    def pages(self) -> int:
+        return len(self._written)
+
+    @property
+    def page_size(self) -> int:
+        return self._page_size
+
+    def grow(self, pages: int) -> None:
+        """Raises the number of pages to `pages`, keeping what they hold."""
+        if integer(pages, "pages", 0, MAX_SLOTS // self._page_size) > self.pages:
+            self._store.grow(pages * self._page_size)
+            self._written = np.pad(self._written, [(0, pages - self.pages), (0, 0)])
+
+    def write(self, k: Any, v: Any, slot_mapping: Any) -> None:
+        """Stores k and v, [tokens, kv_heads, dim]: token i in slot_mapping[i], or nowhere if that is -1."""
+        k, v = self._checked(k, v, token_axis=0)
+        slots = floats.as_integers(slot_mapping, "slot_mapping")
+        if slots.shape != (len(k),):
+            raise ValueError(f"slot_mapping must have shape ({len(k)},), one slot a token, not {slots.shape}")
+        used = slots[slots != -1]
+        _check_range(used, self._written.size, "slot_mapping", "slots")
+        if len(np.unique(used)) < len(used):
+            raise ValueError("slot_mapping names a slot twice")
+        self._store.write(k, v, slots, self._threads)
+        self._written.reshape(-1)[used] = True
+
+    def copy_page(self, source: int, target: int) -> None:
+        """For a shared page that one of its sequences is about to write to."""
+        source, target = integer(source, "source", 0, self.pages - 1), integer(target, "target", 0, self.pages - 1)
+        offsets = np.arange(self._page_size)
+        self._store.restore(target * len(offsets) + offsets, self._store.export(source * len(offsets) + offsets))
+        self._written[target] = self._written[source]
+
+    def attend(
+        self,
+        q: Any,
+        block_tables: Any,
+        seq_lens: Any,
+        *,
+        query_lens: Any = None,
+        scale: float | None = None,
+        softcap: float = 0.0,
+        left_window_size: int = -1,
+        sinks: Any = None,
+    ) -> Array:
+        """Causal attention for many sequences. q is [tokens, heads, dim]: each sequence's newest tokens in turn.
+
+        `query_lens` says how many that is, one each by default. A block table's entries past its length are ignored.
+        """
+        q = self._checked_query(q, token_axis=0)
+        lengths = floats.as_integers(seq_lens, "seq_lens")
+        counts = np.ones_like(lengths) if query_lens is None else floats.as_integers(query_lens, "query_lens")
+        if lengths.ndim != 1 or counts.shape != lengths.shape:
+            raise ValueError(f"seq_lens and query_lens must be equally long lists, not {lengths.shape}, {counts.shape}")
+        _check_range(lengths, MAX_KEYS + 1, "seq_lens", "possible lengths")
+        if ((counts < 0) | (counts > np.maximum(lengths, query_lens is None))).any():
+            raise ValueError("query_lens must lie between 0 and each sequence's length in seq_lens")
+        if counts.sum() != len(q):
+            raise ValueError(f"q has {len(q)} tokens, but query_lens (by default one a sequence) sum to {counts.sum()}")
+        if not hasattr(block_tables, "__len__") or len(block_tables) != len(lengths):
+            raise ValueError(f"block_tables must hold one table for each of the {len(lengths)} sequences")
+        tables = [self._checked_table(table, int(length)) for table, length in zip(block_tables, lengths, strict=True)]
+        layout = causal_layout(counts.tolist(), lengths.tolist(), tables, self._page_size)
+        return self._attend(q, layout, scale, softcap, left_window_size, sinks)
+
+    def _attend(self, q: Array, layout: Layout, scale: float | None, softcap: float, left: int, sinks: Any) -> Array:
+        settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": 0, "sinks": sinks}
+        options = make_options(self._tier, q, self._precision, self._page_size, **settings)
+        if self._ratio_lift:
+            options = options._replace(scale=math.ldexp(options.scale, -self._ratio_lift))
+        return self._store.attend(q, layout, options, self._threads)
+
+    def _checked(self, k: Any, v: Any, token_axis: int) -> tuple[Array, Array]:
+        """Returns both with their tokens first."""
+        shape = self._store.shape
+        k = floats.as_floats(k, "k") if shape.ratios is None else floats.as_array(k, "k")
+        if shape.ratios is not None and k.dtype != np.int8:
+            raise TypeError(f"k must be int8 in a pool with key_ratios, not {k.dtype}")
+        v = floats.as_floats(v, "v")
+        for name, array, dim in (("k", k, shape.head_dim), ("v", v, shape.v_head_dim)):
+            if array.ndim != 3 or (array.shape[1 - token_axis], array.shape[2]) != (shape.kv_heads, dim):
+                raise ValueError(f"{name} must be {_axes(shape.kv_heads, dim, token_axis)}, not {array.shape}")
+        if k.shape[token_axis] != v.shape[token_axis]:
+            raise ValueError(f"k has {k.shape[token_axis]} tokens, but v has {v.shape[token_axis]}")
+        return k.swapaxes(0, token_axis), v.swapaxes(0, token_axis)
+
+    def _checked_query(self, q: Any, token_axis: int) -> Array:
+        q, shape = floats.as_floats(q, "q"), self._store.shape
+        if q.ndim != 3 or q.shape[2] != shape.head_dim:
+            raise ValueError(f"q must be {_axes('heads', shape.head_dim, token_axis)}, not {q.shape}")
+        check_heads(q.shape[1 - token_axis], shape.kv_heads)
+        return q.swapaxes(0, token_axis)
+
+    def _checked_table(self, table: Any, length: int) -> Array:
+        table, needed = floats.as_integers(table, "block_tables"), -(-length // self._page_size)
+        if table.ndim != 1 or len(table) < needed:
+            raise ValueError(f"block_tables: {length} tokens need a list of {needed} pages, not shape {table.shape}")
+        _check_range(table[:needed], self.pages, "block_tables", "pages")
+        if not self._written[table[:needed]].reshape(-1)[:length].all():
+            raise ValueError(f"seq_lens holds {length}, which reaches slots that were never written")
+        return table[:needed]
+
+
+class KVCache:
+    """One sequence's keys and values, growing as needed."""
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        v_head_dim: int | None = None,
+        precision: str = "int8",
+        tier: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._pool = PagePool(
+            kv_heads, head_dim, v_head_dim=v_head_dim, precision=precision, tier=tier, threads=threads
+        )
+        self._pages = np.arange(0)
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def append(self, k: Any, v: Any) -> None:
+        """k and v are [kv_heads, tokens, dim]."""
+        pool = self._pool
+        k, v = pool._checked(k, v, token_axis=1)
+        end = integer(self._length + len(k), "the cache's length", 0, MAX_KEYS)
+        if end > pool.pages * pool.page_size:
+            pool.grow(max(-(-end // pool.page_size), 2 * pool.pages))
+            self._pages = np.arange(pool.pages)
+        pool._store.write(k, v, np.arange(self._length, end), pool._threads)
+        self._length = end
+
+    def truncate(self, length: int) -> None:
+        """Forgets all but the first `length` tokens."""
+        self._length = integer(length, "length", 0, self._length)
+
+    def attend(
+        self, q: Any, *, scale: float | None = None, softcap: float = 0.0, left_window_size: int = -1, sinks: Any = None
+    ) -> Array:
+        """Causal attention of the newest tokens' queries, [heads, tokens, dim]. Any before the first key give zeros."""
+        q, length = self._pool._checked_query(q, token_axis=1), self._length
+        spans = np.array([(0, 0, len(q), length, length - len(q), 0)], np.int64)
+        y = self._pool._attend(q, Layout(spans, self._pages, 16), scale, softcap, left_window_size, sinks)
+        return np.ascontiguousarray(y.swapaxes(0, 1))
+
+
+def causal_layout(query_lens: list[int], seq_lens: list[int], tables: list[Array], page_size: int) -> Layout:
+    spans, first_query, first_page = [], 0, 0
+    for queries, keys, table in zip(query_lens, seq_lens, tables, strict=True):
+        spans.append((0, first_query, queries, keys, keys - queries, first_page))
+        first_query, first_page = first_query + queries, first_page + len(table)
+    return Layout(np.array(spans, np.int64).reshape(-1, 6), np.concatenate([*tables, np.arange(0)]), page_size)
+
+
+def _axes(heads: int | str, dim: int, token_axis: int) -> str:
+    return f"[{heads}, tokens, {dim}]" if token_axis else f"[tokens, {heads}, {dim}]"
+
+
+def _check_range(indices: Array, count: int, name: str, unit: str) -> None:
+    outside = indices[(indices < 0) | (indices >= count)]
+    if len(outside):
+        raise ValueError(f"{name} holds {outside[0]}, which is outside the {count} {unit}")
+
+
+def _lifted_ratios(key_ratios: Any, kv_heads: int, head_dim: int) -> tuple[Array, int]:
+    """Shifted left until the largest is near 2^31, since a score is rounded to a whole number; and that shift."""
+    ratios = floats.as_integers(key_ratios, "key_ratios")
+    if ratios.shape not in ((head_dim,), (kv_heads, head_dim)):
+        raise ValueError(f"key_ratios must have shape ({head_dim},) or ({kv_heads}, {head_dim}), not {ratios.shape}")
+    _check_range(ratios, 2**32, "key_ratios", "values of 32 bits")
+    lift = max(31 - max(int(ratios.max()) - 1, 0).bit_length(), 0)
+    return np.ascontiguousarray(np.broadcast_to(ratios << lift, (kv_heads, head_dim))), lift

@@ -1,0 +1,104 @@
+"""The numba tier: the reference kernels behind the interface that every tier has."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from ..calls import SITES, Array, Layout, Network, Options, Pair, Rows, StoreShape
+from ..fixed import scale_pair
+from .base import power_of_two
+from .decoder import ReferenceForward, Row, row_at, stack
+from .prob_v import prob_v
+from .requant import requant
+from .rotate import rotate
+from .score import q31_scores
+from .softmax import exponentials, score_gaps, softmax
+from .store import ReferenceStore, read_heads
+from .tables import GATE_TABLES, residual, rmsnorm, swiglu
+
+
+class ReferenceBackend:
+    name = "numba"
+
+    def __init__(self) -> None:
+        self._counts = np.zeros((len(SITES), 2), np.int64)
+        self._lock = threading.Lock()
+
+    def counters(self) -> Array:
+        return self._counts.copy()
+
+    def _count(self, site: str, rows: int) -> None:
+        """The reference has no fast path, so every row counts as skipped."""
+        with self._lock:
+            self._counts[SITES.index(site), 1] += rows
+
+    def _each(self, site: str, kernel: Callable[..., Row], operands: list[Rows], *extra: object) -> Rows:
+        count = len(operands[0].codes)
+        self._count(site, count)
+        results = [kernel(*(part for rows in operands for part in row_at(rows, i)), *extra) for i in range(count)]
+        return stack(results, np.int8 if site == "requant" else np.int32)
+
+    def score_rows(self, q: Array, keys: Array, ratios: Array) -> Array:
+        self._count("score", len(q))
+        return np.array([q31_scores(*row) for row in zip(q.astype(np.int64), keys, ratios, strict=True)])
+
+    def softmax_rows(self, scores: Array, scales: Array) -> tuple[Array, Array]:
+        self._count("softmax", len(scores))
+        weights = np.array([softmax(*row_at(Rows(scores, scales), i)) for i in range(len(scores))])
+        return weights.astype(np.int32), weights.sum(axis=1)
+
+    def prob_v_rows(self, p: Array, values: Array) -> Array:
+        self._count("prob_v", len(p))
+        return np.array([prob_v(*row) for row in zip(p.astype(np.int64), values, strict=True)])
+
+    def requant_rows(self, x: Rows) -> Rows:
+        return self._each("requant", requant, [x], 127)
+
+    def rmsnorm_rows(self, x: Rows, gain: Rows, eps: float) -> Rows:
+        return self._each("tables", rmsnorm, [x, gain], scale_pair(eps))
+
+    def swiglu_rows(self, gate: Rows, up: Rows) -> Rows:
+        return self._each("tables", swiglu, [gate, up], GATE_TABLES["silu"])
+
+    def residual_rows(self, a: Rows, b: Rows) -> Rows:
+        return self._each("tables", residual, [a, b])
+
+    def attention(
+        self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
+    ) -> tuple[Array, Array | None, Array]:
+        batch, kv_heads, keys, head_dim = k.shape
+        y = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+        scores = None if options.scores is None else np.zeros((*q.shape[:3], keys), np.int64)
+        wide_rows = np.full(q.shape[:3], precision == "wide")
+        layout = Layout(spans, np.arange(batch), max(keys, 1))
+        for wide in (False, True):
+            if wide_rows.any() if wide else precision != "wide":
+                store = ReferenceStore(StoreShape(kv_heads, head_dim, v.shape[3], wide))
+                store.grow(batch * keys)
+                for entry in range(batch):
+                    store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
+                store.attend_floats(q, y, layout, options, scores, wide_rows if precision == "auto" else None)
+        return y, scores, wide_rows
+
+    def store(self, shape: StoreShape) -> ReferenceStore:
+        return ReferenceStore(shape)
+
+    def quantise_weights(self, weights: Array, threads: int) -> Rows:
+        codes, exponents, usable = read_heads(weights)
+        if not usable.all():
+            raise ValueError("weights hold NaN or infinity")
+        rows = [requant(*rotate(row, power_of_two(e)), 127) for row, e in zip(codes, exponents, strict=True)]
+        return stack(rows, np.int8)
+
+    def pack(self, codes: Array, room: Array) -> Array:
+        packed = room[: codes.size].view(np.int8).reshape(codes.shape)
+        packed[:] = codes
+        return packed
+
+    def forward(self, network: Network) -> ReferenceForward:
+        return ReferenceForward(network)
+
+    def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
+        weights = exponentials(score_gaps(logits.astype(np.int64), scale, True), True)
+        return weights.astype(np.int32), int(weights.sum())

@@ -1,0 +1,97 @@
+"""The forward pass, one token at a time."""
+
+import numpy as np
+
+from ..calls import STAGES, Array, Layer, Matrix, Network, Pair, Rows, Step, Vector
+from ..fixed import scale_pair
+from .base import bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
+from .linear import linear
+from .rotate import rope, unrotate
+from .softmax import cap_in_units, softcap
+from .store import ReferenceStore, places
+from .tables import GATE_TABLES, residual, rmsnorm, swiglu
+
+Row = tuple[Array, Pair]
+
+HEAD_LIMIT = 2047  # 12-bit inputs to the output head, where no later layer averages their noise
+
+
+def row_at(rows: Rows, index: int) -> Row:
+    mantissa, exponent = rows.scales[index].tolist()
+    return rows.codes[index].astype(np.int64), (mantissa, exponent)
+
+
+def stack(rows: list[Row], dtype: type) -> Rows:
+    return Rows(np.array([codes for codes, _ in rows], dtype), np.array([scale for _, scale in rows], np.int32))
+
+
+def _project(x: Row, matrix: Matrix, limit: int = 127) -> Row:
+    y = linear(*x, matrix.packed, matrix.row_scales, matrix.exponent, limit)
+    return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
+
+
+def _join(heads: list[Row]) -> Row:
+    """The heads side by side, on the grid of the largest."""
+    tops = [bit_length(peak_of(codes) * scale[0]) + scale[1] for codes, scale in heads if codes.any()]
+    grid = max(tops, default=0) - 29
+    return np.concatenate([rescale(codes, m, max(grid - e, 1)) for codes, (m, e) in heads]), power_of_two(grid)
+
+
+class ReferenceForward:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._eps = scale_pair(network.eps)
+        self.nanoseconds = np.zeros(len(STAGES), np.int64)  # the reference does not time itself
+
+    def embed(self, tokens: Array) -> Rows:
+        network, table = self._network, self._network.embedding
+        rows = []
+        for token in tokens:
+            scale = scale_mul(make_scale(int(table.row_scales[token]), table.exponent - 6), network.embedding_scale)
+            rows.append((unrotate(table.packed[token].astype(np.int64))[: network.hidden], scale))
+        return stack(rows, np.int32)
+
+    def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
+        rows = [row_at(hidden, token) for token in range(len(hidden.codes))]
+        for layer in self._network.layers[first:last]:
+            attended = self._attend(layer, rows, step)
+            rows = [self._mlp(layer, residual(*x, *y)) for x, y in zip(rows, attended, strict=True)]
+        hidden.codes[:], hidden.scales[:] = stack(rows, np.int32)
+
+    def logits(self, hidden: Rows, threads: int) -> Array:
+        network = self._network
+        out = np.empty((len(hidden.codes), len(network.head.row_scales)), np.int32)
+        for token in range(len(out)):
+            x = self._norm(row_at(hidden, token), network.final_norm)
+            logits = to_q16(*_project(x, network.head, HEAD_LIMIT), 1 << 30)
+            cap = network.logit_softcap
+            out[token] = softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits
+        return out
+
+    def _norm(self, x: Row, gain: Vector | None) -> Row:
+        return x if gain is None else rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)
+
+    def _attend(self, layer: Layer, rows: list[Row], step: Step) -> list[Row]:
+        network, store = self._network, layer.store
+        assert isinstance(store, ReferenceStore)
+        heads, kv_heads = network.heads, store.shape.kv_heads
+        queries = []
+        for x, slot, turn in zip(rows, step.slots, step.turns[layer.rope].astype(np.int64), strict=True):
+            codes, scale = _project(self._norm(x, layer.attention_norm), layer.qkv)
+            q, k, v = np.split(codes.reshape(-1, store.shape.head_dim), [heads, heads + kv_heads])
+            queries.append([rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
+            for head in range(kv_heads):
+                store.put(slot, head, *rope(*self._norm((k[head], scale), layer.k_norm), turn), v[head], scale)
+
+        outputs: list[list[Row]] = [[] for _ in rows]
+        for place in places(step.layout, heads, kv_heads):
+            output = store.attend_row(*queries[place.token][place.head], place, layer.options)
+            assert output is not None
+            outputs[place.token].append(output)
+        return [self._norm(_project(_join(output), layer.out), layer.attention_output_norm) for output in outputs]
+
+    def _mlp(self, layer: Layer, x: Row) -> Row:
+        codes, scale = _project(self._norm(x, layer.mlp_norm), layer.gate_up)
+        gate, up = np.split(codes, 2)
+        active = swiglu(gate, scale, up, scale, GATE_TABLES[self._network.activation])
+        return residual(*x, *self._norm(_project(active, layer.down), layer.mlp_output_norm))

@@ -1,0 +1,158 @@
+"""A converted model on one tier: its packed weights, its page pools, and forward passes over them."""
+
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import tiers
+from ..cache import causal_layout
+from ..calls import (
+    STAGES,
+    Array,
+    Layer,
+    Matrix,
+    Network,
+    Options,
+    Rows,
+    Step,
+    StoreShape,
+    Vector,
+    aligned_zeros,
+    padded_width,
+)
+from ..fixed import Scale, scale_pair, square_root
+from .config import Config
+from .rope import RopeTable, attention_factor
+from .schema import MATRICES, layer_norms, matrix_shapes
+
+PAGE_SIZE = 16
+LOGIT_SCALE = Fraction(1, 2**16)  # nats
+
+
+class Chunk(NamedTuple):
+    """Tokens that continue one sequence."""
+
+    tokens: Array  # int64, each below the vocabulary's size
+    start: int  # how many tokens come before them
+    pages: Array  # int64: the sequence's pages, enough for start + len(tokens)
+
+
+class Engine:
+    """Not for two threads at once: its owner holds a lock, and decides which sequence has which page."""
+
+    def __init__(
+        self, config: Config, tensors: Iterable[tuple[str, Array]], tier: str | None, threads: int | None
+    ) -> None:
+        """`tensors` follow `schema(config)`. Matrices are packed as they come, so that none is held twice."""
+        self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
+        self.backend = tiers.backend(self.tier.name)
+        self.pages = 0
+        sizes = {
+            f"{name}.codes": padded_width(rows, 16) * width for name, (rows, width) in matrix_shapes(config).items()
+        }
+        # One allocation, in reading order: it can have huge pages, and a prefetch runs on into the next matrix.
+        room = aligned_zeros((sum(sizes.values()),), np.uint8)
+        rooms = dict(zip(sizes, np.split(room, np.cumsum(list(sizes.values()))[:-1]), strict=True))
+        self._tensors = {name: self.backend.pack(x, rooms[name]) if name in rooms else x for name, x in tensors}
+        self.weight_bytes = len(room) - (0 if config.tied_head else sizes["embedding.codes"])  # read for each token
+        self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
+        layers = tuple(self._layer(index) for index in range(config.layers))
+        self.stores = [layer.store for layer in layers]
+        network = Network(
+            hidden=config.hidden,
+            mlp=config.mlp,
+            heads=config.heads,
+            embedding=self._matrix("embedding"),
+            embedding_scale=scale_pair(square_root(Fraction(config.hidden)) if config.scale_embedding else 1),
+            layers=layers,
+            final_norm=self._vector("final_norm"),
+            head=self._matrix("embedding" if config.tied_head else "head"),
+            eps=config.norm_eps,
+            activation=config.activation,
+            logit_softcap=config.logit_softcap,
+        )
+        self._forward = self.backend.forward(network)
+
+    def grow(self, pages: int) -> None:
+        """Raises the number of pages in every layer's pool."""
+        if pages > self.pages:
+            for store in self.stores:
+                store.grow(pages * PAGE_SIZE)
+            self.pages = pages
+
+    def begin(self, chunks: Sequence[Chunk]) -> "Pass":
+        """One pass for all the chunks, at most one a sequence. Its rows are their tokens in order."""
+        tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        counts, ends = [len(c.tokens) for c in chunks], [c.start + len(c.tokens) for c in chunks]
+        positions = [np.arange(chunk.start, end) for chunk, end in zip(chunks, ends, strict=True)]
+        slots = [c.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for c, at in zip(chunks, positions, strict=True)]
+        layout = causal_layout(counts, ends, [chunk.pages for chunk in chunks], PAGE_SIZE)
+        # Read as unsigned, a negative number is out of range too.
+        if tokens.view(np.uint64).max() >= self.config.vocab or layout.pages.view(np.uint64).max() >= self.pages:
+            raise ValueError("a chunk names a token outside the vocabulary, or a page outside the pools")
+        turns = np.array([table.rows(np.concatenate(positions)) for table in self._ropes])
+        return Pass(self, self._forward.embed(tokens), Step(np.concatenate(slots), turns, layout))
+
+    def logits(self, hidden: Rows) -> Array:
+        """int32 [rows, vocab], in units of LOGIT_SCALE."""
+        return self._forward.logits(hidden, self.threads)
+
+    def stage_nanoseconds(self) -> dict[str, int]:
+        """Where the C kernels' wall time has gone so far."""
+        return dict(zip(STAGES, self._forward.nanoseconds.tolist(), strict=True))
+
+    def _vector(self, name: str) -> Vector:
+        return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))
+
+    def _matrix(self, name: str) -> Matrix:
+        packed, row_scales, exponent = (self._tensors[f"{name}.{part}"] for part in ("codes", "row_scales", "exponent"))
+        bias = self._vector(f"{name}_bias") if f"{name}_bias.codes" in self._tensors else None
+        return Matrix(packed, row_scales, int(exponent[0]), bias)
+
+    def _layer(self, index: int) -> Layer:
+        config, prefix = self.config, f"layers.{index}."
+        ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1)) if config.qk_norm else None
+        wide = bool(self._tensors["wide_layers"][index]) and ratios is None
+        rope, window = config.layer_ropes[index], config.layer_windows[index]
+        scale = attention_factor(config.ropes[rope]) ** 2 / square_root(Fraction(config.score_divisor))
+        kinds = {"causal": True, "window": window >= 0, "softcap": config.score_softcap > 0}
+        precision = "wide" if wide else "q31" if config.qk_norm else "int8"
+        request = tiers.Request("float32", precision, config.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
+        return Layer(
+            **{name: self._matrix(prefix + name) for name in MATRICES},  # type: ignore[arg-type]
+            **{name: self._vector(prefix + name) for name in layer_norms(config)},  # type: ignore[arg-type]
+            store=self.backend.store(StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide, ratios)),
+            options=Options(
+                float(Scale.from_float(scale)),
+                config.score_softcap,
+                left=window,
+                right=0,
+                scalar_sites=frozenset(self.tier.refusals(request)),
+            ),
+            rope=rope,
+        )
+
+
+class Pass:
+    """Tokens on their way through the layers. Each layer writes their keys and values to the chunks' pages."""
+
+    def __init__(self, engine: Engine, hidden: Rows, step: Step) -> None:
+        self._engine, self._hidden, self._step = engine, hidden, step
+        self._layer = 0
+
+    @property
+    def layers_left(self) -> int:
+        return self._engine.config.layers - self._layer
+
+    def run(self, layers: int | None = None) -> None:
+        """Advances by that many layers, or by all that are left."""
+        first, count = self._layer, self.layers_left if layers is None else min(layers, self.layers_left)
+        if count > 0:
+            self._engine._forward.run(self._hidden, self._step, first, first + count, self._engine.threads)
+            self._layer += count
+
+    def hidden(self, rows: slice | Array | list[int]) -> Rows:
+        """The residual of some rows, as `Engine.logits` takes it once no layer is left."""
+        return Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))

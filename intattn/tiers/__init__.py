@@ -1,0 +1,18 @@
+"""The tiers: what each declares, which one serves a request, and the way to its kernels."""
+
+from .registry import PRIORITY, TIERS, Request, Tier
+from .selection import Explanation, available_tiers, backend, cpu_features, explain, select, thread_count
+
+__all__ = [
+    "PRIORITY",
+    "TIERS",
+    "Explanation",
+    "Request",
+    "Tier",
+    "available_tiers",
+    "backend",
+    "cpu_features",
+    "explain",
+    "select",
+    "thread_count",
+]

@@ -1,0 +1,82 @@
+"""A C tier's forward pass."""
+
+from typing import Any, cast
+
+import numpy as np
+
+from ..calls import STAGES, Array, Layer, Matrix, Network, Rows, Step, Vector, padded_width
+from ..fixed import scale_pair
+from .binding import check, ffi, lib, page_table, pointer, site_bits
+from .native_store import NativeStore
+
+_NORMS = ("attention_norm", "q_norm", "k_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
+_MATRICES = ("qkv", "out", "gate_up", "down")
+
+
+def _vector(vector: Vector | None) -> tuple[Any, ...]:
+    return () if vector is None else (pointer(vector.codes), vector.scale)
+
+
+def _hidden(hidden: Rows) -> Any:
+    return ffi.new("intattn_hidden *", (pointer(hidden.codes), pointer(hidden.scales), len(hidden.codes)))
+
+
+class NativeForward:
+    def __init__(self, tier: Any, network: Network) -> None:
+        self.nanoseconds = np.zeros(len(STAGES), np.int64)
+        self._tier, self._network = tier, network
+        self._row_scales: list[Array] = []
+        self._stores = [cast(NativeStore, layer.store) for layer in network.layers]
+        self._memories: list[object] = [None] * len(network.layers)
+        self._layers = ffi.new("intattn_layer[]", [self._layer(layer) for layer in network.layers])
+        fields = {
+            "hidden": network.hidden,
+            "mlp": network.mlp,
+            "heads": network.heads,
+            "embedding": self._matrix(network.embedding),
+            "head": self._matrix(network.head),
+            "embedding_scale": network.embedding_scale,
+            "eps": scale_pair(network.eps),
+            "final_norm": _vector(network.final_norm),
+            "layers": self._layers,
+            "gelu": network.activation == "gelu_tanh",
+            "logit_softcap": network.logit_softcap,
+        }
+        self._struct = ffi.new("intattn_network *", fields)
+        self._follow_stores()
+
+    def _matrix(self, matrix: Matrix) -> tuple[Any, ...]:
+        rows = len(matrix.row_scales)
+        self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, 16) - rows)))
+        return pointer(matrix.packed), pointer(self._row_scales[-1]), rows, matrix.exponent, _vector(matrix.bias)
+
+    def _layer(self, layer: Layer) -> dict[str, Any]:
+        options = layer.options
+        fields: dict[str, Any] = {"score_scale": options.scale, "softcap": options.softcap, "window": options.left}
+        fields |= {"scalar_sites": site_bits(options.scalar_sites), "rope": layer.rope}
+        fields |= {name: _vector(getattr(layer, name)) for name in _NORMS}
+        return fields | {name: self._matrix(getattr(layer, name)) for name in _MATRICES}
+
+    def _follow_stores(self) -> None:
+        """A store that grows moves."""
+        for index, store in enumerate(self._stores):
+            if store.memory is not self._memories[index]:
+                self._memories[index], self._layers[index].store = store.memory, store.memory.struct
+
+    def embed(self, tokens: Array) -> Rows:
+        hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))
+        check(lib.intattn_embed(self._tier, self._struct, pointer(tokens), _hidden(hidden)))
+        return hidden
+
+    def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
+        self._follow_stores()
+        spans = step.layout.spans
+        fields = pointer(step.slots), pointer(step.turns), pointer(spans), len(spans), page_table(step.layout)
+        arguments = ffi.new("intattn_step *", fields), _hidden(hidden), threads, pointer(self.nanoseconds)
+        check(lib.intattn_run_layers(self._tier, self._struct, first, last, *arguments))
+
+    def logits(self, hidden: Rows, threads: int) -> Array:
+        out = np.empty((len(hidden.codes), len(self._network.head.row_scales)), np.int32)
+        arguments = _hidden(hidden), pointer(out), threads, pointer(self.nanoseconds)
+        check(lib.intattn_logits(self._tier, self._struct, *arguments))
+        return out

@@ -1,0 +1,88 @@
+"""A C tier's keys and values. native/layout.h describes the blocks that these arrays hold."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..calls import Array, Layout, Options, Stored, StoreShape, aligned_zeros, padded_width
+from .binding import check, ffi, lib, page_table, pointer, readable, request, token_tensor
+
+_QUAD_BYTES = np.array([0, 2, 1, 3])  # where each depth of a quad lies; its own inverse
+
+
+class Memory(NamedTuple):
+    """Replaced whole when the store grows, so a call in another thread keeps the arrays that it reads."""
+
+    keys: Array  # uint8 [heads, slots / 16, planes, dim / 4, 16 keys, 4 channels]
+    values: Array  # uint8 [heads, slots / 16, planes, dim / 16, 4 quads, 16 channels, 4 keys]
+    key_steps: Array  # int32 [heads, slots]
+    value_steps: Array
+    struct: Any
+
+
+class NativeStore:
+    def __init__(self, tier: Any, shape: StoreShape) -> None:
+        self.shape = shape
+        self._tier = tier
+        self._flip = np.array([lib.intattn_tier_flip(tier)], "<u4").view(np.uint8)
+        self.memory = self._allocate(0)
+
+    def _allocate(self, slots: int) -> Memory:
+        heads, head_dim, v_head_dim, wide, ratios = self.shape
+        groups = heads, slots // 16, 3 if wide else 1
+        arrays = (
+            aligned_zeros((*groups, padded_width(head_dim, 16) // 4, 16, 4), np.uint8),
+            aligned_zeros((*groups, padded_width(v_head_dim, 16) // 16, 4, 16, 4), np.uint8),
+            aligned_zeros((heads, slots), np.int32),
+            aligned_zeros((heads, slots), np.int32),
+        )
+        fields = *map(pointer, arrays), pointer(ratios), slots, heads, head_dim, v_head_dim, wide
+        return Memory(*arrays, ffi.new("intattn_store *", fields))
+
+    def grow(self, slots: int) -> None:
+        larger = self._allocate(slots)
+        for old, new in zip(self.memory[:4], larger[:4], strict=True):
+            new[:, : old.shape[1]] = old
+        self.memory = larger
+
+    def write(self, k: Array, v: Array, slots: Array, threads: int) -> None:
+        memory, k, v = self.memory, readable(k), readable(v)
+        tensors = [ffi.new("intattn_tensor *", token_tensor(x)) for x in (k, v)]
+        check(lib.intattn_store_write(self._tier, memory.struct, *tensors, pointer(slots), len(slots), threads))
+
+    def attend(self, q: Array, layout: Layout, options: Options, threads: int) -> Array:
+        memory, q = self.memory, readable(q)
+        tokens, heads, _ = q.shape
+        y = np.empty((tokens, heads, self.shape.v_head_dim), q.dtype)
+        call = request(token_tensor(q), token_tensor(y), (1, heads, tokens), layout.spans, options, threads)
+        table = ffi.new("intattn_page_table *", page_table(layout))
+        check(lib.intattn_store_attend(self._tier, memory.struct, table, call))
+        return y
+
+    def export(self, slots: Array) -> Stored:
+        memory, (group, key) = self.memory, np.divmod(slots, 16)
+        byte = _QUAD_BYTES[key % 4]
+        keys = (memory.keys[:, group, :, :, key] ^ self._flip)[..., _QUAD_BYTES]
+        values = memory.values[:, group, :, :, key // 4, :, byte] ^ self._flip[byte].reshape(-1, 1, 1, 1, 1)
+        return Stored(_joined(keys), _joined(values), memory.key_steps[:, slots].T, memory.value_steps[:, slots].T)
+
+    def restore(self, slots: Array, stored: Stored) -> None:
+        memory, (group, key) = self.memory, np.divmod(slots, 16)
+        byte = _QUAD_BYTES[key % 4]
+        memory.keys[:, group, :, :, key] = _planes(stored.keys, 4)[..., _QUAD_BYTES] ^ self._flip
+        values = _planes(stored.values, 16) ^ self._flip[byte].reshape(-1, 1, 1, 1, 1)
+        memory.values[:, group, :, :, key // 4, :, byte] = values
+        memory.key_steps[:, slots], memory.value_steps[:, slots] = stored.key_steps.T, stored.value_steps.T
+
+
+def _joined(planes: Array) -> Array:
+    """Codes [tokens, heads, dim] from bytes [tokens, heads, planes, dim / run, run]."""
+    signed = planes.view(np.int8).reshape(*planes.shape[:3], planes.shape[3] * planes.shape[4])
+    if signed.shape[2] == 1:
+        return signed[:, :, 0]
+    return (signed * np.array([[1], [1 << 8], [1 << 16]], np.int32)).sum(axis=2, dtype=np.int32)
+
+
+def _planes(codes: Array, run: int) -> Array:
+    parts = [codes] if codes.dtype == np.int8 else [codes, (codes + 0x80) >> 8, (codes + 0x8080) >> 16]
+    return np.stack(parts, axis=2).astype(np.uint8).reshape(*codes.shape[:2], len(parts), codes.shape[2] // run, run)
