@@ -1,9 +1,71 @@
 """Bit-exact integer attention for CPU inference, and a small-LLM runtime on top of it."""
 
-from . import rows
-from .attend import attention
-from .cache import KVCache, PagePool
-from .fixed import ARITHMETIC_VERSION
-from .tiers import available_tiers, explain
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ARITHMETIC_VERSION", "KVCache", "PagePool", "attention", "available_tiers", "explain", "rows"]
+if TYPE_CHECKING:
+    from . import rows
+    from .attend import attention
+    from .cache import KVCache, PagePool
+    from .fixed import ARITHMETIC_VERSION
+    from .runtime.loading import DEFAULT_MODEL, load
+    from .runtime.model import Model
+    from .tiers import available_tiers, explain
+
+    __version__: str
+
+# Each name is imported on first use, so that attention does not pay for the runtime, nor `--help` for numpy.
+_HOMES = {
+    "ARITHMETIC_VERSION": "fixed",
+    "DEFAULT_MODEL": "runtime.loading",
+    "KVCache": "cache",
+    "Model": "runtime.model",
+    "PagePool": "cache",
+    "attention": "attend",
+    "available_tiers": "tiers",
+    "explain": "tiers",
+    "load": "runtime.loading",
+}
+
+__all__ = [
+    "ARITHMETIC_VERSION",
+    "DEFAULT_MODEL",
+    "KVCache",
+    "Model",
+    "PagePool",
+    "attention",
+    "available_tiers",
+    "explain",
+    "load",
+    "rows",
+]
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version(__name__)
+    except metadata.PackageNotFoundError:
+        return "0+uninstalled"
+
+
+def _resolve(name: str) -> Any:
+    if name == "__version__":
+        value: Any = _version()
+    elif name == "rows":
+        value = importlib.import_module(".rows", __name__)
+    elif name in _HOMES:
+        value = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    else:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+if not TYPE_CHECKING:  # a type checker would take it as leave to use any name
+    __getattr__ = _resolve
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])
