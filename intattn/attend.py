@@ -181,7 +181,7 @@ def _kernel_mask(mask: Array, shape: tuple[int, ...]) -> Array:
         with np.errstate(over="ignore"):
             single = mask.astype(np.float32)
         mask = single if np.array_equal(single, mask) else mask  # the same biases, on the quicker path
-    return np.broadcast_to(np.require(mask, requirements="CA"), (*shape[:3], mask.shape[-1]))
+    return np.broadcast_to(np.require(mask, requirements=["C", "A"]), (*shape[:3], mask.shape[-1]))
 
 
 def _without_padding(mask: Array | None, spans: Array, shape: tuple[int, ...]) -> Array:

@@ -76,7 +76,7 @@ def scale_pair(value: float | Fraction) -> tuple[int, int]:
     """The nearest scale as (mantissa, exponent), the mantissa carrying the sign; zero gives (0, 0)."""
     if value == 0:
         return 0, 0
-    scale = Scale.from_float(abs(value))
+    scale = Scale.from_float(abs(Fraction(value)))
     return scale.mantissa if value > 0 else -scale.mantissa, scale.exponent
 
 
@@ -119,7 +119,8 @@ def exp_polynomial() -> tuple[int, ...]:
         term = [exp(-LN2 * node)]
         for other in nodes:
             if other != node:
-                term = [(a - other * b) / (node - other) for a, b in zip([0, *term], [*term, 0], strict=True)]
+                raised, kept = [Fraction(0), *term], [*term, Fraction(0)]
+                term = [(a - other * b) / (node - other) for a, b in zip(raised, kept, strict=True)]
         total = [a + b for a, b in zip(total, term, strict=True)]
     return tuple(rnd(2**30 * abs(c)) for c in total)
 

@@ -26,7 +26,7 @@ def as_array(value: object, name: str) -> np.ndarray:
             raise ValueError(f"{name} is not an array: {error}") from None
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     try:
-        return np.from_dlpack(value)  # type: ignore[arg-type]
+        return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         from .dlpack import import_bfloat16
 
@@ -79,13 +79,13 @@ def _decode(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarr
 def to_codes(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row as int32 codes of 30 bits times 2^exponent; and which rows are finite (the others read as zeros)."""
     signs, significands, exponents, finite = _decode(x)
-    finite_rows = finite.all(axis=-1, keepdims=True)
-    significands = significands * finite_rows
+    finite_rows = np.asarray(finite.all(axis=-1))
+    significands = significands * finite_rows[..., None]
     nothing = -(1 << 20)
     tops = np.where(significands > 0, bit_lengths(significands) + exponents, nothing)
     top = tops.max(axis=-1, keepdims=True, initial=nothing)
     grid = np.where(top == nothing, 0, top) - 30
-    return (signs * rnd_shift(significands, grid - exponents)).astype(np.int32), grid[..., 0], finite_rows[..., 0]
+    return (signs * rnd_shift(significands, grid - exponents)).astype(np.int32), grid[..., 0], finite_rows
 
 
 def to_q24(x: np.ndarray) -> np.ndarray:

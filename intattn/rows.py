@@ -109,7 +109,7 @@ def _flat(array: Array, batch: tuple[int, ...], rank: int) -> Array:
     """Contiguous, with one batch axis before the last `rank`."""
     tail = array.shape[array.ndim - rank :]
     whole = array if array.shape == batch + tail else np.broadcast_to(array, batch + tail)
-    return np.require(whole, requirements="CA").reshape(math.prod(batch), *tail)
+    return np.require(whole, requirements=["C", "A"]).reshape(math.prod(batch), *tail)
 
 
 def _matrix(value: Any, name: str) -> tuple[Array, int, int]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..calls import SITES, Array, Layout, Network, Options, Pair, Rows, StoreShape
 from ..fixed import scale_pair
-from .base import power_of_two
-from .decoder import ReferenceForward, Row, row_at, stack
+from .base import Row, power_of_two
+from .decoder import ReferenceForward, row_at, stack
 from .prob_v import prob_v
 from .requant import requant
 from .rotate import rotate

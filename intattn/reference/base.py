@@ -5,6 +5,7 @@ import numpy as np
 
 Array = np.ndarray
 Pair = tuple[int, int]
+Row = tuple[Array, Pair]
 
 kernel = numba.njit(cache=True, nogil=True)
 
@@ -35,7 +36,7 @@ def rnd_shift(value: int, shift: int) -> int:
 def peak_of(x: Array) -> int:
     peak = 0
     for value in x:
-        peak = max(peak, abs(np.int64(value)))
+        peak = max(peak, abs(value))
     return peak
 
 

@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from ..calls import STAGES, Array, Layer, Matrix, Network, Pair, Rows, Step, Vector
+from ..calls import STAGES, Array, Layer, Matrix, Network, Rows, Step, Vector
 from ..fixed import scale_pair
-from .base import bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
+from .base import Row, bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
 from .linear import linear
 from .rotate import rope, unrotate
 from .softmax import cap_in_units, softcap
 from .store import ReferenceStore, places
 from .tables import GATE_TABLES, residual, rmsnorm, swiglu
-
-Row = tuple[Array, Pair]
 
 HEAD_LIMIT = 2047  # 12-bit inputs to the output head, where no later layer averages their noise
 
@@ -81,11 +79,11 @@ class ReferenceForward:
             q, k, v = np.split(codes.reshape(-1, store.shape.head_dim), [heads, heads + kv_heads])
             queries.append([rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
             for head in range(kv_heads):
-                store.put(slot, head, *rope(*self._norm((k[head], scale), layer.k_norm), turn), v[head], scale)
+                store.put(slot, head, rope(*self._norm((k[head], scale), layer.k_norm), turn), (v[head], scale))
 
         outputs: list[list[Row]] = [[] for _ in rows]
         for place in places(step.layout, heads, kv_heads):
-            output = store.attend_row(*queries[place.token][place.head], place, layer.options)
+            output = store.attend_row(queries[place.token][place.head], place, layer.options)
             assert output is not None
             outputs[place.token].append(output)
         return [self._norm(_project(_join(output), layer.out), layer.attention_output_norm) for output in outputs]

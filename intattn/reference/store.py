@@ -9,7 +9,7 @@ from .. import calls, floats
 from ..calls import STEP_BIAS, Array, Layout, Options, Pair, Span, Stored, StoreShape, padded_width
 from ..fixed import scale_pair
 from . import attention as row
-from .base import bit_length, land, power_of_two, scale_mul
+from .base import Row, bit_length, land, power_of_two, scale_mul
 from .rotate import head_block, padded
 from .score import dots, q31_scores, wide_dots
 from .softmax import LOG2E, cap_in_units, logit_bits, softcap
@@ -70,16 +70,16 @@ class ReferenceStore:
         for array, source in zip(self._data, stored, strict=True):
             array[slots] = source
 
-    def put(self, slot: int, head: int, key: Array, key_scale: Pair | None, value: Array, value_scale: Pair) -> None:
+    def put(self, slot: int, head: int, key: tuple[Array, Pair | None], value: Row) -> None:
         """A key with no scale is int8 already, and its step is 1."""
         data, wide = self._data, self.shape.wide
         codes, mantissa, exponent = (
-            (padded(key, 16), 8, -3)
-            if key_scale is None
-            else row.quantise_head(key, key_scale, row.KEY_BITS, wide, self.shape.ratios is None)
+            (padded(key[0], 16), 8, -3)
+            if key[1] is None
+            else row.quantise_head(*key, row.KEY_BITS, wide, self.shape.ratios is None)
         )
         data.keys[slot, head], data.key_steps[slot, head] = codes, exponent + STEP_BIAS << 16 | mantissa
-        codes, mantissa, exponent = row.quantise_head(value, value_scale, row.VALUE_BITS, wide, True)
+        codes, mantissa, exponent = row.quantise_head(*value, row.VALUE_BITS, wide, True)
         data.values[slot, head], data.value_steps[slot, head] = codes, exponent + STEP_BIAS << 16 | mantissa
 
     def write(self, k: Array, v: Array, slots: Array, threads: int) -> None:
@@ -90,7 +90,7 @@ class ReferenceStore:
             slot, head = int(slots[at[0]]), at[1]
             if slot >= 0:
                 key = (k[at].astype(np.int64), None) if coded else (keys[at], power_of_two(key_exponents[at]))
-                self.put(slot, head, *key, values[at], power_of_two(value_exponents[at]))
+                self.put(slot, head, key, (values[at], power_of_two(value_exponents[at])))
                 self._data.key_steps[slot, head] |= calls.BAD_KEY * ~good_keys[at] | calls.BAD_VALUE * ~good_values[at]
 
     def attend(self, q: Array, layout: Layout, options: Options, threads: int) -> Array:
@@ -116,30 +116,29 @@ class ReferenceStore:
             if noisy is not None and self.shape.wide and not noisy[at]:
                 continue
             result = self.attend_row(
-                codes[at],
-                power_of_two(exponents[at]),
+                (codes[at], power_of_two(exponents[at])),
                 place,
                 options,
                 None if scores is None else scores[at],
                 watch_noise=noisy is not None and not self.shape.wide,
             )
             if result is not None:
-                y[at] = floats.from_fixed(*land(*result, 30), y.dtype)
+                out, exponent = land(*result, 30)
+                y[at] = floats.from_fixed(out, exponent, y.dtype)
             elif noisy is not None:
                 noisy[at] = True
 
     def attend_row(
         self,
-        q: Array,
-        scale: Pair,
+        q: Row,
         place: Place,
         options: Options,
         scores: Array | None = None,
         watch_noise: bool = False,
-    ) -> tuple[Array, Pair] | None:
+    ) -> Row | None:
         """The output row, or None for one that is too noisy for int8."""
         data, wide, kv_head = self._data, self.shape.wide, place.kv_head
-        query = self._quantise_query(q, scale, options.scale)
+        query = self._quantise_query(*q, options.scale)
         sight = sight_of(place.span, place.query, place.head, options)
         slots = place.slots[sight.keys]
         coarsest = int(data.key_steps[slots, kv_head].max(initial=0))
