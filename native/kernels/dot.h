@@ -26,14 +26,16 @@ typedef struct {
     int64_t out_stride;
 } product;
 
-/* A flipped byte reads as its code plus 128. Returns what undoes that in a dot product with these operands. */
+/* Operand counts are multiples of 16, which is half a vector on the widest tiers.
+ * A flipped byte reads as its code plus 128. Returns what undoes that in a dot product with these operands. */
 static int32_t flip_offset(const int16_t *operands, int64_t count) {
     if (!CODE_FLIP) return 0;
     vi32 sum = {0}, flipped = (CODE_FLIP & 0x8000 ? v_splat(-1) : (v_iota() & 1) == 0) & 0x10001;
     int64_t i = 0;
     for (; i + 2 * LANES <= count; i += 2 * LANES) sum += v_madd(v_load(operands + i), flipped);
     int32_t total = v_total(sum);
-    for (; i < count; i++) total += CODE_FLIP >> 8 * quad_byte(i) & 0x80 ? operands[i] : 0;
+    if (LANES == BLOCK && i < count)
+        UNROLLED for (int j = 0; j < BLOCK; j++) total += CODE_FLIP >> 8 * quad_byte(j) & 0x80 ? operands[i + j] : 0;
     return (int32_t)((uint32_t)total * -128u);
 }
 
@@ -41,7 +43,7 @@ static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int
     int64_t i = 0;
     for (; i + 2 * LANES <= count; i += 2 * LANES)
         v_store(out + i, (vi32)v_pack16(v_load(codes + i), v_load(codes + i + LANES)));
-    for (; i < count; i++) out[i] = (int16_t)codes[i];
+    if (LANES == BLOCK && i < count) UNROLLED for (int j = 0; j < BLOCK; j++) out[i + j] = (int16_t)codes[i + j];
 }
 
 /* Operands within +-127 have a cheaper form. With a dot instruction, a quad's first word takes all four bytes.

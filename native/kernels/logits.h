@@ -98,15 +98,23 @@ static void gather_dots(const tile *t, int r, int64_t *restrict out) {
 /* floor(dot * both steps), saturated. `shifts_right` promises that no key which matters needs a left shift. */
 static void apply_steps(const tile *t, const tile_row *row, int64_t *restrict x, bool shifts_right) {
     bool wide = t->keys.planes > 1;
-    int bits = logit_bits(wide), base = STEP_BIAS - row->exponent - bits;
+    int bits = logit_bits(wide), base = STEP_BIAS - row->exponent - bits, mantissa = row->mantissa;
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         const int32_t *restrict steps = t->keys.steps + t->group[b] * BLOCK;
-        for (int i = 0; !wide && i < BLOCK; i++) x[i] *= step_mantissa(steps[i]) * row->mantissa;
-        for (int i = 0; shifts_right && i < BLOCK; i++) {
-            uint32_t shift = (uint32_t)(base - (steps[i] >> 16));
-            x[i] >>= (int64_t)(shift < 63 ? shift : 63);
+        if (!wide) {
+            IN_LANES for (int i = 0; i < BLOCK; i++) {
+                x[i] = (int64_t)(int32_t)x[i] * (step_mantissa(steps[i]) * mantissa);
+            }
         }
-        for (int i = 0; !shifts_right && i < BLOCK; i++) {
+        if (shifts_right) {
+            IN_LANES for (int i = 0; i < BLOCK; i++) {
+                uint32_t shift = (uint32_t)(base - (steps[i] >> 16));
+                uint64_t sign = -(uint64_t)(x[i] < 0); /* AVX2 has no arithmetic shift of this width */
+                x[i] = (int64_t)((((uint64_t)x[i] ^ sign) >> (uint64_t)(shift < 63 ? shift : 63)) ^ sign);
+            }
+            continue;
+        }
+        for (int i = 0; i < BLOCK; i++) {
             int64_t shift = min64(step_exponent(steps[i]) + row->exponent + bits, LOGIT_LIMIT_BITS + bits);
             int64_t bound = 1ll << (LOGIT_LIMIT_BITS + bits - max64(shift, 0));
             x[i] = shift <= 0 ? floor_shift(x[i], -shift) : shift_left(clamp64(x[i], -bound, bound), shift);
@@ -120,12 +128,29 @@ INLINE int64_t nats_to_logit(int64_t nats, bool wide) {
     return with_sign(((size >> 16) * LOG2E_Q30 + ((size & 0xFFFF) * LOG2E_Q30 >> 16)) >> (38 - logit_bits(wide)), nats);
 }
 
-INLINE void add_biases(const tile *t, const tile_row *row, int64_t *restrict x, const intattn_dtype dtype) {
+/* The same for a float32 bias, without branches so that it runs in lanes. Right for keys that are seen, whose bias
+ * is below 2^37 and within the hiding gap of the largest. */
+INLINE int64_t penalty_of(uint32_t bits, int64_t largest, int shift) {
+    uint32_t field = bits >> 23 & 255, drop = 163 - (field ? field : 1);
+    uint64_t significand = (bits & 0x7FFFFF) | (field ? 0x800000 : 0), sign = (uint64_t)((int32_t)bits >> 31);
+    uint64_t size = ((significand << 38 >> (uint64_t)(drop < 63 ? drop : 63)) + 1) >> 1;
+    uint64_t gap = (uint64_t)largest - ((size ^ sign) - sign);
+    return (int64_t)(((gap >> 16 & UINT32_MAX) * LOG2E_Q30 + ((gap & 0xFFFF) * LOG2E_Q30 >> 16)) >> shift);
+}
+
+static void add_biases(const tile *t, const tile_row *row, int64_t *restrict x) {
+    intattn_dtype dtype = t->call->request->mask.dtype;
     bool wide = t->keys.planes > 1;
+    int64_t largest = row->largest_bias;
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         int64_t first = t->position[b] * BLOCK, count = min64(row->end_key - first, BLOCK);
+        if (dtype == INTATTN_FLOAT32 && count == BLOCK) {
+            const uint32_t *restrict bits = (const uint32_t *)row->mask + first;
+            IN_LANES for (int i = 0; i < BLOCK; i++) x[i] -= penalty_of(bits[i], largest, 38 - logit_bits(wide));
+            continue;
+        }
         for (int64_t i = 0; i < count; i++)
-            x[i] += nats_to_logit(to_q24(unpack_float(row->mask, first + i, dtype)) - row->largest_bias, wide);
+            x[i] += nats_to_logit(to_q24(unpack_float(row->mask, first + i, dtype)) - largest, wide);
     }
 }
 
@@ -153,10 +178,7 @@ static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int6
         for (int64_t j = 0; j < length; j++) x[j] = softcap(x[j], plan);
     }
     if (call->score_kind == INTATTN_SCORES_CAPPED) report_scores(t, row, x);
-    if (row->biased && call->request->mask.dtype == INTATTN_FLOAT32)
-        add_biases(t, row, x, INTATTN_FLOAT32);
-    else if (row->biased)
-        add_biases(t, row, x, INTATTN_FLOAT64);
+    if (row->biased) add_biases(t, row, x);
 
     for (int64_t b = 0; b < t->blocks; b++) {
         for (uint32_t unseen = seen_by(t, r)[b] ^ 0xFFFF; unseen; unseen &= unseen - 1)

@@ -2,6 +2,10 @@
 #pragma once
 #include "dot.h"
 
+/* How much of a plain matrix is packed at a time: it stays in the first cache. */
+#define PACKED_KEYS 128
+#define PACKED_CHANNELS 128
+
 /* Blocks of 16 stored values: block b starts at codes + group_bytes * group[b], or in order if there is no table. */
 typedef struct {
     head_codes values;
@@ -78,36 +82,41 @@ INLINE void add_shifted(int64_t *restrict sums, const int32_t *restrict lanes, i
     for (int64_t d = 0; d < count; d++) sums[d] += shift_left(lanes[d], shift);
 }
 
+/* Four plain values as one quad of each block. */
+INLINE void pack_quad(uint8_t *quad, const int8_t *values, int64_t stride, int64_t width) {
+    for (uint64_t d = 0; d < (uint64_t)width; d += LANES) {
+        vu32 words = (vu32){0} + CODE_FLIP;
+        UNROLLED for (int key = 0; key < 4; key++) words ^= ((vu32)v_load_bytes(values + key * stride + d) & 255)
+                                                            << 8 * quad_byte(key);
+        v_store(quad + d / BLOCK * BLOCK_BYTES + d % BLOCK * 4, (vi32)words);
+    }
+}
+
 /* `channels` of `count` plain values as blocks, with zeros up to `padded` keys. */
 static void pack_values(const head_codes *to, const int8_t *values, int64_t count, int64_t padded, int64_t channels,
                         int64_t dim) {
     for (int64_t j = 0; j < padded; j += 4) {
         uint8_t *quad = to->codes + j / BLOCK * to->group_bytes + j % BLOCK / 4 * 64;
-        for (int64_t d = 0; d < to->width; d += LANES) {
-            vu32 words = (vu32){0} + CODE_FLIP;
-            UNROLLED for (int key = 0; key < 4; key++) {
-                vi32 codes = {0};
-                if (j + key < count && d + LANES <= channels)
-                    codes = v_load_bytes(values + (j + key) * dim + d);
-                else if (j + key < count)
-                    for (int i = 0; d + i < channels; i++) codes[i] = values[(j + key) * dim + d + i];
-                words ^= ((vu32)codes & 255) << 8 * quad_byte(key);
-            }
-            v_store(quad + (uint64_t)d / BLOCK * BLOCK_BYTES + (uint64_t)d % BLOCK * 4, (vi32)words);
+        if (j + 4 <= count && channels == to->width) {
+            pack_quad(quad, values + j * dim, dim, channels);
+            continue;
         }
+        int8_t copy[4][PACKED_CHANNELS] = {{0}};
+        for (int64_t key = j; key < min64(j + 4, count); key++) memcpy(copy[key - j], values + key * dim, channels);
+        pack_quad(quad, &copy[0][0], PACKED_CHANNELS, to->width);
     }
 }
 
 static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t length, int64_t dim, int64_t *out) {
-    enum { KEYS = 128, CHANNELS = 128 }; /* what is packed at a time stays in the first cache */
-    _Alignas(64) uint8_t codes[KEYS * CHANNELS];
-    int32_t amounts[KEYS], lanes[CHANNELS];
-    int16_t low[KEYS];
-    for (int64_t channel = 0; channel < dim; channel += CHANNELS) {
-        int64_t channels = min64(dim - channel, CHANNELS), width = round_up(channels, BLOCK), sums[CHANNELS] = {0};
+    _Alignas(64) uint8_t codes[PACKED_KEYS * PACKED_CHANNELS];
+    int32_t amounts[PACKED_KEYS], lanes[PACKED_CHANNELS];
+    int16_t low[PACKED_KEYS];
+    for (int64_t channel = 0; channel < dim; channel += PACKED_CHANNELS) {
+        int64_t channels = min64(dim - channel, PACKED_CHANNELS), width = round_up(channels, BLOCK),
+                sums[PACKED_CHANNELS] = {0};
         value_blocks from = {{codes, NULL, width, width * BLOCK, width * BLOCK, 1}, NULL};
-        for (int64_t first = 0; first < length; first += KEYS) {
-            int64_t count = min64(length - first, KEYS), padded = round_up(count, 2 * BLOCK);
+        for (int64_t first = 0; first < length; first += PACKED_KEYS) {
+            int64_t count = min64(length - first, PACKED_KEYS), padded = round_up(count, 2 * BLOCK);
             memcpy(amounts, p + first, count * sizeof *p);
             memset(amounts + count, 0, (padded - count) * sizeof *p);
             pack_values(&from.values, values + first * dim + channel, count, padded, channels, dim);

@@ -32,25 +32,41 @@ static head_step quantise_head(int32_t *codes, row x, int64_t dim, int step_bits
 
 INLINE int32_t pack_step(head_step step) { return (step.exponent + STEP_BIAS) << 16 | step.mantissa; }
 
-/* One of a code's signed bytes: each is rounded so that the lower ones make up the rest. */
-INLINE uint32_t plane_byte(int32_t code, int plane) {
-    return (uint8_t)((code + (0x8080 >> (16 - 8 * plane))) >> 8 * plane);
+/* One signed byte of 16 codes. Each plane is rounded so that the lower ones make up the rest. */
+INLINE void plane_bytes(int32_t bytes[BLOCK], const int32_t *codes, int plane) {
+    UNROLLED for (int i = 0; i < BLOCK; i += LANES)
+        v_store(bytes + i, (v_load(codes + i) + (0x8080 >> (16 - 8 * plane))) >> 8 * plane & 255);
 }
 
-INLINE void put_key(uint8_t *restrict column, const int32_t *restrict codes, int64_t width, const int plane) {
-    for (int64_t d = 0; d < width; d += 4) {
-        uint32_t word = CODE_FLIP;
-        UNROLLED for (int i = 0; i < 4; i++) word ^= plane_byte(codes[d + i], plane) << 8 * quad_byte(i);
-        memcpy(column + d * BLOCK, &word, 4);
+static void put_key(const head_codes *keys, int64_t slot, const int32_t *codes) {
+    uint8_t *at = keys->codes + slot / BLOCK * keys->group_bytes + code_offset(slot % BLOCK, 0);
+    for (int plane = 0, planes = keys->planes; plane < planes; plane++) {
+        for (int64_t d = 0, width = keys->width; d < width; d += BLOCK, at += BLOCK_BYTES) {
+            int32_t bytes[BLOCK];
+            plane_bytes(bytes, codes + d, plane);
+            UNROLLED for (int quad = 0; quad < 4; quad++) {
+                uint64_t pairs[2];
+                memcpy(pairs, bytes + 4 * quad, 16);
+                uint64_t both = pairs[0] | pairs[1] << 8;
+                uint32_t word = (uint32_t)(both | both >> 16) ^ CODE_FLIP;
+                memcpy(at + 64 * quad, &word, 4);
+            }
+            KEEP_LOOP;
+        }
     }
 }
 
 /* Byte stores, since other threads may be writing the other keys of each quad. */
-INLINE void put_value(uint8_t *restrict group, int64_t key, const int32_t *restrict codes, int64_t width,
-                      const int plane) {
-    uint8_t *at = group + code_offset(0, key), flip = (uint8_t)(CODE_FLIP >> 8 * quad_byte(key));
-    for (int64_t d = 0; d < width; d += BLOCK, at += BLOCK_BYTES) {
-        UNROLLED for (int i = 0; i < BLOCK; i++) at[4 * i] = (uint8_t)(plane_byte(codes[d + i], plane) ^ flip);
+static void put_value(const head_codes *values, int64_t slot, const int32_t *codes) {
+    uint8_t *at = values->codes + slot / BLOCK * values->group_bytes + code_offset(0, slot % BLOCK);
+    uint8_t flip = (uint8_t)(CODE_FLIP >> 8 * quad_byte(slot));
+    for (int plane = 0, planes = values->planes; plane < planes; plane++) {
+        for (int64_t d = 0, width = values->width; d < width; d += BLOCK, at += BLOCK_BYTES) {
+            int32_t bytes[BLOCK];
+            plane_bytes(bytes, codes + d, plane);
+            UNROLLED for (int i = 0; i < BLOCK; i++) at[4 * i] = (uint8_t)(bytes[i] ^ flip);
+            KEEP_LOOP;
+        }
     }
 }
 
@@ -63,16 +79,8 @@ static void store_token(const intattn_store *store, int64_t slot, int64_t head, 
     else
         for (int64_t d = 0; d < keys.width; d++) codes[d] = d < store->head_dim ? key.codes[d] : 0;
     keys.steps[slot] = pack_step(step) | flags;
-    uint8_t *column = keys.codes + slot / BLOCK * keys.group_bytes + code_offset(slot % BLOCK, 0);
-    UNROLLED for (int plane = 0; plane < 3; plane++) {
-        if (plane < keys.planes) put_key(column + plane * keys.plane_bytes, codes, keys.width, plane);
-    }
-
+    put_key(&keys, slot, codes);
     values.steps[slot] =
         pack_step(quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites));
-    uint8_t *group = values.codes + slot / BLOCK * values.group_bytes;
-    UNROLLED for (int plane = 0; plane < 3; plane++) {
-        if (plane < values.planes)
-            put_value(group + plane * values.plane_bytes, slot % BLOCK, codes, values.width, plane);
-    }
+    put_value(&values, slot, codes);
 }

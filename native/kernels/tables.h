@@ -87,7 +87,10 @@ static void pass_gate(int32_t *out, const int32_t *gate, int64_t width, scale un
         int32_t distances[RUN], pairs[RUN];
         for (int i = 0; i < RUN; i += LANES)
             v_store(distances + i, i < count ? v_q16_size(v_load_upto(gate + i, count - i), map) : v_splat(0));
-        UNROLLED for (int i = 0; i < RUN; i++) memcpy(&pairs[i], table + (distances[i] >> 11), 4);
+        _Pragma("GCC unroll 4") for (int i = 0; i < RUN; i++) {
+            memcpy(&pairs[i], table + ((uint32_t)distances[i] >> 11), 4);
+            KEEP_LOOP;
+        }
         for (int64_t i = 0; i < count; i += LANES) {
             vi32 codes = v_load_upto(gate + i, count - i), pair = v_load(pairs + i), near = pair & 0xFFFF;
             vi32 share = (near << 11) - v_madd(near - (vi32)((vu32)pair >> 16), v_load(distances + i) & 2047);

@@ -5,6 +5,10 @@
 
 #define HAS_SIMD (LANES > 1)
 #define UNROLLED _Pragma("GCC unroll 16")
+/* In the body of a loop that scatters: vectorising it across iterations takes the compiler long and gains nothing. */
+#define KEEP_LOOP __asm__ volatile("")
+/* Before a short loop on 64-bit values: left whole, the compiler vectorises it. */
+#define IN_LANES _Pragma("GCC unroll 1")
 #define EACH_LANE(i) UNROLLED for (int i = 0; i < LANES; i++)
 
 typedef int32_t vi32 __attribute__((vector_size(4 * LANES)));
