@@ -1,0 +1,48 @@
+# Every target makes the environment that it needs in $(VENV). `demo` and `test` need only Python and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROMPT ?= Explain in three sentences why the sky is blue.
+C_FILES := $(wildcard native/*.[ch] native/*/*.[ch])
+
+.PHONY: demo test lint legs installs golden clean
+.NOTPARALLEL:
+
+demo: $(VENV)/.package
+	$(BIN)/intattn generate "$(PROMPT)"
+
+test: $(VENV)/.package $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.package $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy native
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+legs: $(VENV)/.package
+	$(BIN)/python native/checks/legs.py $(ARGS)
+
+installs: $(VENV)/.package
+	bash .ci/installs $(BIN)/python
+
+golden: $(VENV)/.package
+	$(BIN)/python -m intattn.golden.regenerate golden
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: pyproject.toml native/CMakeLists.txt native/binding.py $(C_FILES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+# An extra's requirements alone, since asking pip for `.[extra]` would compile the library again.
+$(VENV)/.extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; \
+	    print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --requirement $@.txt
+	touch $@
