@@ -1,0 +1,69 @@
+"""intattn info"""
+
+import argparse
+import platform
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import intattn
+
+from .. import tiers
+from ..runtime.loading import cache_folder
+from ..tiers.registry import DTYPES, KINDS, PRECISIONS
+from .common import add_engine_arguments, print_fields, print_json
+
+_NO_COMPILER = (
+    "the C library is missing, so only the slow numba tier runs: install a C compiler, then reinstall intattn"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    request = parser.add_argument_group("the attention request to explain")
+    request.add_argument("--head-dim", type=int, default=64, metavar="N", help="(default: %(default)s)")
+    request.add_argument("--dtype", choices=sorted(DTYPES), default="float32", help="(default: %(default)s)")
+    request.add_argument("--precision", choices=("auto", *PRECISIONS), default="auto", help="(default: %(default)s)")
+    request.add_argument("--page-size", type=int, default=16, metavar="N", help="(default: %(default)s)")
+    request.add_argument("--kinds", nargs="+", choices=sorted(KINDS), default=[], help="the features that it uses")
+    add_engine_arguments(parser, model=False)
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1].strip()
+    return platform.processor() or platform.machine()
+
+
+def run(args: argparse.Namespace) -> int:
+    request = {name: getattr(args, name) for name in ("head_dim", "dtype", "precision", "page_size", "kinds")}
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the notice below says the same
+        explanation = tiers.explain(**request, tier=args.tier)
+    available = tiers.available_tiers()
+    facts = {
+        "version": intattn.__version__,
+        "arithmetic": intattn.ARITHMETIC_VERSION,
+        "cpu": _cpu_name(),
+        "features": sorted(tiers.cpu_features()),
+        "tiers": available,
+        "tier": explanation.tier,
+        "threads": tiers.thread_count(args.threads),
+        "cache": str(cache_folder()),
+        "notice": None if any(tiers.TIERS[name].compiled for name in available) else _NO_COMPILER,
+    }
+    if args.json:
+        print_json(facts | {"request": request, "explanation": asdict(explanation)})
+    else:
+        print_fields(_readable(facts))
+        print("\nFor attention with", ", ".join(f"{name} {value}" for name, value in _readable(request).items()) + ":")
+        print(explanation)
+    if explanation.tier is None:
+        tiers.select(args.tier)  # raises, with the reason that any other command would give
+    return 0
+
+
+def _readable(fields: dict[str, object]) -> dict[str, object]:
+    return {name: " ".join(value) if isinstance(value, list) else value for name, value in fields.items() if value}
