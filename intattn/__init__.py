@@ -8,8 +8,12 @@ if TYPE_CHECKING:
     from .attend import attention
     from .cache import KVCache, PagePool
     from .fixed import ARITHMETIC_VERSION
+    from .runtime.generation import Batch, Stream
     from .runtime.loading import DEFAULT_MODEL, load
     from .runtime.model import Model
+    from .runtime.receipts import ReceiptError
+    from .runtime.sequence import Sequence
+    from .runtime.transcript import Generation
     from .tiers import available_tiers, explain
 
     __version__: str
@@ -17,10 +21,15 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that attention does not pay for the runtime, nor `--help` for numpy.
 _HOMES = {
     "ARITHMETIC_VERSION": "fixed",
+    "Batch": "runtime.generation",
     "DEFAULT_MODEL": "runtime.loading",
+    "Generation": "runtime.transcript",
     "KVCache": "cache",
     "Model": "runtime.model",
     "PagePool": "cache",
+    "ReceiptError": "runtime.receipts",
+    "Sequence": "runtime.sequence",
+    "Stream": "runtime.generation",
     "attention": "attend",
     "available_tiers": "tiers",
     "explain": "tiers",
@@ -30,9 +39,14 @@ _HOMES = {
 __all__ = [
     "ARITHMETIC_VERSION",
     "DEFAULT_MODEL",
+    "Batch",
+    "Generation",
     "KVCache",
     "Model",
     "PagePool",
+    "ReceiptError",
+    "Sequence",
+    "Stream",
     "attention",
     "available_tiers",
     "explain",

@@ -177,7 +177,7 @@ class ModelReader:
         start = self._file.read(8 + len(_SIGNATURE))
         if not _SIGNATURE.startswith(start[8:]):
             raise DamagedFileError(
-                f"{self._path} is not an intattn model file, or its start is corrupted (for a checkpoint, give its folder)"
+                f"{self._path} is not an intattn model file, or its start is corrupted (load a checkpoint by folder)"
             )
         self._require(8 + len(_SIGNATURE))
         length = int.from_bytes(start[:8], "little")
@@ -200,7 +200,7 @@ class ModelReader:
                     "upgrade intattn, or convert the checkpoint again"
                 )
         for name, kinds in (_FIELDS | {"revision": str | None}).items():
-            if not isinstance(fields.get(name, ...), kinds):  # type: ignore[arg-type]
+            if not isinstance(fields.get(name, ...), kinds):
                 raise self._corrupted(f"its header has no valid {name}")
         return fields, table
 
