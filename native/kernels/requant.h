@@ -39,12 +39,12 @@ static scale requant(int32_t *out, row x, int64_t width, int limit) {
 /* The estimate reads the top 31 bits. Returns how many codes it wrote. */
 static int64_t quantise64(int8_t *out, const int64_t *x, int64_t width, uint64_t top) {
     int drop = (int)max64(bit_length(top) - 31, 0), shift = bit_length(top >> drop) + 19;
-    vu64 reciprocal = (vu64){0} + (127ull << shift) / ((top >> drop) + (drop > 0));
+    vu64 reciprocal = (vu64){0} + ((uint64_t)127 << shift) / ((top >> drop) + (drop > 0));
     int64_t i = 0;
     for (; i + LANES / 2 <= width; i += LANES / 2) {
         vi64 v = (vi64)v_load(x + i), sign = v < 0;
         vu64 size = (vu64)((v ^ sign) - sign);
-        vu64 code = (v_mul_even(size >> drop, reciprocal) + (1ull << shift >> 1)) >> shift;
+        vu64 code = (v_mul_even(size >> drop, reciprocal) + ((uint64_t)1 << shift >> 1)) >> shift;
         vu64 back = v_mul_even(code, (vu64){0} + top) + (v_mul_even(code, (vu64){0} + (top >> 32)) << 32);
         vi64 exact = (vi64)code - ((vi64)(size * 127 - back) > (int64_t)((top - 1) / 2));
         exact = (exact ^ sign) - sign;
