@@ -18,11 +18,13 @@ static inline simde__m512i emulated_cvtepi8_epi32(simde__m128i a) {
     return simde_mm512_loadu_si512(halves);
 }
 
+#undef _mm512_madd_epi16 /* its alias in SIMDe 0.7 takes the wrong arguments */
 #undef _mm512_srav_epi32
 #undef _mm512_mulhi_epu16
 #undef _mm512_cvtepi8_epi32
 #undef _mm256_dpwssd_avx_epi32
 #undef _mm256_dpbusd_avx_epi32
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_srav_epi32 emulated_srav_epi32
 #define _mm512_mulhi_epu16 emulated_mulhi_epu16
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
