@@ -1,0 +1,118 @@
+"""Attention at each precision, on whole tensors and through the caches. Each section yields its results."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from .. import floats
+from ..attend import SCORES, attention
+from ..cache import KVCache, PagePool
+from ..calls import Array
+from .formula import Formula, around
+
+Case = tuple[tuple[Array, Array, Array], dict[str, Any]]
+
+
+def _operands(
+    formula: Formula, queries: int, keys: int, dim: int, *, heads: tuple[int, int] = (2, 1), batch: int = 1,
+    v_dim: int | None = None, exponent: int = 1, dtype: Any = np.float32,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """Every key and value has a size of its own, so that their steps differ."""
+    tokens = (batch, heads[1], keys)
+    return (
+        formula.reals((batch, heads[0], queries, dim), exponent, dtype),
+        formula.reals((*tokens, dim), formula.integers((*tokens, 1), exponent - 2, exponent), dtype),
+        formula.reals((*tokens, v_dim or dim), formula.integers((*tokens, 1), -3, 3), dtype),
+    )
+
+
+def _sizes(formula: Formula) -> Iterator[Case]:
+    """Blocks of 16, tiles of 24 rows, runs of 512 keys, keys shared by threads, and the head size guards."""
+    for dim in (1, 2, 6, 24, 80, 100, 256, *around(16, 32, 64, 512, 576)):
+        yield _operands(formula, 3, 19, dim), {}
+    for keys in (1, 2, *around(4, 8, 16, 32, 512), 1100):
+        yield _operands(formula, 2, keys, 16, v_dim=40), {}
+    for queries in (*range(1, 10), *around(12, 24), 49):
+        yield _operands(formula, queries, 50, 32, heads=(1, 1)), {"is_causal": True}
+    yield _operands(formula, 70, 70, 64, heads=(6, 2), batch=2), {"is_causal": True}
+
+
+def _magnitudes(formula: Formula) -> Iterator[Case]:
+    """From scores that vanish to scores that leave a 32-bit lane; `auto` turns wide on the way."""
+    for exponent in (-140, -20, *range(12)):
+        yield _operands(formula, 4, 40, 32, exponent=exponent), {}
+    for dtype, exponent in product(floats.FORMATS, (-14, 1)):
+        yield _operands(formula, 5, 37, 21, exponent=exponent, dtype=dtype), {"is_causal": True}
+    q, k, v = _operands(formula, 9, 40, 64)
+    k[:, :, 20:, 3] = 500
+    yield (q, k, v), {"is_causal": True, "q_offset": 16}
+    for keys, dim in ((1100, 16), (20, 512), (20, 576), (20, 592)):  # every sum at its largest
+        q, k, v = (np.full((1, 1, tokens, dim), 127, np.float32) for tokens in (1, keys, keys))
+        yield (q, k, v), {"scale": 1e-6}
+
+
+def _settings(formula: Formula) -> Iterator[Case]:
+    operands, shape = _operands(formula, 7, 45, 24, heads=(4, 2), batch=2), (2, 4, 7, 45)
+    shown, bias, sinks = formula.integers(shape, 0, 3) > 0, formula.reals(shape, 2), formula.reals(4, 2)
+    shown[0, 1, 2] = False
+    masks = [shown, shown[0, 0, :, :33], bias, formula.reals(45, 3, np.float64), formula.reals(45, 2, np.float16)]
+    masks += [np.where(shown, seen, np.float32(hidden)) for seen in (0, bias) for hidden in (-np.inf, -1e9, -40000)]
+    everything = {"attn_mask": masks[-3], "softcap": 3.0, "sinks": sinks, "is_causal": True, "q_offset": 30}
+    variants: list[dict[str, Any]] = [
+        *({"attn_mask": mask} for mask in masks),
+        *({"softcap": cap} for cap in (0.01, 2.0, 50.0, 2**30)),
+        *({"scale": scale} for scale in (0.0, -0.3, 7.0)),
+        *({"is_causal": True, "q_offset": offset} for offset in (-3, 38, 2**40)),
+        *({"left_window_size": size, "right_window_size": 2, "q_offset": 30} for size in (0, *around(16))),
+        *({"return_scores": kind, **everything} for kind in SCORES),
+        {"is_causal": True, "nonpad_kv_seqlen": [4, 33]},
+        {"nonpad_kv_seqlen": [0, 45]},
+        {"sinks": sinks},
+        {"sinks": [-np.inf, -60.0, 60.0, 2.0**23]},
+    ]
+    return ((operands, settings) for settings in variants)
+
+
+def tensors(precision: str, tier: str, threads: int) -> Iterator[Array]:
+    formula = Formula("attention")
+    for cases in (_sizes, _magnitudes, _settings):
+        for operands, settings in cases(formula):
+            result = attention(*operands, **settings, precision=precision, tier=tier, threads=threads)
+            yield from result if isinstance(result, tuple) else (result,)
+
+
+def caches(tier: str, threads: int) -> Iterator[Array]:
+    formula = Formula("caches")
+    for precision in ("int8", "wide"):
+        cache = KVCache(2, 40, v_head_dim=24, precision=precision, tier=tier, threads=threads)
+        for tokens in (15, 1, 1, 80, 1):
+            q, k, v = _operands(formula, tokens, tokens, 40, heads=(4, 2), v_dim=24)
+            cache.append(k[0], v[0])
+            yield cache.attend(q[0])
+        for page_size in (16, 48):
+            pool = PagePool(2, 24, page_size=page_size, precision=precision, tier=tier, threads=threads)
+            yield from _paged(formula, pool, formula.reals((70, 2, 24)), None)
+
+
+def ratios(tier: str, threads: int) -> Iterator[Array]:
+    """Keys scored by S5. A ratio above one halves the head size whose logits fit a lane."""
+    formula = Formula("ratios")
+    for dim, (bits, shift) in product((6, 64, 288, 289, 512, 513), ((8, 23), (20, 11), (31, 0), (32, 0))):
+        key_ratios = formula.integers((2, dim), 0, 2**bits - 1) << shift
+        pool = PagePool(2, dim, v_head_dim=24, key_ratios=key_ratios, tier=tier, threads=threads)
+        yield from _paged(formula, pool, formula.codes((70, 2, dim)), 1e-3)
+
+
+def _paged(formula: Formula, pool: PagePool, k: Array, scale: float | None) -> Iterator[Array]:
+    """Three sequences over scattered pages, one of which is a copy."""
+    pool.grow(7)
+    table, positions = np.array([4, 0, 5, 2, 1]), np.arange(len(k))
+    slots = table[positions // pool.page_size] * pool.page_size + positions % pool.page_size
+    pool.write(k, formula.reals((len(k), 2, 24)), slots)
+    pool.copy_page(4, 6)
+    q, tables = formula.reals((6, 4, k.shape[2])), [table, [6, *table[1:]], table[1:]]
+    everything: dict[str, Any] = {"softcap": 4.0, "left_window_size": 20, "sinks": formula.reals(4)}
+    for settings in ({}, everything):
+        yield pool.attend(q, tables, [70, 33, 16], query_lens=[3, 1, 2], scale=scale, **settings)

@@ -1,0 +1,69 @@
+"""Small models of every family, with weights from the formula; and the part of the real model that is pinned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..calls import Array
+from ..floats import BFLOAT16
+from ..runtime.families import read_config
+from ..runtime.loading import from_source
+from ..runtime.model import Model
+from ..runtime.weights import tensor_shapes
+from .formula import Formula
+
+_SHAPE = dict(
+    vocab_size=150, hidden_size=128, intermediate_size=192, num_hidden_layers=2, num_attention_heads=4,
+    num_key_value_heads=2, head_dim=32, max_position_embeddings=256, eos_token_id=None, sliding_window=20,
+)  # fmt: skip
+_LLAMA3 = dict(rope_type="llama3", factor=8, low_freq_factor=1, high_freq_factor=4, original_max_position_embeddings=64)
+_YARN = dict(rope_type="yarn", factor=4, original_max_position_embeddings=64)
+_ODD_WIDTHS = dict(hidden_size=90, intermediate_size=101, num_attention_heads=3, num_key_value_heads=1, head_dim=22)
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "llama": dict(rope_scaling=_LLAMA3, attention_bias=True, mlp_bias=True),
+    "mistral": _ODD_WIDTHS,
+    "qwen2": dict(rope_scaling=_YARN, tie_word_embeddings=True),
+    "qwen3": dict(head_dim=128, num_attention_heads=2, num_key_value_heads=1, intermediate_size=520, rope_theta=1e6),
+    "gemma2": dict(query_pre_attn_scalar=48, attn_logit_softcapping=5, final_logit_softcapping=10),
+    "gemma3_text": dict(query_pre_attn_scalar=32, sliding_window_pattern=2, rope_scaling=dict(type="linear", factor=8)),
+}
+_DTYPES = {"mistral": np.dtype(np.float16), "qwen2": np.dtype(np.float32)}
+_REAL_PROMPT = "The capital of France is"
+
+
+class FormulaWeights:
+    """Uneven norm gains; and in Qwen2's first layer K biases in the hundreds, which make that layer wide."""
+
+    def __init__(self, family: str) -> None:
+        self.config = read_config({"model_type": family} | _SHAPE | _SETTINGS[family])
+        self._shapes = tensor_shapes(self.config)
+
+    def tensor(self, role: str, layer: int | None = None) -> Array:
+        family, shape = self.config.family, self._shapes[role, layer]
+        exponents = {"out": -4, "down": -4} | ({"k_bias": 8} if (family, layer) == ("qwen2", 0) else {})
+        exponent = 0 if role.endswith("norm") else exponents.get(role, -2)
+        return Formula(f"{family} {role} {layer}").reals(shape, exponent, _DTYPES.get(family, BFLOAT16))
+
+
+def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
+    model = from_source(FormulaWeights(family), name=family, tier=tier, threads=threads)
+    tokens = Formula("prompt").integers(50, 0, model.config.vocab - 1).tolist()
+    yield model.digest.encode()  # of the converted tensors
+    yield model.logits(tokens)
+
+    sequence = model.sequence()
+    yield from (sequence.feed(part) for part in (tokens[:15], tokens[15:17], tokens[17:33]))
+    state = sequence.save()
+    yield state
+    yield model.restore(state).feed(tokens[33:34])
+
+    filters: dict[str, Any] = {"top_k": 40, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.3}
+    for settings in ({"temperature": 0.0}, {"temperature": 1.5}, {"temperature": 0.8, **filters}):
+        result = model.generate(tokens[:18], max_tokens=5, seed=7, **settings)
+        yield np.array(result.tokens, np.int64)
+        yield result.digest.encode()
+
+
+def real_model_logits(model: Model) -> Array:
+    return model.logits(model.encode(_REAL_PROMPT))

@@ -1,0 +1,144 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from intattn import ARITHMETIC_VERSION, available_tiers, golden, rows, tiers
+from intattn.calls import SITES
+from intattn.cli import main
+from intattn.golden import digest
+from intattn.golden.formula import Formula
+from intattn.golden.models import FormulaWeights
+from intattn.golden.regenerate import real_model_sections
+from intattn.runtime.convert import convert
+from intattn.runtime.families import FAMILIES
+
+SIMD_TIERS = [name for name in available_tiers() if tiers.TIERS[name].fast_paths]
+QUICK = ("rows.requant", "rows.softmax")
+
+
+@pytest.fixture
+def pins(tmp_path, monkeypatch):
+    """Cuts the digest to two sections, and gives their pins to edit and a function that writes them."""
+    values = golden.read_pins("digest")
+    values["sections"] = {name: values["sections"][name] for name in QUICK}
+    monkeypatch.setattr(digest, "SECTIONS", {name: digest.SECTIONS[name] for name in QUICK})
+    monkeypatch.setattr(digest, "PINS", tmp_path)
+
+    def write():
+        (tmp_path / "digest.json").write_text(json.dumps(values))
+
+    write()
+    return values, write
+
+
+def counted(section, tier):
+    """{site: [taken, skipped]} over one section."""
+    before = tiers.backend(tier).counters()
+    digest.sha256(digest.SECTIONS[section](tier, 1))
+    return dict(zip(SITES, (tiers.backend(tier).counters() - before).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("tier", available_tiers())
+def test_every_tier_gives_the_pins(tier):
+    summary = golden.check(tier=tier, threads=3).summary()
+    assert summary["differing"] == []
+    assert summary["global"] == golden.read_pins("digest")["global"]
+
+
+def test_numpy_s_own_simd_changes_nothing():
+    found = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+    environment = os.environ | {"NPY_DISABLE_CPU_FEATURES": " ".join(found)}
+    done = subprocess.run([sys.executable, "-m", "intattn", "digest"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert golden.read_pins("digest")["global"] in done.stdout
+
+
+@pytest.mark.hub
+def test_the_real_model_gives_its_pins(smol):
+    pinned = golden.read_pins("real-model")
+    assert real_model_sections(smol) == pinned["sections"], f"pinned at {pinned['revision']}, run at {smol.revision}"
+
+
+@pytest.mark.parametrize("tier", SIMD_TIERS)
+@pytest.mark.parametrize(
+    ("section", "site"),
+    [(f"rows.{site}", site) for site in SITES]
+    + [("attention.int8", "softmax"), ("attention.wide", "score"), ("attention.ratios", "score")],
+)
+def test_inputs_lie_on_both_sides_of_the_guard(section, site, tier):
+    assert min(counted(section, tier)[site]) > 0
+
+
+@pytest.mark.parametrize("tier", SIMD_TIERS)
+def test_the_qk_norm_model_scores_on_the_fast_path(tier):
+    assert "layers.0.ratios" in convert(FormulaWeights("qwen3"), tiers.backend(tier), 1)
+    taken, skipped = counted("model.qwen3", tier)["score"]
+    assert taken > 0 == skipped
+
+
+def test_every_family_is_pinned_and_qwen2_has_both_precisions():
+    assert {f"model.{family}" for family in FAMILIES} <= golden.read_pins("digest")["sections"].keys()
+    assert convert(FormulaWeights("qwen2"), tiers.backend(None), 1)["wide_layers"].tolist() == [1, 0]
+
+
+def test_the_formula_keeps_to_its_range_and_reaches_both_ends():
+    assert set(Formula("a").integers(200, -2, 3).tolist()) == {-2, -1, 0, 1, 2, 3}
+
+
+def test_a_hash_tells_types_and_shapes_apart():
+    zeros = [np.zeros(4, np.int32), np.zeros(4, np.float32), np.zeros((2, 2), np.int32), bytes(16)]
+    assert len({digest.sha256([result]) for result in zeros}) == len(zeros)
+
+
+def test_the_command_prints_each_section_and_each_tier(pins, capsys):
+    assert main(["digest", "--all-tiers"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines[:2] == [[name, pins[0]["sections"][name], "ok"] for name in QUICK]
+    whole = digest.global_digest(pins[0]["sections"])
+    assert lines[2:] == [["GLOBAL", tier, whole, "ok"] for tier in available_tiers()]
+
+
+def test_one_wrong_bit_from_a_kernel_names_its_section(pins, monkeypatch, capsys):
+    def wrong(*arguments, **options):
+        weights, total = right(*arguments, **options)
+        weights[-1] ^= len(weights) == 33
+        return weights, total
+
+    right = rows.softmax_row
+    monkeypatch.setattr(rows, "softmax_row", wrong)
+    assert main(["digest"]) == 1
+    out, err = capsys.readouterr()
+    assert [line.split()[0] for line in out.splitlines() if line.endswith("DIFFERS")] == ["rows.softmax", "GLOBAL"]
+    assert err.endswith("differ from their pins: rows.softmax\n")
+
+
+@pytest.mark.parametrize("section", ["rows.requant", "a.section.that.never.ran"])
+def test_json_names_a_section_that_differs_from_its_pin(pins, section, capsys):
+    values, write = pins
+    values["sections"][section] = "0" * 64
+    write()
+    assert main(["digest", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert (report["ok"], report["tiers"][0]["differing"]) == (False, [section])
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "cause"),
+    [
+        ({"arithmetic_version": ARITHMETIC_VERSION + 1}, [], "pins arithmetic version"),
+        ({"sections": None}, [], "not a file of pinned digests"),
+        ({}, ["--tier", "scalar", "--all-tiers"], "cannot be given together"),
+        ({}, ["--tier", "mmx"], "'mmx' is unknown"),
+    ],
+)
+def test_refusals_take_one_line(pins, change, arguments, cause, capsys):
+    values, write = pins
+    values |= change
+    write()
+    assert main(["digest", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
