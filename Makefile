@@ -29,6 +29,7 @@ installs: $(VENV)/.package
 
 golden: $(VENV)/.package
 	$(BIN)/python -m intattn.golden.regenerate golden
+	$(BIN)/python docs/attention-rowsites/layer.py --pin
 
 clean:
 	rm -rf $(VENV) build dist
