@@ -150,7 +150,7 @@ class Model:
         return receipts.verify(self._runner, self._identity, self._prepare, receipt)
 
     def _prepare(self, prompt: Any, given: dict[str, Any], logprobs: bool) -> Transcript:
-        settings = Settings.checked(given, self.config)
+        settings = Settings.checked(given, vocab=self.config.vocab, stop_tokens=self.config.stop_tokens)
         if isinstance(prompt, str):
             self._check_length(len(prompt), "prompt")
             prompt = self.encode(prompt)

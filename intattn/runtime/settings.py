@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..fixed import exact, integer
-from .config import MAX_CONTEXT, Config
+from .config import MAX_CONTEXT
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
@@ -30,7 +30,8 @@ class Settings:
     stop_tokens: tuple[int, ...] = ()
 
     @classmethod
-    def checked(cls, given: dict[str, Any], config: Config) -> "Settings":
+    def checked(cls, given: dict[str, Any], *, vocab: int, stop_tokens: tuple[int, ...]) -> "Settings":
+        """`stop_tokens` are the model's, which apply unless others are given."""
         if unknown := given.keys() - set(NAMES):
             raise TypeError(f"unknown setting {min(map(str, unknown))!r:.40}; the settings are {', '.join(NAMES)}")
         values = vars(cls()) | given
@@ -42,8 +43,8 @@ class Settings:
                 raise ValueError(f"{name} must be between {low:g} and {high:g}, not {values[name]!s:.40}")
             values[name] = float(number)
         values["stop"] = _stop_strings(values["stop"])
-        tokens = config.stop_tokens if given.get("stop_tokens") is None else given["stop_tokens"]
-        ids = {integer(token, "each of stop_tokens", 0, config.vocab - 1) for token in _items(tokens, "stop_tokens")}
+        tokens = stop_tokens if given.get("stop_tokens") is None else given["stop_tokens"]
+        ids = {integer(token, "each of stop_tokens", 0, vocab - 1) for token in _items(tokens, "stop_tokens")}
         values["stop_tokens"] = tuple(sorted(ids))
         return cls(**values)
 

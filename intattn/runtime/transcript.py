@@ -86,7 +86,7 @@ class Transcript:
         tokens, settings = self.tokens, self._settings
         spoken = tokens[:-1] if tokens and tokens[-1] in settings.stop_tokens else tokens
         text, stopped = cut_at_stop(self._tokenizer.decode(spoken) if self._has_text else "", settings.stop)
-        reason = "stop" if stopped else reason
+        reason = "stop" if stopped and reason == "length" else reason
         links = [link.hex() for link in self.links[: len(tokens) + 1]]
         name, revision, digest, _ = self._identity
         receipt = {
