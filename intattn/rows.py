@@ -12,7 +12,7 @@ import numpy as np
 
 from . import floats, tiers
 from .calls import SITES, Array, Rows
-from .fixed import Scale, exact, integer
+from .fixed import MAX_SCALE_EXPONENT, Scale, exact, integer
 
 __all__ = [
     "Row",
@@ -174,6 +174,8 @@ def _apply(kernel: Any, dtype: type, operands: dict[str, Row], *settings: object
         return Row(np.zeros(shape, dtype), np.empty(batch, object))
     flat = [Rows(_flat(x.codes, batch, 1), _flat(_pairs(x.scale, batch, "scale"), batch, 1)) for x in operands.values()]
     codes, scales = kernel(*flat, *settings)
+    if np.abs(scales[:, 1]).max() > MAX_SCALE_EXPONENT:  # the C tiers refuse this themselves
+        raise ValueError(f"the result from {' and '.join(operands)} has a scale whose exponent is out of range")
     return Row(codes.reshape(shape), _scales(scales, batch))
 
 
@@ -187,6 +189,8 @@ def rmsnorm_row(x: Row, gain: Row, eps: float | Scale, *, tier: str | None = Non
     epsilon = eps.as_fraction() if isinstance(eps, Scale) else exact(eps, "eps")
     if epsilon < 0:
         raise ValueError(f"eps must not be negative, not {eps}")
+    if epsilon and not (epsilon < 2**MAX_SCALE_EXPONENT and epsilon * 2 ** (MAX_SCALE_EXPONENT - 30) >= 1):
+        raise ValueError(f"eps must be 0, or from 2^{30 - MAX_SCALE_EXPONENT} to below 2^{MAX_SCALE_EXPONENT}")
     if isinstance(x, Row):
         integer(x.codes.shape[-1], "the width of x (so that its squares sum within int64)", 1, MAX_WIDTH)
     return _apply(tiers.backend(tier).rmsnorm_rows, np.int32, {"x": x, "gain": gain}, epsilon)
