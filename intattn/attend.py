@@ -12,6 +12,7 @@ from .tiers.registry import MAX_HEAD_DIM
 
 PRECISIONS = ("auto", "int8", "wide")
 SCORES = (None, "raw", "capped", "masked", "softmax")
+MAX_OFFSET = MAX_POSITION // 2  # so that a window cut to MAX_POSITION still reaches every key
 
 
 class Attended(NamedTuple):
@@ -142,7 +143,7 @@ def _spans(shape: tuple[int, ...], q_offset: int | None, lengths: Any) -> Array:
     batch, _, queries, keys = shape
     if q_offset is not None and lengths is not None:
         raise ValueError("q_offset and nonpad_kv_seqlen cannot be given together: each sets the causal offset")
-    offsets: int | Array = 0 if q_offset is None else integer(q_offset, "q_offset", -MAX_POSITION, MAX_POSITION)
+    offsets: int | Array = 0 if q_offset is None else integer(q_offset, "q_offset", -MAX_OFFSET, MAX_OFFSET)
     if lengths is not None:
         lengths = floats.as_integers(lengths, "nonpad_kv_seqlen")
         if lengths.shape not in ((), (batch,)):
