@@ -44,8 +44,8 @@ def attention(
 
     Returns numpy in q's dtype: y, or (y, scores) with `return_scores`. docs/attention.md explains every option.
     """
-    if is_causal not in (False, True):
-        raise TypeError(f"is_causal must be True or False, not {is_causal!r}")
+    if getattr(is_causal, "ndim", 0) or is_causal not in (False, True):
+        raise TypeError(f"is_causal must be True or False, not {is_causal!r:.40}")
     right = window(right_window_size, "right_window_size")
     result = attend(
         *check_operands(q, k, v),
