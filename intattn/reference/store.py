@@ -42,7 +42,7 @@ def read_heads(x: Array) -> tuple[Array, Array, Array]:
     """Floats as codes and exponents, and which vectors are usable (the others read as zeros)."""
     codes, exponents, finite = floats.to_codes(x)
     usable = finite & (exponents + 30 <= calls.INPUT_EXPONENT_LIMIT)
-    return codes.astype(np.int64) * usable[..., None], exponents, usable
+    return np.multiply(codes, usable[..., None], dtype=np.int64, order="C"), exponents, usable
 
 
 def _unpack(steps: Array) -> tuple[Array, Array]:
