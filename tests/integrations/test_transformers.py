@@ -1,0 +1,194 @@
+import importlib
+import inspect
+import textwrap
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import intattn
+from intattn.attend import attend
+
+from ..attend.formula import assert_same, normals, operands
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+plugin = importlib.import_module("intattn.integrations.transformers")
+forward = transformers.AttentionInterface()["intattn"]
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = [
+    "The harbour froze early that year, and the ferry stayed at its mooring until March. People who had always "
+    "crossed by water learned the long road around the bay, and the baker, whose flour came from the other side, "
+    "began to grind his own. By spring nobody wanted the old bread back, although it had been cheaper.",
+    inspect.getsource(textwrap.indent)[:400],
+    "Water boils at a lower temperature on a mountain.",
+]
+
+
+@pytest.fixture(autouse=True)
+def inference_on_one_thread():
+    """torch's threads spin, which is many times slower where tests share their cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.no_grad():
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What reached the engine: without this, a model that ignored the plug-in would pass."""
+    seen = []
+
+    def recording(*tensors, **options):
+        seen.append((tensors, options))
+        return intattn.attention(*tensors, **options)
+
+    monkeypatch.setattr(plugin, "attention", recording)
+    return seen
+
+
+def mean_kl(expected, got, mask):
+    p, q = (logits[mask.bool()].double().log_softmax(-1) for logits in (expected, got))
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
+def both(kind, name, inputs):
+    """One model at a time, to hold less memory."""
+    for implementation in ("eager", "intattn"):
+        loader = getattr(transformers, kind)
+        yield loader.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)(**inputs)[0]
+
+
+def encoded(name, texts, side):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return dict(tokenizer(texts, padding=True, return_tensors="pt"))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "count", "limit"), [(SMOL, 1, 0.001), (SMOL, 3, 0.001), ("openai-community/gpt2", 3, 0.005)]
+)
+def test_decoders(name, count, limit, calls):
+    inputs = encoded(name, TEXTS[:count], "left")
+    inputs["position_ids"] = (inputs["attention_mask"].cumsum(-1) - 1).clamp(min=0)
+    kl = mean_kl(*both("AutoModelForCausalLM", name, inputs), inputs["attention_mask"])
+    print(f"{name}, {count} texts: KL {kl:.2g}")
+    assert calls and kl < limit
+
+
+@pytest.mark.hub
+def test_t5(calls):
+    name = "google-t5/t5-small"
+    inputs, targets = encoded(name, [f"summarize: {text}" for text in TEXTS], "right"), encoded(name, TEXTS, "right")
+    inputs["decoder_input_ids"] = torch.nn.functional.pad(targets["input_ids"], (1, -1))
+    kl = mean_kl(*both("AutoModelForSeq2SeqLM", name, inputs), targets["attention_mask"])
+    print(f"{name}: KL {kl:.2g}")
+    assert len(calls) == 18 and kl < 0.005
+
+
+@pytest.mark.hub
+def test_bert(calls):
+    name = "google-bert/bert-base-uncased"
+    inputs = encoded(name, TEXTS, "right")
+    cosine = torch.cosine_similarity(*both("AutoModel", name, inputs), dim=-1)[inputs["attention_mask"].bool()].mean()
+    print(f"{name}: cosine {cosine:.5f}")
+    assert len(calls) == 12 and cosine > 0.999
+
+
+@pytest.mark.hub
+def test_auto_keeps_real_rows_on_int8(calls):
+    model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn", dtype=torch.float32)
+    inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")
+    model(**inputs)
+    wide = [attend(*(x.numpy() for x in tensors[:3]), right=0).wide_rows for tensors, _ in calls]
+    print(f"{1 - np.mean(wide):.3%} of {np.size(wide)} rows on int8, over {inputs['input_ids'].numel()} tokens")
+    assert len(wide) == 30 and np.mean(wide) < 0.01
+
+
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 0.3, "query_pre_attn_scalar": 4},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def small(family, implementation):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES.get(family, {}))
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation).eval()
+
+
+IDS = torch.from_numpy(np.random.default_rng(0).integers(1, 64, (2, 20)))
+
+
+@pytest.mark.parametrize("padding", [0, 7])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prefill_in_chunks_then_decode(family, padding, calls):
+    mask = torch.ones_like(IDS)
+    mask[1, :padding] = 0
+    model, logits = small(family, "intattn"), []
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    past = {keyword: transformers.DynamicCache(config=model.config)}
+    for start, end in ((0, 12), (12, 18), (18, 19), (19, 20)):
+        logits.append(model(IDS[:, start:end], attention_mask=mask[:, :end], use_cache=True, **past).logits)
+    expected = small(family, "eager")(IDS, attention_mask=mask).logits
+    assert len(calls) == 8 and mean_kl(expected, torch.cat(logits, dim=1), mask) < 2e-4
+
+
+def test_a_static_cache_generates_the_same_tokens():
+    model, options = small("llama", "intattn"), {"max_new_tokens": 5, "do_sample": False}
+    assert torch.equal(model.generate(IDS, cache_implementation="static", **options), model.generate(IDS, **options))
+
+
+def test_attention_weights_on_request():
+    expected, got = (small("llama", name)(IDS, output_attentions=True).attentions for name in ("eager", "intattn"))
+    assert len(got) == 2
+    torch.testing.assert_close(got, expected, atol=0.02, rtol=0)
+
+
+def test_bfloat16_models():
+    expected, got = (small("llama", name).bfloat16()(IDS).logits for name in ("eager", "intattn"))
+    assert got.dtype == torch.bfloat16 and mean_kl(expected, got, torch.ones_like(IDS)) < 1e-3
+
+
+def through(arrays, mask, causal=True, **options):
+    y, _ = forward(SimpleNamespace(is_causal=causal), *map(torch.from_numpy, arrays), mask, **options)
+    return y.numpy().swapaxes(1, 2)
+
+
+def test_causality_comes_from_the_module_only_without_a_mask():
+    arrays, everything = operands(), torch.ones(1, 1, 9, 1, dtype=torch.bool)
+    assert_same(through(arrays, None), intattn.attention(*arrays, is_causal=True))
+    assert_same(through(arrays, None, causal=False), intattn.attention(*arrays))
+    assert_same(through(arrays, None, is_causal=False), intattn.attention(*arrays))
+    assert_same(through(arrays, everything, sliding_window=2), intattn.attention(*arrays))
+    assert_same(through(operands(queries=1), None), intattn.attention(*operands(queries=1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.float16, torch.bfloat16])
+def test_masks_with_a_position_bias_and_every_option(dtype):
+    arrays, (bias, sinks) = operands(), normals(1, (1, 4, 9, 40), (4,))
+    shown = torch.from_numpy(bias[:, :1] > 0)
+    shown[:, :, 0] = False
+    mask = shown if dtype == torch.bool else torch.zeros(shown.shape, dtype=dtype).where(shown, torch.finfo(dtype).min)
+    options = {"position_bias": torch.from_numpy(bias), "s_aux": torch.from_numpy(sinks), "softcap": 2.0}
+    expected = intattn.attention(*arrays, np.where(shown, bias, -np.inf), scale=0.3, softcap=2.0, sinks=sinks)
+    assert_same(through(arrays, mask, scaling=0.3, **options), expected)
+    assert_same(through(arrays, mask), intattn.attention(*arrays, shown))
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="no dropout"):
+        through(operands(), None, dropout=0.1)
+    with pytest.raises(ValueError, match="attention_mask is on meta"):
+        through(operands(), torch.ones(9, 40, device="meta"))
+    with torch.enable_grad(), pytest.raises(ValueError, match="no gradients"):
+        small("llama", "intattn")(IDS)
+    with pytest.raises(ValueError, match="intattn"):
+        small("bloom", "intattn")(IDS)
