@@ -111,7 +111,7 @@ class PagePool:
             raise ValueError("query_lens must lie between 0 and each sequence's length in seq_lens")
         if counts.sum() != len(q):
             raise ValueError(f"q has {len(q)} tokens, but query_lens (by default one a sequence) sum to {counts.sum()}")
-        sized = hasattr(block_tables, "__len__") and getattr(block_tables, "ndim", 1)
+        sized = hasattr(block_tables, "__len__") and getattr(block_tables, "ndim", 1) > 0
         if not sized or len(block_tables) != len(lengths):
             raise ValueError(f"block_tables must hold one table for each of the {len(lengths)} sequences")
         tables = [self._checked_table(table, int(length)) for table, length in zip(block_tables, lengths, strict=True)]
