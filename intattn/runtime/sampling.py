@@ -15,7 +15,7 @@ from .settings import Settings
 _ONE = 1 << 16  # of the repetition penalty
 _LOGIT_LIMIT = 1 << 30
 _NATS = scale_pair(LOGIT_SCALE)
-_COLDEST = 64  # nats for one unit of a logit: only the best tokens have any weight left
+_COLDEST = Fraction(64)  # nats for one unit of a logit: only the best tokens have any weight left
 _BLOCK = 256
 
 

@@ -1,0 +1,47 @@
+"""What the tests of sequences, batches and receipts share."""
+
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import pytest
+
+import intattn
+from intattn.runtime.engine import Pass
+
+# Hot, since the tiny model would otherwise repeat one token.
+SAMPLED = {"temperature": 6.0, "top_k": 100, "top_p": 0.95, "min_p": 0.001, "repetition_penalty": 1.1, "seed": 7}
+SAMPLED |= {"max_tokens": 12, "stop_tokens": ()}
+
+opened = cache(intattn.load)
+
+
+def same(a, b):
+    return np.array_equal(a, b)
+
+
+@contextmanager
+def passes(interrupt_at=None):
+    """Lists the tokens of each pass that reaches the last layer. Raises KeyboardInterrupt after the given slice."""
+    run, rows, slices = Pass.run, [], []
+
+    def watched(self, layers=None):
+        run(self, layers)
+        slices.append(layers)
+        if len(slices) == interrupt_at:
+            raise KeyboardInterrupt
+        if not self.layers_left:
+            rows.append(len(self.hidden(slice(None)).codes))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pass, "run", watched)
+        yield rows
+
+
+@contextmanager
+def scripted(tokens):
+    """The sampler chooses these tokens, so that a test can spell out a reply."""
+    script = iter(tokens)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("intattn.runtime.sampling.Sampler.next_token", lambda *_: next(script))
+        yield
