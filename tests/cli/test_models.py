@@ -44,7 +44,7 @@ def refusal(run):
     def refusal(*argv):
         status, out, err = run(*argv)
         assert status != 0 and out == ""
-        (line,) = (line for line in err.splitlines() if not line.startswith("Converting"))
+        (line,) = (line for line in err.splitlines() if not line.startswith(("Converting", "Evaluating")))
         assert line.startswith("intattn: ")
         return line
 
