@@ -1,0 +1,123 @@
+"""`bench attention`: one causal prefill or one decoded query, in float32, beside the float libraries."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..attend import attention
+from ..cache import KVCache
+from ..calls import Array
+from ..runtime.checkpoint import Checkpoint
+from ..runtime.config import Config
+from ..runtime.float_model import FloatModel
+from ..runtime.text import Tokenizer
+from ..runtime.textfile import one_line
+from .attention_peers import BFLOAT16, PEERS, relative_error
+from .report import OURS, Report
+from .timing import Contestant, wait_until_idle
+
+Operands = tuple[Array, Array, Array]  # q, k and v as [1, heads, tokens, dim]
+
+AGREEMENT = 0.1  # relative error past which a peer is computing something else
+_TITLE = "Attention, one call. A peer's ratio is its time over ours; our row has that of the fastest float32 peer"
+
+
+def random_operands(heads: int, kv_heads: int, dim: int, queries: int, keys: int) -> Operands:
+    rng = np.random.default_rng(0)
+    k, v = rng.standard_normal((2, 1, kv_heads, keys, dim), np.float32)
+    return rng.standard_normal((1, heads, queries, dim), np.float32), k, v
+
+
+def captured_operands(checkpoint: Checkpoint, tokens: int) -> Operands:
+    """The middle layer's, as the float model reads Python's own manual."""
+    from pydoc_data.topics import topics
+
+    ids = Tokenizer(checkpoint.text_assets).encode("".join(topics.values())[: 8 * tokens])
+    found: list[Array] = []
+
+    def observe(layer: int, *operands: Array) -> None:
+        if layer == checkpoint.config.layers // 2:
+            found.extend(np.ascontiguousarray(x[None], np.float32) for x in operands)
+            raise StopIteration  # the later layers are not needed
+
+    with suppress(StopIteration):
+        FloatModel(checkpoint).hidden(np.resize(ids, tokens), on_attention=observe)
+    return found[0], found[1], found[2]
+
+
+def _ours(report: Report, operands: Operands, *, threads: int | None = None, **options: Any) -> Callable[[], Array]:
+    """One query goes through a cache, as in decoding."""
+    q, k, v = operands
+    options |= {"tier": report.tier, "threads": threads or report.threads}
+    if q.shape[2] > 1:
+        return partial(attention, q, k, v, is_causal=True, **options)
+    cache = KVCache(k.shape[1], k.shape[3], **options)
+    cache.append(k[0], v[0])
+    return partial(cache.attend, q[0])
+
+
+def _beside_peers(report: Report, label: str, operands: Operands, peers: Sequence[str]) -> None:
+    ours = _ours(report, operands)
+    contestants, expected = [Contestant(OURS, ours, report.tier)], ours()
+    for peer in (peer for peer in peers if peer not in report.skipped):
+        try:
+            entries = list(PEERS[peer](*operands, report.threads))
+            error = max(relative_error(entry, expected) for entry in entries)
+        except ImportError as missing:
+            report.skipped[peer] = f"{missing.name or peer} is not installed"
+        except Exception as failure:  # such as a release that lacks the operator; each library has its own classes
+            report.skipped[peer] = one_line(failure)
+        else:
+            if error <= AGREEMENT:
+                contestants += entries
+            else:
+                report.skipped[peer] = f"its result is {error:.0%} from ours"
+    wait_until_idle()
+    case = {"shape": label, "case": "prefill" if operands[0].shape[2] > 1 else "decode", "keys": operands[1].shape[2]}
+    timings = report.race(" ".join(map(str, case.values())), contestants)
+    report.standings(report.table("attention", _TITLE), case, timings, unranked=[BFLOAT16])
+
+
+def beside_itself(report: Report, label: str, config: Config, tokens: int, keys: int) -> None:
+    """What a padding mask and wide precision cost, and what threads gain on one KV head."""
+    prefill = random_operands(config.heads, config.kv_heads, config.head_dim, tokens, tokens)
+    # Few keys are hidden, so that skipping them cannot pay for the mask.
+    shown = np.arange(tokens) >= min(7, tokens - 1)
+    masks = {"no mask": None, "padding mask": shown, "float padding mask": np.where(shown, 0, -1e9).astype(np.float32)}
+    masked = [Contestant(name, _ours(report, prefill, attn_mask=mask)) for name, mask in masks.items()]
+    report.compare(f"{label} prefill {tokens}", masked)
+    decode = random_operands(config.heads, config.kv_heads, config.head_dim, 1, keys)
+    for case, operands in ((f"prefill {tokens}", prefill), (f"decode {keys}", decode)):
+        precisions = [Contestant(name, _ours(report, operands, precision=name)) for name in ("int8", "wide")]
+        report.compare(f"{label} {case}", precisions)
+    if report.threads > 1:
+        single = random_operands(config.heads, 1, config.head_dim, 1, keys)
+        counts = {"1 thread": 1, f"{report.threads} threads": report.threads}
+        threaded = [Contestant(name, _ours(report, single, threads=count)) for name, count in counts.items()]
+        report.compare(f"{label} decode {keys}, one KV head", threaded)
+    else:
+        report.skipped["one KV head on all threads"] = "this run has one thread"
+
+
+def on_random(
+    report: Report, shapes: dict[str, Config], *, lengths: Sequence[int], depths: Sequence[int], peers: Sequence[str]
+) -> None:
+    for label, config in shapes.items():
+        for queries, keys in [(n, n) for n in lengths] + [(1, n) for n in depths]:
+            operands = random_operands(config.heads, config.kv_heads, config.head_dim, queries, keys)
+            _beside_peers(report, label, operands, peers)
+
+
+def on_captured(report: Report, model: str, revision: str | None, *, tokens: int, peers: Sequence[str]) -> None:
+    report.progress(f"Capturing tensors from {model}")
+    try:
+        checkpoint = Checkpoint.open(model, revision)
+        q, k, v = captured_operands(checkpoint, min(tokens, checkpoint.config.context))
+    except ValueError as reason:  # such as being offline, which should not cost the rest of the run
+        report.skipped["captured tensors"] = str(reason)
+        return
+    for queries in (q, q[:, :, -1:].copy()):
+        _beside_peers(report, "captured", (queries, k, v), peers)

@@ -1,0 +1,47 @@
+"""The machine's two limits, and what a token asks of each."""
+
+from functools import partial
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from ..calls import padded_width
+from ..runtime.config import Config
+from ..runtime.engine import Engine
+from ..runtime.schema import matrix_shapes
+from ..tiers.native import NativeBackend
+from .timing import Contestant
+
+_PROBE_ROUNDS = 500_000
+
+
+class Limits(NamedTuple):
+    multiply_adds: float  # a second, on all threads
+    bytes_read: float
+
+
+class Demand(NamedTuple):
+    """For one token."""
+
+    linear: float  # multiply-adds
+    attention: float
+    head: float
+    cache_bytes: float
+
+
+def probes(engine: Engine) -> list[Contestant]:
+    """In the order of `Limits`. The buffer is as large as the weights, so that the CPU's caches help it as much."""
+    backend, data = cast(NativeBackend, engine.backend), np.ones(engine.weight_bytes, np.uint8)
+    multiply = partial(backend.probe_multiply, _PROBE_ROUNDS, engine.threads)
+    read = partial(backend.probe_read, data, engine.threads)
+    return [Contestant("multiply", multiply, work=multiply()), Contestant("read", read, work=len(data))]
+
+
+def demand(config: Config, depth: int, tokens: int, step: int) -> Demand:
+    """The mean over `tokens` after `depth`, fed `step` at a time with one row of logits each."""
+    seen = np.arange(depth, depth + tokens) + 1
+    keys = sum(float((seen if window < 0 else np.minimum(seen, window + 1)).mean()) for window in config.layer_windows)
+    linear = sum(rows * width for name, (rows, width) in matrix_shapes(config).items() if name.startswith("layers."))
+    head = config.vocab * config.hidden * -(-tokens // step) / tokens
+    token_bytes = 2 * config.kv_heads * (padded_width(config.head_dim, 16) + 4)  # int8 codes and a step, for K and V
+    return Demand(linear, 2 * config.heads * config.head_dim * keys, head, token_bytes * keys)

@@ -1,0 +1,64 @@
+"""intattn as a contestant, through the calls that its users make."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ..calls import Array
+from ..runtime.engine import Engine
+from ..runtime.identity import Identity
+from ..runtime.loading import load_parts
+from ..runtime.model import Model
+from ..runtime.text import TextAssets
+from .session import Session
+from .shapes import SHAPES, synthetic_tensors
+
+OUTSIDE = "python"  # the time that no C stage accounts for
+
+
+class Source(NamedTuple):
+    """A name in SHAPES, or anything that `intattn.load` takes."""
+
+    name: str
+    revision: str | None = None
+
+
+class Ours(Session):
+    def __init__(self, source: Source, tier: str, threads: int) -> None:
+        if config := SHAPES.get(source.name):
+            engine = Engine(config, synthetic_tensors(config), tier, threads)
+            text, identity = TextAssets(), Identity(source.name, None, "0" * 64, None)
+        else:
+            engine, text, identity = load_parts(source.name, revision=source.revision, tier=tier, threads=threads)
+        super().__init__(engine.config.vocab)
+        self.engine, self.model = engine, Model(engine, text, identity)
+        self.label = Path(identity.name).name or identity.name
+        self._sequence = self.model.sequence()
+
+    def _feed(self, ids: list[int]) -> Array:
+        return self._sequence.feed(ids)
+
+    def _rewind(self, length: int) -> None:
+        self._sequence.rewind(length)
+
+
+class Metered:
+    """A call that keeps account of where the engine's time went."""
+
+    def __init__(
+        self, engine: Engine, call: Callable[[], object], clock: Callable[[], int] = time.perf_counter_ns
+    ) -> None:
+        self._engine, self._call, self._clock = engine, call, clock
+        self._nanoseconds: Counter[str] = Counter()
+
+    def __call__(self) -> None:
+        before, start = self._engine.stage_nanoseconds(), self._clock()
+        self._call()
+        wall = self._clock() - start
+        stages = {stage: total - before[stage] for stage, total in self._engine.stage_nanoseconds().items()}
+        self._nanoseconds.update(stages | {OUTSIDE: wall - sum(stages.values())})
+
+    def shares(self) -> dict[str, float]:
+        return {stage: spent / self._nanoseconds.total() for stage, spent in self._nanoseconds.items()}

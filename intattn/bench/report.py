@@ -1,0 +1,77 @@
+"""A run's settings and what it has found, as plain data."""
+
+import platform
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..fixed import ARITHMETIC_VERSION
+from .timing import Contestant, Timing, race
+
+OURS = "intattn"
+Record = dict[str, Any]
+
+
+@dataclass
+class Table:
+    title: str
+    rows: list[Record] = field(default_factory=list)
+    bars: dict[str, dict[str, float]] = field(default_factory=dict)  # what a plot shows: by label, then by series
+
+
+@dataclass
+class Report:
+    benchmark: str
+    tier: str
+    threads: int
+    seconds: float  # for each case
+    progress: Callable[[str], None]
+    timer: Callable[[Sequence[Contestant], float], dict[str, Timing]] = race
+    tables: dict[str, Table] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # why, by name
+
+    def race(self, case: str, contestants: Sequence[Contestant]) -> dict[str, Timing]:
+        self.progress(case)
+        return self.timer(contestants, self.seconds)
+
+    def table(self, name: str, title: str) -> Table:
+        return self.tables.setdefault(name, Table(title))
+
+    def standings(
+        self, table: Table, case: Record, timings: dict[str, Timing], *, unranked: Collection[str] = ()
+    ) -> None:
+        """A row for each engine. A peer's ratio is its time over ours; our row has the ratio of the fastest peer."""
+        ratios: dict[str, Any] = {name: timing.seconds / timings[OURS].seconds for name, timing in timings.items()}
+        table.bars[" ".join(map(str, case.values()))] = {name: 1 / ratio for name, ratio in ratios.items()}
+        ratios[OURS] = min((ratios[name] for name in timings if name not in (OURS, *unranked)), default=None)
+        for name, (setting, seconds, rounds, settled) in timings.items():
+            speed = {"ms": 1e3 * seconds, "per_second": 1 / seconds, "ratio": ratios[name]}
+            table.rows.append(
+                case | {"engine": name, "setting": setting, **speed, "rounds": rounds, "settled": settled}
+            )
+
+    def compare(self, subject: str, contestants: Sequence[Contestant]) -> None:
+        """Races the contestants, and records each of the others beside the first."""
+        timings, baseline = self.race(subject, contestants), contestants[0].name
+        base = timings.pop(baseline)
+        table = self.table("comparisons", "intattn beside itself: time and speed are multiples of the baseline's")
+        for name, timing in timings.items():
+            row = {"subject": subject, "case": name, "baseline": baseline, "ms": 1e3 * timing.seconds}
+            ratios = {"time_ratio": timing.seconds / base.seconds, "speed_ratio": base.seconds / timing.seconds}
+            table.rows.append(row | ratios | {"settled": timing.settled and base.settled})
+
+    def machine(self) -> Record:
+        return {"cpu": _cpu_name(), "tier": self.tier, "threads": self.threads}
+
+    def to_json(self) -> Record:
+        tables = {name: table.rows for name, table in self.tables.items()}
+        head = {"benchmark": self.benchmark, "arithmetic_version": ARITHMETIC_VERSION, "machine": self.machine()}
+        return head | {"tables": tables, "skipped": self.skipped}
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
+    return found[1].strip() if found else platform.processor() or platform.machine()

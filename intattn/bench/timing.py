@@ -1,0 +1,101 @@
+"""Times contestants in turns, until their medians settle or the time is up."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+MIN_ROUNDS = 2
+SETTLING_ROUNDS = 5
+SETTLED_WITHIN = 0.02  # the median's standard error, as a share of the median
+HOPELESS = 1.25  # a setting whose best sample is this far behind another's median leaves the race
+SHORTEST_SAMPLE = 0.02  # seconds: a quick call is repeated, so that waking its threads counts for little
+LONG_CALL = 0.25  # seconds: past this, a first call is no colder than any other and counts as a sample
+_IDLE_WINDOW = 0.012  # longer than a scheduler tick, which is when other threads' time is booked
+
+
+def wait_until_idle() -> None:
+    """Thread pools spin after a call, and would take a core from the next contestant. Waits a second at most."""
+    for _ in range(round(1 / _IDLE_WINDOW)):
+        used = time.process_time()
+        time.sleep(_IDLE_WINDOW)
+        if time.process_time() - used < _IDLE_WINDOW / 4:
+            return
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    run: Callable[[], object]
+    setting: str = ""  # contestants of one name are its settings, of which the best counts
+    work: int = 1  # the tokens or rows of one call
+    before: Callable[[], object] | None = None  # untimed, before each call
+    after: Callable[[], object] | None = None  # untimed, after each sample
+
+
+class Timing(NamedTuple):
+    setting: str
+    seconds: float  # the median, for one unit of work
+    rounds: int
+    settled: bool
+
+
+@dataclass
+class _Lane:
+    contestant: Contestant
+    repeats: int = 0  # not known before the first call
+    samples: list[float] = field(default_factory=list)
+
+    def sample(self, clock: Callable[[], float]) -> None:
+        if not self.repeats:
+            first = self._call(clock)
+            if first >= LONG_CALL:
+                self.repeats = 1
+                return self._record(first)
+            self.repeats = math.ceil(SHORTEST_SAMPLE / max(self._call(clock), 1e-6))
+        self._record(statistics.fmean(self._call(clock) for _ in range(self.repeats)))
+
+    def _call(self, clock: Callable[[], float]) -> float:
+        if self.contestant.before:
+            self.contestant.before()
+        start = clock()
+        self.contestant.run()
+        return clock() - start
+
+    def _record(self, seconds: float) -> None:
+        self.samples.append(seconds / self.contestant.work)
+        if self.contestant.after:
+            self.contestant.after()
+
+    def timing(self) -> Timing:
+        median, count = statistics.median(self.samples), len(self.samples)
+        # For normal noise, the median's standard error is 1.86 median deviations over the root of the count.
+        error = 1.86 * statistics.median(abs(sample - median) for sample in self.samples) / math.sqrt(count)
+        settled = count >= SETTLING_ROUNDS and error <= SETTLED_WITHIN * median
+        return Timing(self.contestant.setting, median, count, settled)
+
+
+def _best(lanes: list[_Lane]) -> dict[str, Timing]:
+    return {
+        name: min((lane.timing() for lane in lanes if lane.contestant.name == name), key=lambda timing: timing.seconds)
+        for name in dict.fromkeys(lane.contestant.name for lane in lanes)
+    }
+
+
+def race(
+    contestants: Sequence[Contestant], seconds: float, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, Timing]:
+    """Each name's best setting. After MIN_ROUNDS, no round starts that would end past `seconds`."""
+    lanes, start, rounds = [_Lane(contestant) for contestant in contestants], clock(), 0
+    while True:
+        began = clock()
+        for lane in reversed(lanes) if rounds % 2 else lanes:  # to and fro, so that a drift favours nobody
+            lane.sample(clock)
+        rounds, best, now = rounds + 1, _best(lanes), clock()
+        out_of_time = now - start + (now - began) > seconds
+        if all(timing.settled for timing in best.values()) or (rounds >= MIN_ROUNDS and out_of_time):
+            return best
+        if rounds >= MIN_ROUNDS or out_of_time:
+            lanes = [lane for lane in lanes if min(lane.samples) <= HOPELESS * best[lane.contestant.name].seconds]

@@ -1,0 +1,136 @@
+"""`intattn bench`"""
+
+import argparse
+import sys
+import time
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import intattn
+
+from .common import add_engine_arguments, print_json
+
+if TYPE_CHECKING:
+    from ..bench.report import Report
+
+MAX_TOKENS = 32768
+PLOT_FORMATS = ("png", "svg", "pdf")
+_SHAPES = ["qwen2.5-0.5b", "qwen3-0.6b"]
+_PEERS = {"model": ["llama.cpp", "ik_llama.cpp"], "attention": ["torch", "onnxruntime"], "sites": []}
+_PARTS = {"model": ["speed", "serving", "threads"], "attention": ["random", "captured", "options"], "sites": []}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "model": {"shapes": [], "lengths": [512], "depths": [0], "parts": ["speed", "serving"], "seconds": 2.0},
+    "sites": {"shapes": _SHAPES, "lengths": [128, 512, 1024], "depths": [300, 1024], "seconds": 0.6},
+    "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
+}
+_FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "seconds": 8.0}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("benchmark", nargs="?", default="model", choices=list(_DEFAULTS), help="(default: model)")
+    parser.add_argument("--full", action="store_true", help="model: add depth 3584 and thread scaling; takes minutes")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
+    group = parser.add_argument_group("narrowing a run")
+    group.add_argument("--shapes", nargs="+", choices=_SHAPES, help="for model, these replace --model: random weights")
+    group.add_argument("--lengths", nargs="+", type=int, metavar="N", help="tokens of a prefill (model takes one)")
+    group.add_argument(
+        "--depths", nargs="+", type=int, metavar="N", help="model: tokens before a prefill; else the keys of a decode"
+    )
+    for option, choices in (("--peers", _PEERS), ("--parts", _PARTS)):
+        listed = "; ".join(f"{benchmark}: {', '.join(names)}" for benchmark, names in choices.items() if names)
+        group.add_argument(option, nargs="*" if choices is _PEERS else "+", metavar="NAME", help=listed)
+    group.add_argument("--seconds", type=float, help="each case's time budget; two rounds always run")
+    add_engine_arguments(parser)
+
+
+def _settle(args: argparse.Namespace) -> None:
+    """Fills in the benchmark's defaults, and refuses what would fail after minutes of work."""
+    from ..fixed import integer
+
+    is_model = args.benchmark == "model"
+    if args.full and not is_model:
+        raise ValueError(f"--full applies to bench model only; bench {args.benchmark} is full by default")
+    known = {"peers": _PEERS[args.benchmark], "parts": _PARTS[args.benchmark]}
+    for name, default in (known | _DEFAULTS[args.benchmark] | (_FULL if args.full else {})).items():
+        given = default if getattr(args, name) is None else getattr(args, name)
+        setattr(args, name, list(dict.fromkeys(given)) if isinstance(given, list) else given)
+    for name, choices in known.items():
+        if unknown := set(getattr(args, name)) - set(choices):
+            raise ValueError(
+                f"--{name} has {min(unknown)!r}; bench {args.benchmark} takes {', '.join(choices) or 'none'}"
+            )
+    for name, low in (("lengths", 2), ("depths", 0 if is_model else 1)):
+        for value in getattr(args, name):
+            integer(value, f"--{name}", low, MAX_TOKENS)
+    if is_model and len(args.lengths) > 1:
+        raise ValueError("--lengths takes one number for bench model; vary --depths instead")
+    if not 0 <= args.seconds <= 3600:
+        raise ValueError(f"--seconds must be between 0 and 3600, not {args.seconds}")
+    if args.plot:
+        if args.plot.suffix[1:].lower() not in PLOT_FORMATS:
+            raise ValueError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}, not {args.plot.name!r}")
+        if args.benchmark != "sites" and not {"speed", "random", "captured"} & set(args.parts):
+            raise ValueError(f"--plot has nothing to draw from --parts {' '.join(args.parts)}")
+        if find_spec("matplotlib") is None:
+            raise ValueError("--plot needs matplotlib: pip install 'intattn[plot]'")
+
+
+def _sites(report: "Report", args: argparse.Namespace) -> None:
+    from ..bench import shapes, sites
+
+    chosen = [report.tier] if args.tier else [tier for tier in intattn.available_tiers() if tier != "numba"]
+    names, configs = list(dict.fromkeys(["scalar", *chosen])), {name: shapes.SHAPES[name] for name in args.shapes}
+    report.threads = 1
+    sites.run(report, configs, names=names, lengths=args.lengths, depths=args.depths)
+
+
+def _attention(report: "Report", args: argparse.Namespace) -> None:
+    from ..bench import attention, shapes
+
+    configs = {name: shapes.SHAPES[name] for name in args.shapes}
+    if "random" in args.parts:
+        attention.on_random(report, configs, lengths=args.lengths, depths=args.depths, peers=args.peers)
+    if "captured" in args.parts:
+        attention.on_captured(report, args.model, args.revision, tokens=min(args.lengths), peers=args.peers)
+    if "options" in args.parts:
+        for label, config in configs.items():
+            attention.beside_itself(report, label, config, min(args.lengths), max(args.depths))
+
+
+def _model(report: "Report", args: argparse.Namespace) -> None:
+    from ..bench import model, ours
+
+    for name in args.shapes or [args.model]:
+        source = ours.Source(name, args.revision)
+        model.run(report, source, tokens=args.lengths[0], depths=args.depths, peers=args.peers, parts=args.parts)
+
+
+def run(args: argparse.Namespace) -> int:
+    from .. import tiers
+    from ..bench import render
+    from ..bench.report import Report
+    from ..runtime.modelfile import replacing
+
+    _settle(args)
+    tier, start = tiers.select(args.tier), time.monotonic()
+    if not tier.compiled:
+        raise ValueError("bench times the C tiers; the numba tier is the specification, and is not built for speed")
+
+    def progress(message: str) -> None:
+        # Plain lines: an animated bar would need a thread, which would disturb the timings.
+        print(f"[{time.monotonic() - start:4.0f} s] {message}", file=sys.stderr, flush=True)
+
+    report = Report(args.benchmark, tier.name, tiers.thread_count(args.threads), args.seconds, progress)
+    with ExitStack() as stack:
+        file = stack.enter_context(replacing(args.plot)) if args.plot else None  # a bad path fails before the run
+        {"model": _model, "sites": _sites, "attention": _attention}[args.benchmark](report, args)
+        if args.json:
+            print_json(report.to_json())
+        else:
+            render.print_tables(report)
+        if file:
+            render.plot(report, file, args.plot.suffix[1:].lower())
+    return 0
