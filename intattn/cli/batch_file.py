@@ -56,7 +56,7 @@ class _Line:
 
     def submit(self, model: "Model", batch: "Batch", args: argparse.Namespace, options: dict[str, Any]) -> None:
         given = json_object(decode_text(self._data, "the line"), "the line")
-        request = {name: value for name, value in given.items() if value is not None}
+        request = {name: _whole(value) for name, value in given.items() if value is not None}
         if isinstance(request.get("id"), str | int):  # first, so that an error carries it too
             self.fields["id"] = request.pop("id")
         for name, kind in _KINDS.items():
@@ -76,6 +76,11 @@ class _Line:
             self.fields |= result_fields(result) | ({"receipt": result.receipt} if self._with_receipt else {})
         print_json(self.fields)
         return True
+
+
+def _whole(value: Any) -> Any:
+    """Data frames write 2 as 2.0 once a column has a gap. From 2^53 on, digits may have been lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _take_prompt(model: "Model", request: dict[str, Any], args: argparse.Namespace) -> Any:

@@ -82,6 +82,9 @@ def json_object(text: str, name: str) -> dict[str, Any]:
 
     try:
         value = json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""  # a batch line has a number of its own
+        raise ValueError(f"{name} is not valid JSON: {error.msg} ({line}column {error.colno})") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {one_line(error)}") from None
     if not isinstance(value, dict):

@@ -65,7 +65,7 @@ def test_faults_get_one_line(command, tmp_path):
 
 def test_a_bad_batch_line_costs_no_other(tiny, command, tmp_path):
     model = opened(tiny)
-    good = [{"prompt": f"n{i}", "id": i, "seed": i, "max_tokens": 20 - i} for i in range(18)]
+    good = [{"prompt": f"n{i}", "id": i, "seed": float(i), "top_k": None, "max_tokens": 20 - i} for i in range(18)]
     good += [{"messages": [user("a\u2028b")]}, {"prompt": "Hi", "raw": True}, {"prompt": [1, 2], "receipt": True}]
     bad = [b"{", b"[]", b"{}", b'{"prompt": "caf\xe9"}', b'{"prompt": [9999]}', b'{"prompt": "a", "sed": 1}']
     bad += [b'{"prompt": "a", "raw": "no"}', b'{"prompt": "a", "id": NaN}', b'{"prompt": 1, "id": "x"}', b"[" * 10**5]
