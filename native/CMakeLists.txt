@@ -4,6 +4,7 @@ project(intattn LANGUAGES NONE)
 option(INTATTN_PYTHON "Build the Python binding instead of the plain library" ${SKBUILD})
 option(INTATTN_EMULATE "Build the AVX-512 and VNNI tiers over SIMDe, to test them on an AVX2 CPU" OFF)
 option(INTATTN_WERROR "Treat warnings as errors" OFF)
+set(INTATTN_TIERS "" CACHE STRING "Build only these tiers, such as \"avx2;scalar\"; empty for all")
 
 if(SKBUILD)
   install(DIRECTORY ../golden/ DESTINATION intattn/golden/pins)
@@ -31,6 +32,9 @@ target_compile_options(settings INTERFACE -Wall -Wextra $<$<BOOL:${INTATTN_WERRO
 
 # add_tier(object, name, header, features, [VNNI or DOTPROD], flags...), best first. Its flags reach only tier.c.
 function(add_tier object name header features variant)
+  if(INTATTN_TIERS AND NOT name IN_LIST INTATTN_TIERS)
+    return()
+  endif()
   add_library(tier_${object} OBJECT tier.c)
   target_link_libraries(tier_${object} PRIVATE settings)
   target_compile_definitions(tier_${object} PRIVATE TIER_SYMBOL=tier_${object} TIER_NAME="${name}"

@@ -9,6 +9,8 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parents[1]
 HOST = platform.machine()
+WIDE_TIERS = ("avx512vnni", "avxvnni", "avx512")
+_EVERY_WIDTH = ("avx512vnni", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 
 
@@ -33,6 +35,7 @@ class Build:
     compiler: str
     arch: str = HOST
     flags: tuple[str, ...] = ()
+    tiers: tuple[str, ...] = ()  # all, if empty
     emulate: bool = False
     sanitized: bool = False
 
@@ -60,6 +63,7 @@ class Build:
 
     def make(self) -> None:
         settings = {"CMAKE_C_COMPILER": self.compiler, "INTATTN_WERROR": "ON", "INTATTN_EMULATE": int(self.emulate)}
+        settings["INTATTN_TIERS"] = ";".join(self.tiers)
         if self.flags:
             settings["CMAKE_C_FLAGS_RELEASE"] = " ".join(self.flags)
         if self.arch != HOST:
@@ -69,10 +73,10 @@ class Build:
         self.program("checks/serve.c")
 
     @cache  # noqa: B019 (builds live as long as the process)
-    def program(self, source: str) -> Path:
+    def program(self, source: str, *options: str) -> Path:
         """Compiles one file of native/ against the library."""
         path = self.folder / Path(source).stem
-        linking = (f"-L{self.folder}", f"-Wl,-rpath,{self.folder}", "-lintattn", "-ldl")
+        linking = (*options, f"-L{self.folder}", f"-Wl,-rpath,{self.folder}", "-lintattn", "-ldl")
         run(self.compiler, *WARNINGS, *self.flags, f"-I{NATIVE / 'include'}", NATIVE / source, "-o", path, *linking)
         return path
 
@@ -81,13 +85,13 @@ def _gcc_for(arch: str) -> Build:
     return Build("gcc", "gcc") if arch == HOST else Build(f"gcc-{arch}", f"{arch}-linux-gnu-gcc", arch)
 
 
-def _sanitized(name: str, sanitizers: str) -> Build:
-    flags = ("-O1", "-gline-tables-only", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all")
-    return Build(name, "clang", flags=flags, sanitized=True)
+def _sanitized(name: str, sanitizers: str, tiers: tuple[str, ...]) -> Build:
+    flags = ("-O0", "-gline-tables-only", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all")
+    return Build(name, "clang", flags=flags, tiers=tiers, emulate="avx512vnni" in tiers, sanitized=True)
 
 
 GCC, X86, ARM = _gcc_for(HOST), _gcc_for("x86_64"), _gcc_for("aarch64")
 CLANG = Build("clang", "clang")
-EMULATED = Build("simde", "gcc", flags=("-O1",), emulate=True)
-ADDRESS = _sanitized("asan+ubsan", "address,undefined")
-THREAD = _sanitized("tsan", "thread")
+EMULATED = Build("simde", "gcc", flags=("-O1",), tiers=WIDE_TIERS, emulate=True)
+ADDRESS = _sanitized("asan+ubsan", "address,undefined", _EVERY_WIDTH)
+THREAD = _sanitized("tsan", "thread", _EVERY_WIDTH[-2:-1])  # threads are shared out above the tiers

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import scan
-from builds import ADDRESS, ARM, CLANG, EMULATED, GCC, HOST, NATIVE, THREAD, X86, Build, CheckFailed, run
+from builds import ADDRESS, ARM, CLANG, EMULATED, GCC, HOST, NATIVE, THREAD, WIDE_TIERS, X86, Build, CheckFailed, run
 
 from intattn import _native
 
-WIDE_TIERS = ("avx512vnni", "avxvnni", "avx512")
 HOST_TIERS = (*WIDE_TIERS, "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 
 
@@ -41,7 +40,7 @@ LEGS = (
     Leg(X86, "auto", cpu="qemu64", features=("sse2",)),
     *(Leg(ARM, tier, cpu="neoverse-n1", features=("dotprod", "neon")) for tier in ("neon", "scalar")),
     *(Leg(ARM, tier, cpu="cortex-a53", features=("neon",)) for tier in ("auto", "scalar")),
-    *(Leg(ADDRESS, tier, 3) for tier in HOST_TIERS),
+    *(Leg(ADDRESS, tier, 3) for tier in ADDRESS.tiers),
     Leg(THREAD, "auto", 4),
 )
 Check = tuple[str, Callable[[], str]]  # its name, and what gives its line of the table
@@ -70,10 +69,21 @@ def _verdict(report: dict) -> str:
     return f"{report['global']}  {report['tier']}"
 
 
-def _remote_digest(leg: Leg) -> str:
+def _remote_report(leg: Leg, library: Path) -> dict:
     server = leg.build.program("checks/serve.c")
-    command = (*_launcher(leg.build, leg.cpu), str(server), str(leg.build.library))
-    report = json.loads(run(sys.executable, NATIVE / "checks/remote.py", leg.tier, str(leg.threads), *command))
+    command = (*_launcher(leg.build, leg.cpu), str(server), str(library))
+    return json.loads(run(sys.executable, NATIVE / "checks/remote.py", leg.tier, str(leg.threads), *command))
+
+
+def _wrong_bit_missed(build: Build) -> list[str]:
+    faulty = build.program("checks/wrong_bit.c", "-shared", "-fPIC", "-Wl,--no-as-needed")
+    report = _remote_report(Leg(build, "auto"), faulty)
+    models = [name for name in report["sections"] if name.startswith("model.")]
+    return [] if report["differing"] == models else [f"{report['differing']} differ, not {models}"]
+
+
+def _remote_digest(leg: Leg) -> str:
+    report = _remote_report(leg, leg.build.library)
     if leg.cpu and tuple(report["features"]) != leg.features:
         raise CheckFailed(f"the library found {report['features']} on {leg.cpu}, not {list(leg.features)}")
     if "global" not in report:
@@ -124,6 +134,8 @@ def _build_checks(build: Build) -> Iterator[Check]:
         yield "tiers keep to their objects", partial(_clean, scan.stray_instructions, build)
         yield "only intattn_* exported", partial(_clean, scan.stray_exports, build, build.library)
         yield "planted faults are found", partial(_clean, scan.planted_faults_missed, build)
+    if build is GCC:
+        yield "a planted wrong bit is found", partial(_clean, _wrong_bit_missed, build)
     if build in (GCC, ADDRESS):
         yield "C example equals Python", partial(_example, build)
         yield "bad arguments are refused", partial(_refusals, build)

@@ -86,7 +86,6 @@ def _links(buffers: list[Buffer]) -> Iterator[tuple[int, int, int, int]]:
 class RemoteLibrary:
     def __init__(self, process: Any) -> None:
         self._process = process
-        self.calls = 0
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(lib, name)
@@ -119,7 +118,6 @@ class RemoteLibrary:
             after = self._receive(buffer.size)
             if after != before and not buffer.pointers:  # C writes to no struct that holds pointers
                 ctypes.memmove(buffer.start, after, buffer.size)
-        self.calls += 1
         if text is not None:
             return ffi.new("char[]", text)
         return None if signature.result.kind == "void" else int(ffi.cast(signature.result, result))
@@ -138,7 +136,7 @@ def main(tier: str, threads: str, *command: str) -> int:
         report: dict[str, Any] = {"features": sorted(tiers.cpu_features())}
         if tier in ("auto", *tiers.available_tiers()):
             report |= golden.check(tier=tier, threads=int(threads)).summary()
-    print(json.dumps(report | {"calls": library.calls}))
+    print(json.dumps(report))
     return process.returncode
 
 
