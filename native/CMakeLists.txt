@@ -1,12 +1,13 @@
 cmake_minimum_required(VERSION 3.21)
 project(intattn LANGUAGES NONE)
 
-option(INTATTN_PYTHON "Build the Python binding instead of the plain library" ${SKBUILD})
+option(INTATTN_PYTHON "Build the Python binding instead of the plain library" OFF)
 option(INTATTN_EMULATE "Build the AVX-512 and VNNI tiers over SIMDe, to test them on an AVX2 CPU" OFF)
 option(INTATTN_WERROR "Treat warnings as errors" OFF)
 set(INTATTN_TIERS "" CACHE STRING "Build only these tiers, such as \"avx2;scalar\"; empty for all")
 
 if(SKBUILD)
+  set(INTATTN_PYTHON ON)
   install(DIRECTORY ../golden/ DESTINATION intattn/golden/pins)
   include(CheckLanguage)
   check_language(C)
