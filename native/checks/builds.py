@@ -92,6 +92,6 @@ def _sanitized(name: str, sanitizers: str, tiers: tuple[str, ...]) -> Build:
 
 GCC, X86, ARM = _gcc_for(HOST), _gcc_for("x86_64"), _gcc_for("aarch64")
 CLANG = Build("clang", "clang")
-EMULATED = Build("simde", "gcc", flags=("-O1",), tiers=WIDE_TIERS, emulate=True)
+EMULATED = Build("simde", "gcc", flags=("-O0",), tiers=WIDE_TIERS, emulate=True)  # optimising SIMDe takes minutes
 ADDRESS = _sanitized("asan+ubsan", "address,undefined", _EVERY_WIDTH)
 THREAD = _sanitized("tsan", "thread", _EVERY_WIDTH[-2:-1])  # threads are shared out above the tiers
