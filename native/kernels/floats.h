@@ -78,8 +78,9 @@ static void write_floats(char *data, intattn_dtype dtype, const int32_t *codes, 
         vi32 v = v_load_upto(codes + i, width - i), size = (vi32)v_abs(v),
              true_field = v_splat(30 + exponent + (infinite >> 1));
         UNROLLED for (int stage = 4; stage >= 0; stage--) { /* a binary search brings the leading bit to bit 30 */
-            vi32 lift = (size < 1 << (31 - (1 << stage))) & 1 << stage;
-            size <<= lift, true_field -= lift;
+            /* From a select, or a shift by a vector of counts, Clang makes float conversions on SSE2. */
+            vi32 small = size < 1 << (31 - (1 << stage));
+            size = (size ^ (size & small)) | (size & small) << (1 << stage), true_field -= small & 1 << stage;
         }
         vi32 field = v_max(true_field, v_splat(1)), base = (v_min(field, v_splat(infinite)) - 1) << fraction;
         vi32 significand = (vi32)(v_shift_right((vu32)size, 29 - fraction + field - true_field) + 1) >> 1;
