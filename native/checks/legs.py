@@ -134,7 +134,7 @@ def _build_checks(build: Build) -> Iterator[Check]:
         yield "tiers keep to their objects", partial(_clean, scan.stray_instructions, build)
         yield "only intattn_* exported", partial(_clean, scan.stray_exports, build, build.library)
         yield "planted faults are found", partial(_clean, scan.planted_faults_missed, build)
-    if build is GCC:
+    if build == GCC:
         yield "a planted wrong bit is found", partial(_clean, _wrong_bit_missed, build)
     if build in (GCC, ADDRESS):
         yield "C example equals Python", partial(_example, build)
