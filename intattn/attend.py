@@ -159,7 +159,7 @@ def _spans(shape: tuple[int, ...], q_offset: int | None, lengths: Any) -> Array:
 
 def _checked_mask(attn_mask: Any, shape: tuple[int, ...]) -> Array:
     mask = floats.as_array(attn_mask, "attn_mask")
-    if mask.dtype != bool and mask.dtype not in floats.FORMATS:
+    if mask.dtype != bool and not floats.is_float(mask.dtype):
         raise TypeError(f"attn_mask must hold booleans or floats, not {mask.dtype}")
     leading = zip(mask.shape[-2::-1], shape[-2::-1], strict=False)
     if not 1 <= mask.ndim <= 4 or mask.shape[-1] > shape[3] or any(have not in (1, want) for have, want in leading):

@@ -1,20 +1,34 @@
 """The edge: floats in and out, by integer operations on their bit patterns."""
 
 from fractions import Fraction
+from functools import cache
 
-import ml_dtypes
 import numpy as np
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
 # Bits of the stored fraction and of the exponent.
-FORMATS = {
-    np.dtype(np.float32): (23, 8),
-    np.dtype(np.float16): (10, 5),
-    BFLOAT16: (7, 8),
-    np.dtype(np.float64): (52, 11),
-}
+_FORMATS = {"float32": (23, 8), "float16": (10, 5), "bfloat16": (7, 8), "float64": (52, 11)}
 Q24_LIMIT = 1 << 61
+
+
+@cache
+def name_of(dtype: np.dtype) -> str:
+    """numpy works the name out anew each time, which takes microseconds."""
+    return dtype.name
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return name_of(dtype) in _FORMATS and dtype.isnative
+
+
+def bfloat16() -> np.dtype:
+    """Only on demand: importing ml_dtypes can take over a second."""
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def dtypes() -> list[np.dtype]:
+    return [bfloat16() if name == "bfloat16" else np.dtype(name) for name in _FORMATS]
 
 
 def as_array(value: object, name: str) -> np.ndarray:
@@ -33,12 +47,12 @@ def as_array(value: object, name: str) -> np.ndarray:
         imported = import_bfloat16(value)
         if imported is None:
             raise TypeError(f"{name} cannot be read through DLPack: {error}") from None
-        return imported.view(BFLOAT16)
+        return imported.view(bfloat16())
 
 
 def as_floats(value: object, name: str) -> np.ndarray:
     array = as_array(value, name)
-    if array.dtype not in FORMATS:
+    if not is_float(array.dtype):
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {array.dtype}")
     return array
 
@@ -68,7 +82,7 @@ def rnd_shift(magnitudes: np.ndarray, shifts: np.ndarray) -> np.ndarray:
 
 def _decode(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Signs (+-1), significands and exponents, and which elements are finite."""
-    fraction_bits, exponent_bits = FORMATS[x.dtype]
+    fraction_bits, exponent_bits = _FORMATS[name_of(x.dtype)]
     bits = x.view(f"i{x.itemsize}").astype(np.int64)
     field = bits >> fraction_bits & (1 << exponent_bits) - 1
     significands = bits & (1 << fraction_bits) - 1 | (field > 0).astype(np.int64) << fraction_bits
@@ -97,7 +111,7 @@ def to_q24(x: np.ndarray) -> np.ndarray:
 
 def from_fixed(values: np.ndarray, exponents: np.ndarray | int, dtype: np.dtype) -> np.ndarray:
     """values * 2^exponents rounded by `rnd`, saturated at the largest finite number."""
-    fraction_bits, exponent_bits = FORMATS[dtype]
+    fraction_bits, exponent_bits = _FORMATS[name_of(dtype)]
     bias, infinite = (1 << exponent_bits - 1) - 1, (1 << exponent_bits) - 1
     magnitudes = np.abs(values.astype(np.int64))
     field = np.clip(bit_lengths(magnitudes) + exponents + bias - 1, 1, infinite)

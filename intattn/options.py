@@ -27,7 +27,7 @@ def window(size: int, name: str) -> int:
 
 
 def _real(value: object, name: str) -> float:
-    if isinstance(value, np.generic | np.ndarray) and value.shape == () and value.dtype in floats.FORMATS:
+    if isinstance(value, np.generic | np.ndarray) and value.shape == () and floats.is_float(value.dtype):
         value = float(value)
     number = exact(value, name)
     if abs(number) >= 2**64:

@@ -84,7 +84,7 @@ class Row:
 
     def to_floats(self, *, dtype: Any = np.float64) -> Array:
         """codes * scale, rounded once with ties away from zero, and saturated at the largest finite number."""
-        if np.dtype(dtype) not in floats.FORMATS:
+        if not floats.is_float(np.dtype(dtype)):
             raise TypeError(f"dtype must be float32, float16, bfloat16 or float64, not {np.dtype(dtype)}")
         pairs = _pairs(self.scale, self.codes.shape[:-1], "scale").astype(np.int64)
         mantissas, exponents = pairs[..., :1], pairs[..., 1:]

@@ -8,7 +8,7 @@ from intattn import floats
 from tests.reference import plain
 from tests.rows.cases import integers
 
-each_format = pytest.mark.parametrize("dtype", floats.FORMATS, ids=str)
+each_format = pytest.mark.parametrize("dtype", floats.dtypes(), ids=str)
 
 
 def finite_patterns(dtype):
@@ -70,7 +70,7 @@ def test_writing_rounds_ties_away_and_saturates(dtype):
 
 
 @each_format
-@pytest.mark.parametrize("source", floats.FORMATS, ids=str)
+@pytest.mark.parametrize("source", floats.dtypes(), ids=str)
 def test_conversion_rounds_once(source, dtype):
     x = finite_patterns(source)[:150]
     assert fractions(floats.convert(x, dtype)) == [rounded(value, dtype) for value in fractions(x)]

@@ -43,7 +43,7 @@ def _magnitudes(formula: Formula) -> Iterator[Case]:
     """From scores that vanish to scores that leave a 32-bit lane; `auto` turns wide on the way."""
     for exponent in (-140, -20, *range(12)):
         yield _operands(formula, 4, 40, 32, exponent=exponent), {}
-    for dtype, exponent in product(floats.FORMATS, (-14, 1)):
+    for dtype, exponent in product(floats.dtypes(), (-14, 1)):
         yield _operands(formula, 5, 37, 21, exponent=exponent, dtype=dtype), {"is_causal": True}
     q, k, v = _operands(formula, 9, 40, 64)
     k[:, :, 20:, 3] = 500

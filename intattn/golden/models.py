@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..calls import Array
-from ..floats import BFLOAT16
+from ..floats import bfloat16
 from ..runtime.families import read_config
 from ..runtime.loading import from_source
 from ..runtime.model import Model
@@ -43,7 +43,7 @@ class FormulaWeights:
         family, shape = self.config.family, self._shapes[role, layer]
         exponents = {"out": -4, "down": -4} | ({"k_bias": 8} if (family, layer) == ("qwen2", 0) else {})
         exponent = 0 if role.endswith("norm") else exponents.get(role, -2)
-        return Formula(f"{family} {role} {layer}").reals(shape, exponent, _DTYPES.get(family, BFLOAT16))
+        return Formula(f"{family} {role} {layer}").reals(shape, exponent, _DTYPES.get(family, bfloat16()))
 
 
 def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:

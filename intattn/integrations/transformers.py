@@ -11,7 +11,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ..attend import attention
 from ..calls import Array
-from ..floats import BFLOAT16
+from ..floats import bfloat16
 
 __all__: list[str] = []
 
@@ -82,7 +82,7 @@ def _joined_mask(mask: torch.Tensor | None, bias: torch.Tensor | None, keys: int
 
 
 def _to_torch(x: Array) -> torch.Tensor:
-    return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == BFLOAT16 else torch.from_numpy(x)
+    return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == bfloat16() else torch.from_numpy(x)
 
 
 @cache

@@ -8,21 +8,15 @@ import numpy as np
 from intattn._native import ffi, lib
 
 from ..calls import SITES, Array, Layout, Options, Rows
-from ..floats import BFLOAT16
 
 __all__ = ["ffi", "lib"]
 
-DTYPES = {
-    np.dtype(np.float32): lib.INTATTN_FLOAT32,
-    np.dtype(np.float16): lib.INTATTN_FLOAT16,
-    BFLOAT16: lib.INTATTN_BFLOAT16,
-    np.dtype(np.float64): lib.INTATTN_FLOAT64,
-    np.dtype(bool): lib.INTATTN_BOOL,
-    np.dtype(np.int8): lib.INTATTN_INT8,
-    np.dtype(np.int32): lib.INTATTN_INT32,
-    np.dtype(np.int64): lib.INTATTN_INT64,
-}
 _VOID = ffi.typeof("void *")
+
+
+@cache
+def dtype_code(dtype: np.dtype) -> int:
+    return getattr(lib, f"INTATTN_{dtype.name.upper()}")
 
 
 def check(status: int) -> None:
@@ -49,17 +43,17 @@ def readable(array: Array) -> Array:
 
 def tensor(array: Array) -> tuple[Any, ...]:
     """[batch, heads, tokens, dim]"""
-    return pointer(array), DTYPES[array.dtype], *array.strides[:3]
+    return pointer(array), dtype_code(array.dtype), *array.strides[:3]
 
 
 def token_tensor(array: Array) -> tuple[Any, ...]:
     """[tokens, heads, dim]"""
     token_stride, head_stride, _ = array.strides
-    return pointer(array), DTYPES[array.dtype], 0, head_stride, token_stride
+    return pointer(array), dtype_code(array.dtype), 0, head_stride, token_stride
 
 
 def rows(x: Rows) -> Any:
-    return ffi.new("intattn_rows *", (pointer(x.codes), pointer(x.scales), DTYPES[x.codes.dtype]))
+    return ffi.new("intattn_rows *", (pointer(x.codes), pointer(x.scales), dtype_code(x.codes.dtype)))
 
 
 def page_table(layout: Layout) -> tuple[Any, ...]:

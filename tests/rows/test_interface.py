@@ -82,7 +82,7 @@ def test_memory_layout_changes_nothing(site, layout, tier):
     assert cases.run(site, list(map(moved, args)), tier) == cases.expected(site, args)
 
 
-@pytest.mark.parametrize("dtype", floats.FORMATS, ids=str)
+@pytest.mark.parametrize("dtype", floats.dtypes(), ids=str)
 def test_from_floats_is_its_formula(dtype):
     x = (np.random.default_rng(0).standard_normal(50) * np.logspace(-9, 3, 50)).astype(dtype)
     want = plain.from_floats(x.astype(np.float64).tolist())
