@@ -208,7 +208,8 @@ def causal_layout(query_lens: list[int], seq_lens: list[int], tables: list[Array
     for queries, keys, table in zip(query_lens, seq_lens, tables, strict=True):
         spans.append((0, first_query, queries, keys, keys - queries, first_page))
         first_query, first_page = first_query + queries, first_page + len(table)
-    return Layout(np.array(spans, np.int64).reshape(-1, 6), np.concatenate([*tables, np.arange(0)]), page_size)
+    pages = tables[0] if len(tables) == 1 else np.concatenate([*tables, np.arange(0)])
+    return Layout(np.array(spans, np.int64).reshape(-1, 6), pages, page_size)
 
 
 def _axes(heads: int | str, dim: int, token_axis: int) -> str:

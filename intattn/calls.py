@@ -94,8 +94,15 @@ class Store(Protocol):
     def restore(self, slots: Array, stored: Stored) -> None: ...
 
 
+class Packed(NamedTuple):
+    """Rotated int8 weights, as a tier lays them out."""
+
+    codes: Array
+    energy: int = 0  # a bound that the C kernels' guard needs: see intattn_pack
+
+
 class Matrix(NamedTuple):
-    packed: Array  # as the tier's `pack` left the rotated int8 codes
+    packed: Packed
     row_scales: Array  # int32 [rows], up to 2^30
     exponent: int
     bias: Vector | None = None
@@ -136,8 +143,7 @@ class Network:
 class Step(NamedTuple):
     """Where the tokens of one forward pass belong."""
 
-    slots: Array  # int64 [tokens]
-    turns: Array  # int32 [ropes, tokens, head_dim]
+    turns: Array  # int32 [ropes * tokens, head_dim]
     layout: Layout
 
 
@@ -174,7 +180,7 @@ class Backend(Protocol):
     def quantise_weights(self, weights: Array, threads: int) -> Rows:
         """Float rows, rotated and requantised to int8."""
 
-    def pack(self, codes: Array, room: Array) -> Array:
+    def pack(self, codes: Array, room: Array) -> Packed:
         """Lays int8 rows out in `room`: zeroed bytes for the rows rounded up to 16."""
 
     def forward(self, network: Network) -> Forward: ...

@@ -4,8 +4,9 @@
 #include "tier.h"
 
 #define TOKEN_RUN 4 /* tokens a task, in the steps between products */
-#define PRODUCT_TOKENS 48 /* tokens a task in a product: whole tiles on every tier */
-#define PRODUCT_BYTES 65536 /* weights a task */
+#define OPERAND_PADDING 32 /* rows lie an odd number of cache lines apart, so that they do not collide */
+#define MIN_BYTE_TOKENS 3 /* with fewer, finding patches costs more than byte products save */
+#define PRODUCT_BYTES 262144 /* weights a task */
 
 typedef struct pass pass;
 typedef void token_step(pass *p, int64_t token, int32_t *scratch);
@@ -20,16 +21,19 @@ struct pass {
     int64_t *nanoseconds, clock;
 
     operand input; /* of the next product, or of the last one */
-    const intattn_matrix *matrix; /* the last one */
+    const intattn_matrix *matrix, *next; /* the last one, and the one to come */
     scale *output_scales; /* [tokens] */
     int32_t *output; /* [tokens, output_stride] */
-    int64_t output_stride, panel_run;
+    int64_t *slots; /* [tokens] */
+
+    int64_t output_stride, panel_runs, token_runs;
     int32_t *attended; /* [tokens, heads, head_dim] */
     scale *query_scales, *attended_scales; /* [tokens, heads] */
     int32_t *scratch; /* [threads, 3, widest] */
     int64_t widest;
     token_step *current;
     int32_t *logits;
+    _Alignas(64) atomic_bool stepped;
 };
 
 static void charge(pass *p, intattn_stage stage) {
@@ -43,31 +47,65 @@ static void token_task(void *context, int64_t task, int worker) {
         p->current(p, token, p->scratch + worker * 3 * p->widest);
 }
 
-/* `width` is that of the product whose input the step prepares, if any. */
-static void each_token(pass *p, token_step *step, int64_t width, intattn_stage stage) {
-    p->current = step, p->input.width = round_up(width, 64);
+static void each_token(pass *p, token_step *step, intattn_stage stage) {
+    p->current = step;
     parallel_for(p->threads, ceil_div(p->hidden->tokens, TOKEN_RUN), token_task, p);
     charge(p, stage);
+}
+
+/* Panels are cut into equal runs of whole pairs. */
+static int64_t run_start(const pass *p, const intattn_matrix *matrix, int64_t run) {
+    return min64(ceil_div(matrix->rows, 2 * BLOCK) * run / p->panel_runs * 2, ceil_div(matrix->rows, BLOCK));
 }
 
 static void product_task(void *context, int64_t task, int worker) {
     pass *p = context;
     (void)worker;
-    int64_t token_runs = ceil_div(p->hidden->tokens, PRODUCT_TOKENS), panels = ceil_div(p->matrix->rows, BLOCK);
-    int64_t token = task % token_runs * PRODUCT_TOKENS, panel = task / token_runs * p->panel_run;
-    p->tier->linear(&p->input, token, min64(PRODUCT_TOKENS, p->hidden->tokens - token), p->matrix, panel,
-                    min64(p->panel_run, panels - panel), p->output, p->output_stride);
+    int64_t tokens = p->hidden->tokens, token_run = task % p->token_runs, panel_run = task / p->token_runs;
+    int64_t token = tokens * token_run / p->token_runs, end_token = tokens * (token_run + 1) / p->token_runs;
+    int64_t panel = run_start(p, p->matrix, panel_run);
+    p->tier->linear(&p->input, token, end_token - token, p->matrix, panel,
+                    run_start(p, p->matrix, panel_run + 1) - panel, p->output, p->output_stride);
 }
 
-static void multiply(pass *p, const intattn_matrix *matrix, intattn_stage stage) {
-    int64_t panels = ceil_div(matrix->rows, BLOCK);
+/* While one thread takes a few tokens through a step, the others read the weights that they will need first. */
+static void step_or_read_ahead(void *context, int64_t task, int worker) {
+    pass *p = context;
+    if (!task) {
+        token_task(p, 0, worker);
+        atomic_store_explicit(&p->stepped, true, memory_order_relaxed);
+        return;
+    }
+    int64_t stride = weight_panel_stride(p->input.width), stream = stream_bytes(p->next->rows, p->input.width);
+    int64_t at = run_start(p, p->next, task) * stride, end = run_start(p, p->next, task + 1) * stride;
+    for (; at < end && !atomic_load_explicit(&p->stepped, memory_order_relaxed); at += 64) {
+        for (int i = 0; i < STREAMS; i++) (void)((const volatile uint8_t *)p->next->panels)[at + i * stream];
+    }
+}
+
+/* A product, after the step that makes its input of `width` codes. */
+static void multiply(pass *p, token_step *step, intattn_stage step_stage, int64_t width, const intattn_matrix *matrix) {
+    int64_t tokens = p->hidden->tokens, panels = ceil_div(matrix->rows, BLOCK);
+    operand *input = &p->input;
+    input->width = round_up(width, 64), input->stride = input->width + OPERAND_PADDING;
+    input->weight_energy = matrix->energy, input->few = tokens < MIN_BYTE_TOKENS;
+    for (int64_t b = 0; b < input->width / BLOCK; b++)
+        input->block_table[b] = weight_block_at(b, stream_bytes(matrix->rows, input->width));
+    int64_t runs = round_up(ceil_div(panels * BLOCK * input->width, PRODUCT_BYTES), p->threads);
+    p->panel_runs = min64(runs, ceil_div(panels, 2)), p->token_runs = ceil_div(tokens, PRODUCT_TOKENS);
+    if (tokens > TOKEN_RUN) {
+        each_token(p, step, step_stage);
+    } else {
+        p->current = step, p->next = matrix, p->stepped = false;
+        parallel_for(p->threads, min64(p->threads, p->panel_runs), step_or_read_ahead, p);
+        charge(p, step_stage);
+    }
+
     p->matrix = matrix, p->output_stride = (panels | 1) * BLOCK;
-    p->panel_run = max64(PRODUCT_BYTES / (BLOCK * p->input.width) & ~1, 2);
-    parallel_for(p->threads, ceil_div(panels, p->panel_run) * ceil_div(p->hidden->tokens, PRODUCT_TOKENS), product_task,
-                 p);
-    for (int64_t token = 0; token < p->hidden->tokens; token++)
-        p->output_scales[token] = scale_shift(p->input.scales[token], matrix->exponent + linear_shift(&p->input));
-    charge(p, stage);
+    parallel_for(p->threads, p->panel_runs * p->token_runs, product_task, p);
+    for (int64_t token = 0; token < tokens; token++)
+        p->output_scales[token] = scale_shift(input->scales[token], matrix->exponent + linear_shift(input, token));
+    charge(p, p->logits ? INTATTN_STAGE_HEAD : INTATTN_STAGE_LINEAR);
 }
 
 static row vector_row(intattn_vector vector) { return wide_row(vector.codes, vector.scale); }
@@ -87,7 +125,8 @@ static row normed(const pass *p, int32_t *out, row x, intattn_vector gain, int64
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
     scale unit = p->tier->rotate(scratch, x, width);
-    p->input.scales[token] = p->tier->requant(scratch, wide_row(scratch, unit), p->input.width, p->input.limit);
+    p->input.scales[token] =
+        p->tier->requant(scratch, wide_row(scratch, unit), p->input.width, limit_of(&p->input, token));
     p->tier->set_operand(&p->input, token, scratch);
 }
 
@@ -126,7 +165,7 @@ static void place_heads(pass *p, int64_t token, int32_t *scratch) {
         p->query_scales[token * heads + head] = turn_head(p, token, q + head * dim, unit, p->layer->q_norm);
     for (int64_t head = 0; head < store->kv_heads; head++) {
         row key = wide_row(k + head * dim, turn_head(p, token, k + head * dim, unit, p->layer->k_norm));
-        p->tier->store_token(store, p->step->slots[token], head, key, wide_row(v + head * dim, unit), 0, 0, scratch);
+        p->tier->store_token(store, p->slots[token], head, key, wide_row(v + head * dim, unit), 0, 0, scratch);
     }
 }
 
@@ -175,20 +214,25 @@ static void gate(pass *p, int64_t token, int32_t *scratch) {
     set_input(p, token, wide_row(both.codes, unit), width, scratch);
 }
 
+/* Products take finer inputs where nothing averages their noise: in the last layer and the head, and for a sequence's
+ * first token, on which all later ones lean. So does a wide layer, whose biases multiply that noise. */
+static void choose_fine(pass *p, bool all) {
+    memset(p->input.fine, all, p->hidden->tokens);
+    for (int64_t i = 0; !all && i < p->step->span_count; i++)
+        p->input.fine[p->step->spans[i].first_query] = !p->step->spans[i].offset;
+}
+
 static intattn_status run_layer(pass *p) {
     const intattn_layer *layer = p->layer;
     const intattn_network *network = p->network;
-    each_token(p, enter_layer, network->hidden, INTATTN_STAGE_NORM);
-    multiply(p, &layer->qkv, INTATTN_STAGE_LINEAR);
-    each_token(p, place_heads, 0, INTATTN_STAGE_ROPE);
+    choose_fine(p, layer == network->layers + network->layer_count - 1 || layer->store->wide);
+    multiply(p, enter_layer, INTATTN_STAGE_NORM, network->hidden, &layer->qkv);
+    each_token(p, place_heads, INTATTN_STAGE_ROPE);
     intattn_status status = attend(p);
     if (status) return status;
-    each_token(p, join, network->heads * layer->store->head_dim, INTATTN_STAGE_JOIN);
-    multiply(p, &layer->out, INTATTN_STAGE_LINEAR);
-    each_token(p, enter_mlp, network->hidden, INTATTN_STAGE_NORM);
-    multiply(p, &layer->gate_up, INTATTN_STAGE_LINEAR);
-    each_token(p, gate, network->mlp, INTATTN_STAGE_GATE);
-    multiply(p, &layer->down, INTATTN_STAGE_LINEAR);
+    multiply(p, join, INTATTN_STAGE_JOIN, network->heads * layer->store->head_dim, &layer->out);
+    multiply(p, enter_mlp, INTATTN_STAGE_NORM, network->hidden, &layer->gate_up);
+    multiply(p, gate, INTATTN_STAGE_GATE, network->mlp, &layer->down);
     return INTATTN_OK;
 }
 
@@ -199,7 +243,12 @@ static void *allocate(pass *p, int64_t outputs) {
     p->widest = round_up(max64(max64(network->hidden, network->mlp), query_width), 64);
     arena memory = {0};
     for (int round = 0; round < 2; round++) {
-        p->input.codes = carve(&memory, tokens * p->widest, sizeof *p->input.codes);
+        p->input.codes = carve(&memory, tokens * (p->widest + OPERAND_PADDING), sizeof *p->input.codes);
+        p->input.patches = carve(&memory, tokens * patch_stride(p->widest), sizeof *p->input.patches);
+        p->input.patch_counts = carve(&memory, tokens, sizeof *p->input.patch_counts);
+        p->input.block_table = carve(&memory, p->widest / BLOCK, sizeof *p->input.block_table);
+        p->slots = carve(&memory, tokens, sizeof *p->slots);
+        p->input.fine = carve(&memory, tokens, sizeof *p->input.fine);
         p->input.offsets = carve(&memory, tokens, sizeof *p->input.offsets);
         p->input.scales = carve(&memory, tokens, sizeof(scale));
         p->output = carve(&memory, tokens * (outputs + 2 * BLOCK), sizeof *p->output);
@@ -214,6 +263,16 @@ static void *allocate(pass *p, int64_t outputs) {
     return memory.base;
 }
 
+static void find_slots(pass *p) {
+    const intattn_page_table *table = &p->step->table;
+    for (const intattn_span *span = p->step->spans; span < p->step->spans + p->step->span_count; span++) {
+        for (int64_t query = 0, position = span->offset; query < span->queries; query++, position++) {
+            int64_t page = table->pages[span->first_page + position / table->page_size];
+            p->slots[span->first_query + query] = page * table->page_size + position % table->page_size;
+        }
+    }
+}
+
 intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_network *network, int64_t first, int64_t last,
                                   const intattn_step *step, const intattn_hidden *hidden, int32_t threads,
                                   int64_t *nanoseconds) {
@@ -222,15 +281,15 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
               .step = step,
               .hidden = hidden,
               .threads = thread_count(threads),
-              .nanoseconds = nanoseconds,
-              .input.limit = 127};
+              .nanoseconds = nanoseconds};
     void *memory = allocate(&p, max64(max64(network->layers->qkv.rows, 2 * network->mlp), network->hidden));
     if (!memory) return INTATTN_NO_MEMORY;
+    find_slots(&p);
     intattn_status status = INTATTN_OK;
     for (p.layer = network->layers + first; !status && p.layer < network->layers + last; p.before = p.layer++)
         status = run_layer(&p);
     p.layer = NULL;
-    if (!status) each_token(&p, enter_layer, 0, INTATTN_STAGE_NORM);
+    if (!status) each_token(&p, enter_layer, INTATTN_STAGE_NORM);
     free(memory);
     return status;
 }
@@ -253,13 +312,13 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
               .hidden = hidden,
               .threads = thread_count(threads),
               .nanoseconds = nanoseconds,
-              .input.limit = HEAD_LIMIT,
+
               .logits = logits};
     void *memory = allocate(&p, network->head.rows);
     if (!memory) return INTATTN_NO_MEMORY;
-    each_token(&p, enter_head, network->hidden, INTATTN_STAGE_NORM);
-    multiply(&p, &network->head, INTATTN_STAGE_HEAD);
-    each_token(&p, leave_head, 0, INTATTN_STAGE_HEAD);
+    choose_fine(&p, true);
+    multiply(&p, enter_head, INTATTN_STAGE_NORM, network->hidden, &network->head);
+    each_token(&p, leave_head, INTATTN_STAGE_HEAD);
     free(memory);
     return INTATTN_OK;
 }

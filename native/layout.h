@@ -16,6 +16,16 @@ INLINE int code_at(const uint8_t *panel, int64_t column, int64_t depth, uint32_t
     return (int8_t)(panel[code_offset(column, depth)] ^ flip >> 8 * quad_byte(depth));
 }
 
+/* A weight matrix deals the blocks of each panel of 16 rows to four streams in turn: [4][panels][width / 64 blocks].
+ * A core reads four distant streams about half again as fast as one. */
+#define STREAMS 4
+
+INLINE int64_t stream_bytes(int64_t rows, int64_t width) { return round_up(rows, BLOCK) * width / STREAMS; }
+INLINE int64_t weight_panel_stride(int64_t width) { return BLOCK * width / STREAMS; }
+INLINE int64_t weight_block_at(uint64_t block, int64_t stream) {
+    return (int64_t)(block % STREAMS * stream + block / STREAMS * BLOCK_BYTES);
+}
+
 /* A step is (exponent + STEP_BIAS) << 16 | mantissa, so that steps compare as integers. */
 #define STEP_BIAS 512
 #define EXPONENT_LIMIT 400

@@ -3,8 +3,8 @@
 #include "pool.h"
 #include "tile.h"
 
+#define PRODUCT_TOKENS 48 /* the most that `linear` takes at a time: whole tiles on every tier */
 #define COUNTER_STRIPES 16 /* so that workers do not share a cache line */
-#define HEAD_LIMIT 2047 /* 12-bit inputs to the output head, where no later layer averages their noise */
 
 typedef struct {
     _Alignas(64) _Atomic int64_t rows[INTATTN_SITES][2];
@@ -18,17 +18,36 @@ typedef struct {
 
 INLINE row wide_row(const int32_t *codes, scale unit) { return (row){codes, unit, false}; }
 
+/* A quad of operands that byte_dot.h adds on its own, and where its weights are in a panel. */
+typedef struct {
+    uint32_t at, quad;
+} patch;
+
+/* Room for two a quad, and an odd number of cache lines so that tokens do not collide. */
+INLINE int64_t patch_stride(int64_t width) { return width / 2 + 8; }
+
 /* The rotated, quantised inputs of a linear layer. */
 typedef struct {
-    int16_t *codes; /* [tokens, width], in the form that the tier's tile reads */
+    int16_t *codes; /* [tokens, stride], in the form that the tier's tile reads */
     int32_t *offsets; /* [tokens] */
     scale *scales; /* [tokens] */
-    int64_t width; /* a multiple of 64 */
-    int limit; /* 127 or HEAD_LIMIT */
+    int64_t width, stride; /* the width is a multiple of 64 */
+    patch *patches; /* [tokens, patch_stride] */
+    int32_t *patch_counts; /* [tokens] */
+    int32_t weight_energy; /* of the matrix that they will meet */
+    int64_t *block_table; /* [width / 16] where each block of a panel lies in that matrix */
+    bool few; /* so few tokens that reading the weights takes all the time */
+    bool *fine; /* [tokens]: whether its codes go up to `fine_limit`, not 127 */
 } operand;
 
+/* Twelve bits, or as many as keep a sum within int32. */
+INLINE int fine_limit(int64_t width) { return (int)min64(2047, INT32_MAX / (127 * width)); }
+INLINE int limit_of(const operand *x, int64_t token) { return x->fine[token] ? fine_limit(x->width) : 127; }
+
 /* The right shift that keeps the largest possible output within 2^30. */
-INLINE int linear_shift(const operand *x) { return bit_length((uint64_t)(127 * x->limit * x->width)); }
+INLINE int linear_shift(const operand *x, int64_t token) {
+    return bit_length((uint64_t)(127 * limit_of(x, token) * x->width));
+}
 
 struct intattn_tier {
     const char *name;

@@ -33,6 +33,7 @@ typedef struct {
     const char *mask;
     int64_t first_key, end_key;
     int64_t largest_bias; /* Q24 nats */
+    int64_t heavy_keys;
     int fraction_bits; /* of a wide weight */
     scale unit; /* of the sums; a mantissa of 0 where the row sees nothing */
 } tile_row;

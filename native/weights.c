@@ -40,17 +40,31 @@ intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_
     return (intattn_status)c.status;
 }
 
-void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels) {
+typedef int16_t signed_halves __attribute__((vector_size(BLOCK)));
+typedef uint16_t halves __attribute__((vector_size(BLOCK)));
+typedef uint32_t words __attribute__((vector_size(BLOCK)));
+
+static uint32_t sum_of_squares(signed_halves codes) {
+    words squares = (words)(codes * codes), sums = (squares & 0xFFFF) + (squares >> 16);
+    return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
+int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels) {
     uint32_t flip = tier->flip;
+    int64_t energy = 0;
     for (int64_t r = 0; r < rows; r++) {
-        uint8_t *column = panels + r / BLOCK * BLOCK * width + code_offset(r % BLOCK, 0);
-        for (int64_t d = 0; d < width; d += 4) {
-            uint32_t quad;
-            memcpy(&quad, codes + r * width + d, 4);
-            quad = ((quad & 0xFF0000FF) | (quad >> 8 & 0xFF00) | (quad << 8 & 0xFF0000)) ^ flip;
-            memcpy(column + d * BLOCK, &quad, 4);
+        uint8_t *column = panels + r / BLOCK * weight_panel_stride(width) + code_offset(r % BLOCK, 0);
+        for (int64_t d = 0; d < width; d += BLOCK) {
+            words quads;
+            memcpy(&quads, codes + r * width + d, BLOCK);
+            energy = max64(energy, sum_of_squares((signed_halves)((halves)quads << 8) >> 8));
+            energy = max64(energy, sum_of_squares((signed_halves)quads >> 8));
+            quads = ((quads & 0xFF0000FF) | (quads >> 8 & 0xFF00) | (quads << 8 & 0xFF0000)) ^ flip;
+            uint8_t *block = column + weight_block_at(d / BLOCK, stream_bytes(rows, width));
+            for (int quad = 0; quad < 4; quad++) memcpy(block + 64 * quad, (uint32_t *)&quads + quad, 4);
         }
     }
+    return (int32_t)energy;
 }
 
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
@@ -60,8 +74,11 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
     int32_t *scratch = malloc(2 * padded * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
-        const uint8_t *panel = table->panels + tokens[i] / BLOCK * BLOCK * padded;
-        for (int64_t d = 0; d < padded; d++) scratch[padded + d] = code_at(panel, tokens[i] % BLOCK, d, tier->flip);
+        const uint8_t *panel = table->panels + tokens[i] / BLOCK * weight_panel_stride(padded);
+        for (int64_t d = 0; d < padded; d++) {
+            const uint8_t *block = panel + weight_block_at(d / BLOCK, stream_bytes(table->rows, padded));
+            scratch[padded + d] = code_at(block, tokens[i] % BLOCK, d % BLOCK, tier->flip);
+        }
         tier->unrotate(scratch, network->hidden);
         memcpy(hidden->codes + i * network->hidden, scratch, network->hidden * sizeof *scratch);
         hidden->scales[i] =

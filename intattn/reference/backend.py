@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..calls import SITES, Array, Layout, Network, Options, Pair, Rows, StoreShape
+from ..calls import SITES, Array, Layout, Network, Options, Packed, Pair, Rows, StoreShape
 from ..fixed import scale_pair
 from .base import Row, power_of_two
 from .decoder import ReferenceForward, row_at, stack
@@ -91,10 +91,10 @@ class ReferenceBackend:
         rows = [requant(*rotate(row, power_of_two(e)), 127) for row, e in zip(codes, exponents, strict=True)]
         return stack(rows, np.int8)
 
-    def pack(self, codes: Array, room: Array) -> Array:
+    def pack(self, codes: Array, room: Array) -> Packed:
         packed = room[: codes.size].view(np.int8).reshape(codes.shape)
         packed[:] = codes
-        return packed
+        return Packed(packed)
 
     def forward(self, network: Network) -> ReferenceForward:
         return ReferenceForward(network)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..calls import STAGES, Array, Layer, Matrix, Network, Rows, Step, Vector
+from ..calls import STAGES, Array, Layer, Matrix, Network, Rows, Span, Step, Vector
 from ..fixed import scale_pair
 from .base import Row, bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
 from .linear import linear
@@ -10,8 +10,6 @@ from .rotate import rope, unrotate
 from .softmax import cap_in_units, softcap
 from .store import ReferenceStore, places
 from .tables import GATE_TABLES, residual, rmsnorm, swiglu
-
-HEAD_LIMIT = 2047  # 12-bit inputs to the output head, where no later layer averages their noise
 
 
 def row_at(rows: Rows, index: int) -> Row:
@@ -23,8 +21,11 @@ def stack(rows: list[Row], dtype: type) -> Rows:
     return Rows(np.array([codes for codes, _ in rows], dtype), np.array([scale for _, scale in rows], np.int32))
 
 
-def _project(x: Row, matrix: Matrix, limit: int = 127) -> Row:
-    y = linear(*x, matrix.packed, matrix.row_scales, matrix.exponent, limit)
+def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
+    """A fine input has twelve bits, or as many as keep a sum within int32."""
+    codes = matrix.packed.codes
+    limit = min(2047, (2**31 - 1) // (127 * codes.shape[1])) if fine else 127
+    y = linear(*x, codes, matrix.row_scales, matrix.exponent, limit)
     return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
 
 
@@ -46,14 +47,19 @@ class ReferenceForward:
         rows = []
         for token in tokens:
             scale = scale_mul(make_scale(int(table.row_scales[token]), table.exponent - 6), network.embedding_scale)
-            rows.append((unrotate(table.packed[token].astype(np.int64))[: network.hidden], scale))
+            rows.append((unrotate(table.packed.codes[token].astype(np.int64))[: network.hidden], scale))
         return stack(rows, np.int32)
 
     def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
         rows = [row_at(hidden, token) for token in range(len(hidden.codes))]
+        openers = {span.first_query for span in map(Span._make, step.layout.spans.tolist()) if span.offset == 0}
         for layer in self._network.layers[first:last]:
-            attended = self._attend(layer, rows, step)
-            rows = [self._mlp(layer, residual(*x, *y)) for x, y in zip(rows, attended, strict=True)]
+            # Nothing averages the noise of the last layer, nor that of a first token, on which all later ones lean.
+            # A wide layer's biases multiply it.
+            all_fine = layer is self._network.layers[-1] or layer.store.shape.wide
+            fine = [all_fine or token in openers for token in range(len(rows))]
+            attended = self._attend(layer, rows, fine, step)
+            rows = [self._mlp(layer, residual(*x, *y), f) for x, y, f in zip(rows, attended, fine, strict=True)]
         hidden.codes[:], hidden.scales[:] = stack(rows, np.int32)
 
     def logits(self, hidden: Rows, threads: int) -> Array:
@@ -61,7 +67,7 @@ class ReferenceForward:
         out = np.empty((len(hidden.codes), len(network.head.row_scales)), np.int32)
         for token in range(len(out)):
             x = self._norm(row_at(hidden, token), network.final_norm)
-            logits = to_q16(*_project(x, network.head, HEAD_LIMIT), 1 << 30)
+            logits = to_q16(*_project(x, network.head, True), 1 << 30)
             cap = network.logit_softcap
             out[token] = softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits
         return out
@@ -69,27 +75,30 @@ class ReferenceForward:
     def _norm(self, x: Row, gain: Vector | None) -> Row:
         return x if gain is None else rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)
 
-    def _attend(self, layer: Layer, rows: list[Row], step: Step) -> list[Row]:
+    def _attend(self, layer: Layer, rows: list[Row], fine: list[bool], step: Step) -> list[Row]:
         network, store = self._network, layer.store
         assert isinstance(store, ReferenceStore)
         heads, kv_heads = network.heads, store.shape.kv_heads
-        queries = []
-        for x, slot, turn in zip(rows, step.slots, step.turns[layer.rope].astype(np.int64), strict=True):
-            codes, scale = _project(self._norm(x, layer.attention_norm), layer.qkv)
+        turns = step.turns[layer.rope * len(rows) : (layer.rope + 1) * len(rows)].astype(np.int64)
+        queries, all_places = [], list(places(step.layout, heads, kv_heads))
+        slots = [place.slots[place.span.offset + place.query] for place in all_places if place.head == 0]
+        for x, is_fine, slot, turn in zip(rows, fine, slots, turns, strict=True):
+            codes, scale = _project(self._norm(x, layer.attention_norm), layer.qkv, is_fine)
             q, k, v = np.split(codes.reshape(-1, store.shape.head_dim), [heads, heads + kv_heads])
             queries.append([rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
             for head in range(kv_heads):
                 store.put(slot, head, rope(*self._norm((k[head], scale), layer.k_norm), turn), (v[head], scale))
 
         outputs: list[list[Row]] = [[] for _ in rows]
-        for place in places(step.layout, heads, kv_heads):
+        for place in all_places:
             output = store.attend_row(queries[place.token][place.head], place, layer.options)
             assert output is not None
             outputs[place.token].append(output)
-        return [self._norm(_project(_join(output), layer.out), layer.attention_output_norm) for output in outputs]
+        mixed = [_project(_join(output), layer.out, is_fine) for output, is_fine in zip(outputs, fine, strict=True)]
+        return [self._norm(y, layer.attention_output_norm) for y in mixed]
 
-    def _mlp(self, layer: Layer, x: Row) -> Row:
-        codes, scale = _project(self._norm(x, layer.mlp_norm), layer.gate_up)
+    def _mlp(self, layer: Layer, x: Row, fine: bool) -> Row:
+        codes, scale = _project(self._norm(x, layer.mlp_norm), layer.gate_up, fine)
         gate, up = np.split(codes, 2)
         active = swiglu(gate, scale, up, scale, GATE_TABLES[self._network.activation])
-        return residual(*x, *self._norm(_project(active, layer.down), layer.mlp_output_norm))
+        return residual(*x, *self._norm(_project(active, layer.down, fine), layer.mlp_output_norm))

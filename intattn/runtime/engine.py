@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,7 +55,9 @@ class Engine:
         # One allocation, in reading order: it can have huge pages, and a prefetch runs on into the next matrix.
         room = aligned_zeros((sum(sizes.values()),), np.uint8)
         rooms = dict(zip(sizes, np.split(room, np.cumsum(list(sizes.values()))[:-1]), strict=True))
-        self._tensors = {name: self.backend.pack(x, rooms[name]) if name in rooms else x for name, x in tensors}
+        self._tensors: dict[str, Any] = {
+            name: self.backend.pack(tensor, rooms[name]) if name in rooms else tensor for name, tensor in tensors
+        }
         self.weight_bytes = len(room) - (0 if config.tied_head else sizes["embedding.codes"])  # read for each token
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
         layers = tuple(self._layer(index) for index in range(config.layers))
@@ -84,16 +86,19 @@ class Engine:
 
     def begin(self, chunks: Sequence[Chunk]) -> "Pass":
         """One pass for all the chunks, at most one a sequence. Its rows are their tokens in order."""
-        tokens = np.concatenate([chunk.tokens for chunk in chunks])
+        # Lists, not numpy: reading the weights has emptied the caches, and each array operation costs as if new.
+        tokens = [token for chunk in chunks for token in chunk.tokens.tolist()]
         counts, ends = [len(c.tokens) for c in chunks], [c.start + len(c.tokens) for c in chunks]
-        positions = [np.arange(chunk.start, end) for chunk, end in zip(chunks, ends, strict=True)]
-        slots = [c.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for c, at in zip(chunks, positions, strict=True)]
+        if min(tokens) < 0 or max(tokens) >= self.config.vocab:
+            raise ValueError("a chunk names a token outside the vocabulary")
+        for chunk, end in zip(chunks, ends, strict=True):
+            pages = chunk.pages.tolist()
+            if not 0 <= chunk.start < end <= len(pages) * PAGE_SIZE or min(pages) < 0 or max(pages) >= self.pages:
+                raise ValueError("a chunk is empty, or its pages are too few or outside the pools")
         layout = causal_layout(counts, ends, [chunk.pages for chunk in chunks], PAGE_SIZE)
-        # Read as unsigned, a negative number is out of range too.
-        if tokens.view(np.uint64).max() >= self.config.vocab or layout.pages.view(np.uint64).max() >= self.pages:
-            raise ValueError("a chunk names a token outside the vocabulary, or a page outside the pools")
-        turns = np.array([table.rows(np.concatenate(positions)) for table in self._ropes])
-        return Pass(self, self._forward.embed(tokens), Step(np.concatenate(slots), turns, layout))
+        turns = [table.run(c.start, end) for table in self._ropes for c, end in zip(chunks, ends, strict=True)]
+        step = Step(turns[0] if len(turns) == 1 else np.concatenate(turns), layout)
+        return Pass(self, self._forward.embed(np.array(tokens, np.int64)), step)
 
     def logits(self, hidden: Rows) -> Array:
         """int32 [rows, vocab], in units of LOGIT_SCALE."""
@@ -153,6 +158,8 @@ class Pass:
             self._engine._forward.run(self._hidden, self._step, first, first + count, self._engine.threads)
             self._layer += count
 
-    def hidden(self, rows: slice | Array | list[int]) -> Rows:
+    def hidden(self, rows: slice | list[int]) -> Rows:
         """The residual of some rows, as `Engine.logits` takes it once no layer is left."""
+        if rows == [0] and len(self._hidden.codes) == 1:
+            return self._hidden
         return Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))

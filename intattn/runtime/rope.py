@@ -107,15 +107,18 @@ class RopeTable:
         positions = np.asarray(positions)
         if positions.ndim != 1 or positions.dtype.kind not in "iu":
             raise TypeError(f"positions must be a 1-D integer array, not {positions.ndim}-D {positions.dtype}")
-        if len(positions) == 1:  # a decoding step
-            index, row = divmod(positions.item(), _CHUNK)
-            return self._rows_of_chunk(index)[row : row + 1].copy()
         indices, rows = np.divmod(positions.astype(np.int64, copy=False), _CHUNK)
         table = np.empty((len(positions), self.head_dim), np.int32)
         for index in set(indices.tolist()):
             chosen = indices == index
             table[chosen] = self._rows_of_chunk(index)[rows[chosen]]
         return table
+
+    def run(self, start: int, end: int) -> np.ndarray:
+        """The rows of the positions from start up to end, which may be a view of the cache."""
+        index, row = divmod(start, _CHUNK)
+        within = row + end - start <= _CHUNK
+        return self._rows_of_chunk(index)[row : row + end - start] if within else self.rows(np.arange(start, end))
 
     def _rows_of_chunk(self, index: int) -> np.ndarray:
         if index < 0:

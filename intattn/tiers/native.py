@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calls import SCORE_KINDS, SITES, Array, Network, Options, Pair, Rows, StoreShape, padded_width
+from ..calls import SCORE_KINDS, SITES, Array, Network, Options, Packed, Pair, Rows, StoreShape, padded_width
 from ..fixed import scale_pair
 from .binding import check, ffi, lib, pointer, readable, request, rows, tensor, token_tensor
 from .native_decoder import NativeForward
@@ -96,9 +96,8 @@ class NativeBackend:
         check(lib.intattn_quantise_weights(self._tier, source, count, width, *map(pointer, out), threads))
         return out
 
-    def pack(self, codes: Array, room: Array) -> Array:
-        lib.intattn_pack(self._tier, pointer(codes), *codes.shape, pointer(room))
-        return room
+    def pack(self, codes: Array, room: Array) -> Packed:
+        return Packed(room, lib.intattn_pack(self._tier, pointer(codes), *codes.shape, pointer(room)))
 
     def forward(self, network: Network) -> NativeForward:
         return NativeForward(self._tier, network)

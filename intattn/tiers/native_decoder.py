@@ -39,6 +39,7 @@ class NativeForward:
             "eps": scale_pair(network.eps),
             "final_norm": _vector(network.final_norm),
             "layers": self._layers,
+            "layer_count": len(network.layers),
             "gelu": network.activation == "gelu_tanh",
             "logit_softcap": network.logit_softcap,
         }
@@ -48,7 +49,8 @@ class NativeForward:
     def _matrix(self, matrix: Matrix) -> tuple[Any, ...]:
         rows = len(matrix.row_scales)
         self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, 16) - rows)))
-        return pointer(matrix.packed), pointer(self._row_scales[-1]), rows, matrix.exponent, _vector(matrix.bias)
+        codes, energy = matrix.packed
+        return pointer(codes), pointer(self._row_scales[-1]), rows, matrix.exponent, energy, _vector(matrix.bias)
 
     def _layer(self, layer: Layer) -> dict[str, Any]:
         options = layer.options
@@ -58,7 +60,7 @@ class NativeForward:
         return fields | {name: self._matrix(getattr(layer, name)) for name in _MATRICES}
 
     def _follow_stores(self) -> None:
-        """A store that grows moves."""
+        """A store that grows moves. They all grow together, in order."""
         for index, store in enumerate(self._stores):
             if store.memory is not self._memories[index]:
                 self._memories[index], self._layers[index].store = store.memory, store.memory.struct
@@ -69,9 +71,10 @@ class NativeForward:
         return hidden
 
     def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
-        self._follow_stores()
+        if self._stores[-1].memory is not self._memories[-1] or self._stores[0].memory is not self._memories[0]:
+            self._follow_stores()
         spans = step.layout.spans
-        fields = pointer(step.slots), pointer(step.turns), pointer(spans), len(spans), page_table(step.layout)
+        fields = pointer(step.turns), pointer(spans), len(spans), page_table(step.layout)
         arguments = ffi.new("intattn_step *", fields), _hidden(hidden), threads, pointer(self.nanoseconds)
         check(lib.intattn_run_layers(self._tier, self._struct, first, last, *arguments))
 

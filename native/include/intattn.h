@@ -202,7 +202,7 @@ typedef struct {
     const uint8_t *panels;
     const int32_t *row_scales;
     int64_t rows;
-    int32_t exponent;
+    int32_t exponent, energy;
     intattn_vector bias;
 } intattn_matrix;
 
@@ -216,7 +216,7 @@ typedef struct {
 } intattn_layer;
 
 typedef struct {
-    int64_t hidden, mlp, heads;
+    int64_t hidden, mlp, heads, layer_count;
     intattn_matrix embedding, head;
     intattn_scale embedding_scale, eps;
     intattn_vector final_norm;
@@ -243,7 +243,6 @@ typedef enum {
 } intattn_stage;
 
 typedef struct {
-    const int64_t *slots; /* [tokens] */
     const int32_t *turns; /* [ropes, tokens, head_dim] */
     const intattn_span *spans;
     int64_t span_count;
@@ -253,8 +252,9 @@ typedef struct {
 /* Float rows [rows, width] to rotated int8 rows [rows, width rounded up to 64]. */
 intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_tensor *weights, int64_t rows,
                                         int64_t width, int8_t *codes, intattn_scale *scales, int32_t threads);
-/* int8 [rows, width] to zeroed panels of 16 rows. */
-void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels);
+/* int8 [rows, width] to zeroed panels of 16 rows. Returns the energy: the largest sum of squares over the even, or
+ * the odd, codes of any 16. */
+int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels);
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden);
 /* Both add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */

@@ -13,6 +13,8 @@ INLINE int16_t *operands_of(const tile *t, int piece, int r) {
 }
 INLINE int16_t *weights_of(const tile *t, int piece, int r) { return t->weights + (piece * t->rows + r) * t->stride; }
 INLINE int64_t *sums_of(const tile *t, int64_t part, int r) { return t->sums + (part * t->rows + r) * t->values.width; }
+/* At most one key in eight is heavy, so the list fits where the dot products were. */
+INLINE heavy_key *heavy_of(const tile *t, int r) { return (heavy_key *)dots_of(t, 0, r); }
 INLINE int query_pieces(const tile *t) { return t->ratios ? t->plan.pieces : is_wide(t) ? 2 : 1; }
 INLINE int64_t part_start(const tile *t, int64_t part) { return t->blocks * part / t->parts; }
 
@@ -205,14 +207,15 @@ static void tile_weigh(tile *t, int r, row_scratch *scratch) {
     row->unit = scale_div(power_of_two(logits.top - STEP_BIAS + shift + gain), divisor);
     row->fraction_bits = wide ? (int)min64(shift, 15) : 0;
     shift -= row->fraction_bits;
-    value_blocks from = {t->values, t->group};
+    const int32_t *amounts = scratch->amounts;
+    int16_t *low = weights_of(t, 0, r);
     if (!takes_fast_path(INTATTN_SITE_PROB_V, t->fast_values))
-        sum_values(t, scratch->amounts, shift, row->fraction_bits, sums);
+        sum_values(t, amounts, shift, row->fraction_bits, sums);
     else if (wide)
-        split_weights(scratch->amounts, length, shift, row->fraction_bits, weights_of(t, 1, r), weights_of(t, 0, r),
-                      &from, scratch->lanes, sums);
+        row->heavy_keys =
+            split_weights(amounts, length, shift, row->fraction_bits, weights_of(t, 1, r), low, heavy_of(t, r));
     else
-        split_weights(scratch->amounts, length, shift, 0, NULL, weights_of(t, 0, r), &from, scratch->lanes, sums);
+        row->heavy_keys = split_weights(amounts, length, shift, 0, NULL, low, heavy_of(t, r));
 }
 
 static void tile_values(tile *t, int64_t part, row_scratch *scratch) {
@@ -230,6 +233,9 @@ static void tile_values(tile *t, int64_t part, row_scratch *scratch) {
                             i == 3 ? 16 - t->row[r].fraction_bits : 8 * i);
         }
     }
+    for (int r = 0; r < t->rows; r++) /* last, when their values are in the cache */
+        add_heavy_keys(sums_of(t, part, r), heavy_of(t, r), t->row[r].heavy_keys, part_start(t, part) * BLOCK,
+                       end * BLOCK, &from, scratch->lanes);
 }
 
 /* Sums to int32 codes of `bits` bits. Returns the shift. */

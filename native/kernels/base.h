@@ -12,6 +12,9 @@ static bool takes_fast_path(intattn_site site, bool guard) {
     return taken;
 }
 
+/* The address may lie past the end of the object. */
+INLINE void prefetch(const void *base, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
+
 INLINE bool allows(uint32_t scalar_sites, intattn_site site) { return HAS_SIMD && !(scalar_sites >> site & 1); }
 
 static int64_t peak_of(const int32_t *x, int64_t width) {

@@ -4,6 +4,12 @@
 
 #define PREFETCH_BYTES 2048
 
+#ifdef v_dot4_add
+#define HAS_DOT4 true
+#else
+#define HAS_DOT4 false
+#endif
+
 /* Keeps the compiler from hoisting a tile's multiplies above its adds, which spills the sums. */
 #ifdef VECTOR_REGISTER
 #define PIN(v) __asm__ volatile("" : VECTOR_REGISTER(v))
@@ -46,19 +52,14 @@ static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int
     if (LANES == BLOCK && i < count) UNROLLED for (int j = 0; j < BLOCK; j++) out[i + j] = (int16_t)codes[i + j];
 }
 
-/* Operands within +-127 have a cheaper form. With a dot instruction, a quad's first word takes all four bytes.
- * Without, the tile multiplies stored words as they are, even + 256 * odd, and the odd operands make up for it. */
+INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)((quad & 0x00FF00FF) | (quad >> 24 & 0xFF00FF00)); }
+
+/* For a dot instruction, the first word of each quad of operands within +-127 takes all four as bytes. */
 static void to_byte_operand(int16_t *operands, int64_t count) {
-    for (int64_t i = 0; HAS_SIMD && i < count; i += 4) {
+    for (int64_t i = 0; HAS_DOT4 && i < count; i += 4) {
         uint64_t quad;
         memcpy(&quad, operands + i, 8);
-#ifdef v_dot4_add
-        quad = (quad & 0x00FF00FF) | (quad >> 24 & 0xFF00FF00);
-#else
-        /* Only the odd operands' high bytes change; setting their low bytes first stops the borrow between them. */
-        uint64_t high = 0xFF00FF0000000000;
-        quad = (((quad | ~high) - (quad << 40 & high)) & high) | (quad & ~high);
-#endif
+        quad = quad_bytes(quad);
         memcpy(operands + i, &quad, 8);
     }
 }
@@ -91,15 +92,13 @@ INLINE void accumulate_quad(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, 
                             const bool bytes) {
     vi32 codes[TILE_VECTORS];
     UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_load(columns[v] + at);
-#ifdef v_dot4_add
     if (bytes) {
         accumulate(sums, rows, vectors, codes, operands, stride, true);
         return;
     }
-#endif
-    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = bytes ? codes[v] : v_even_codes(codes[v]);
+    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_even_codes(codes[v]);
     accumulate(sums, rows, vectors, codes, operands, stride, false);
-    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_odd_codes(bytes ? codes[v] : v_load(columns[v] + at));
+    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_odd_codes(v_load(columns[v] + at));
     accumulate(sums, rows, vectors, codes, operands + 2, stride, false);
 }
 
@@ -117,8 +116,8 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
     for (int64_t b = 0; b < p->blocks; b++, operands += BLOCK) {
         int64_t at = (p->block_table ? p->block_table[b] : b) * p->block_stride;
         UNROLLED for (int quad = 0; quad < 4; quad++) {
-            for (int v = 0; v < vectors; v += BLOCK / LANES)
-                __builtin_prefetch((const void *)((uintptr_t)columns[v] + at + 64 * quad + p->prefetch));
+            for (int v = 0; p->prefetch && v < vectors; v += BLOCK / LANES)
+                prefetch(columns[v], at + 64 * quad + p->prefetch);
             accumulate_quad(sums, rows, vectors, columns, at + 64 * quad, operands + 4 * quad, p->operand_stride,
                             bytes);
         }
@@ -140,7 +139,7 @@ INLINE void multiply_rows(const product *shared, int64_t first_row, const int ro
 #define DEFINE_ROWS(count)                                                                                             \
     __attribute__((noinline)) static void multiply_##count(const product *p, int64_t first_row) {                      \
         if (count > TILE_ROWS) return;                                                                                 \
-        if (HAS_SIMD && p->bytes)                                                                                      \
+        if (HAS_DOT4 && p->bytes)                                                                                      \
             multiply_rows(p, first_row, count, true);                                                                  \
         else                                                                                                           \
             multiply_rows(p, first_row, count, false);                                                                 \

@@ -3,35 +3,60 @@
 #include "dot.h"
 #include "softmax.h"
 
+#ifdef v_madd_bytes
+#include "byte_dot.h"
+#endif
+
 static void set_operand(const operand *to, int64_t token, const int32_t *codes) {
-    int16_t *out = to->codes + token * to->width;
+    int16_t *out = to->codes + token * to->stride;
     to_operand(out, codes, to->width);
+#ifdef v_madd_bytes
+    if (takes_bytes(to, token)) {
+        to_byte_blocks(to, token);
+        return;
+    }
+#endif
     to->offsets[token] = flip_offset(out, to->width);
-    if (to->limit == 127) to_byte_operand(out, to->width);
+    if (!to->fine[token]) to_byte_operand(out, to->width);
+}
+
+/* For tokens that are all fine, or all not. */
+static void multiply_weights(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *codes,
+                             int64_t panels, const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+#ifdef v_madd_bytes
+    if (takes_bytes(x, first_token)) {
+        multiply_bytes(x, first_token, tokens, codes, panels, row_scales, out, out_stride);
+        return;
+    }
+#endif
+    for (int64_t panel = 0; panel < panels; panel++) prefetch(row_scales + panel * BLOCK, 0);
+    multiply_panels(&(product){.operands = x->codes + first_token * x->stride,
+                               .operand_stride = x->stride,
+                               .rows = tokens,
+                               .offsets = x->offsets + first_token,
+                               .bytes = !x->fine[first_token],
+                               .codes = codes,
+                               .panels = panels,
+                               .panel_stride = weight_panel_stride(x->width),
+                               .block_table = x->block_table,
+                               .blocks = x->width / BLOCK,
+                               .block_stride = 1,
+                               .out = out,
+                               .out_stride = out_stride});
+    for (int shift = linear_shift(x, first_token); tokens--; out += out_stride) {
+        for (int64_t i = 0; i < panels * BLOCK; i += LANES)
+            v_store(out + i, v_mul_rnd(v_load(out + i), v_load(row_scales + i), shift));
+    }
 }
 
 /* `out` is token 0, column 0, and has room for whole panels; so have the row scales. */
 static void linear(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride) {
-    out += first_token * out_stride + first_panel * BLOCK;
-    multiply_panels(&(product){.operands = x->codes + first_token * x->width,
-                               .operand_stride = x->width,
-                               .rows = tokens,
-                               .offsets = x->offsets + first_token,
-                               .bytes = x->limit == 127,
-                               .codes = matrix->panels + first_panel * BLOCK * x->width,
-                               .panels = panels,
-                               .panel_stride = BLOCK * x->width,
-                               .blocks = x->width / BLOCK,
-                               .block_stride = BLOCK_BYTES,
-                               .prefetch = PREFETCH_BYTES,
-                               .out = out,
-                               .out_stride = out_stride});
-    const int32_t *row_scales = matrix->row_scales + first_panel * BLOCK;
-    int shift = linear_shift(x);
-    for (int64_t token = 0; token < tokens; token++, out += out_stride) {
-        for (int64_t i = 0; i < panels * BLOCK; i += LANES)
-            v_store(out + i, v_mul_rnd(v_load(out + i), v_load(row_scales + i), shift));
+    const uint8_t *codes = matrix->panels + first_panel * weight_panel_stride(x->width);
+    for (int64_t token = first_token, end; token < first_token + tokens; token = end) {
+        for (end = token + 1; end < first_token + tokens && x->fine[end] == x->fine[token];) end++;
+        multiply_weights(x, token, end - token, codes, panels, matrix->row_scales + first_panel * BLOCK,
+                         out + token * out_stride + first_panel * BLOCK, out_stride);
     }
 }
 

@@ -33,6 +33,7 @@ static logit_summary narrow_logits(const tile *t, int r, int32_t *out) {
     vi32 best = v_splat(HIDDEN_LOGIT), best_weighted = best, coarsest = {0};
     for (int64_t b = 0; b < blocks; b++) {
         const int32_t *key_steps = all_key_steps + group[b] * BLOCK, *value_steps = all_value_steps + group[b] * BLOCK;
+        prefetch(key_steps, 1024), prefetch(value_steps, 1024);
         uint32_t bits = seen[b];
         UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
             vi32 step = v_load(key_steps + i);

@@ -16,22 +16,16 @@ INLINE const uint8_t *value_group(const value_blocks *from, int64_t key) {
     return from->values.codes + (from->group ? from->group[key / BLOCK] : key / BLOCK) * from->values.group_bytes;
 }
 
-/* heavy[plane, channel] += high * value. The high parts sum to under 2^24, so no lane overflows. */
-INLINE void add_heavy(int32_t *heavy, const value_blocks *from, int64_t key, int32_t high) {
-    const uint8_t *quad = value_group(from, key) + key % BLOCK / 4 * 64;
-    int lift = 24 - 8 * quad_byte(key);
-    for (int64_t d = 0; d < from->values.planes * from->values.width; d += LANES) {
-        vu32 stored = (vu32)v_load(quad + (uint64_t)d / BLOCK * BLOCK_BYTES + (uint64_t)d % BLOCK * 4) ^ CODE_FLIP;
-        v_store(heavy + d, v_load(heavy + d) + ((vi32)(stored << lift) >> 24) * high);
-    }
-}
+/* A key whose weight passes 15 bits, and the part that does. */
+typedef struct {
+    int32_t key, high;
+} heavy_key;
 
-/* Each weight is rnd(amount / 2^shift). Its lowest `fraction_bits` go to `fractions`, the next 15 to `low`, and the
- * rest times its value to `sums`. The length is a multiple of 32; `heavy` is scratch of [planes, width]. */
-INLINE void split_weights(const int32_t *amounts, int64_t length, int shift, int fraction_bits, int16_t *fractions,
-                          int16_t *low, const value_blocks *from, int32_t *heavy, int64_t *sums) {
-    int64_t width = from->values.width;
-    bool any = false;
+/* Each weight is rnd(amount / 2^shift). Its lowest `fraction_bits` go to `fractions`, the next 15 to `low`, and any
+ * rest to the list of heavy keys, whose length is returned. The length is a multiple of 32. */
+INLINE int64_t split_weights(const int32_t *amounts, int64_t length, int shift, int fraction_bits, int16_t *fractions,
+                             int16_t *low, heavy_key *heavy) {
+    int64_t count = 0;
     for (int64_t j = 0; j < length; j += 2 * LANES) {
         vi32 first = (v_load(amounts + j) + (1 << shift >> 1)) >> shift;
         vi32 second = (v_load(amounts + j + LANES) + (1 << shift >> 1)) >> shift;
@@ -41,19 +35,40 @@ INLINE void split_weights(const int32_t *amounts, int64_t length, int shift, int
             first >>= fraction_bits, second >>= fraction_bits;
         }
         if (__builtin_expect(v_sign_bits((first | second) > 0x7FFF), 0)) {
-            if (!any) memset(heavy, 0, from->values.planes * width * sizeof *heavy), any = true;
             for (uint32_t lanes = v_sign_bits(first > 0x7FFF) | v_sign_bits(second > 0x7FFF) << LANES; lanes;
                  lanes &= lanes - 1) {
-                int64_t key = j + __builtin_ctz(lanes);
-                add_heavy(heavy, from, key, (amounts[key] + (1 << shift >> 1)) >> shift >> fraction_bits >> 15);
+                int32_t key = (int32_t)j + __builtin_ctz(lanes);
+                heavy[count++] = (heavy_key){key, (amounts[key] + (1 << shift >> 1)) >> shift >> fraction_bits >> 15};
             }
             first &= 0x7FFF, second &= 0x7FFF;
         }
         v_store(low + j, (vi32)v_pack16(first, second));
     }
-    for (int plane = 0; any && plane < from->values.planes; plane++) {
-        for (int64_t d = 0; d < width; d++) sums[d] += shift_left(heavy[plane * width + d], 15 + 8 * plane);
+    return count;
+}
+
+INLINE void add_shifted(int64_t *restrict sums, const int32_t *restrict lanes, int64_t count, int shift) {
+    for (int64_t d = 0; d < count; d++) sums[d] += shift_left(lanes[d], shift);
+}
+
+/* Adds the listed keys in [first_key, end_key), through scratch `lanes` of [planes, width]. Their high parts sum to
+ * under 2^24, so no lane overflows. */
+static void add_heavy_keys(int64_t *sums, const heavy_key *heavy, int64_t count, int64_t first_key, int64_t end_key,
+                           const value_blocks *from, int32_t *lanes) {
+    const uint64_t width = from->values.width, all_planes = from->values.planes * width;
+    bool any = false;
+    for (const heavy_key *h = heavy; h < heavy + count && h->key < end_key; h++) {
+        if (h->key < first_key) continue;
+        if (!any) memset(lanes, 0, all_planes * sizeof *lanes), any = true;
+        const uint8_t *quad = value_group(from, h->key) + h->key % BLOCK / 4 * 64;
+        const int lift = 24 - 8 * quad_byte(h->key), high = h->high;
+        for (uint64_t d = 0; d < all_planes; d += LANES) {
+            vu32 stored = (vu32)v_load(quad + d / BLOCK * BLOCK_BYTES + d % BLOCK * 4) ^ CODE_FLIP;
+            v_store(lanes + d, v_load(lanes + d) + ((vi32)(stored << lift) >> 24) * high);
+        }
     }
+    for (int plane = 0; any && plane < from->values.planes; plane++)
+        add_shifted(sums, lanes + plane * width, width, 15 + 8 * plane);
 }
 
 /* lanes[rows, width] = weights[rows, stride] times one plane of up to VALUE_CHUNK_BLOCKS blocks. */
@@ -76,10 +91,6 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                                .prefetch = blocks * values->group_bytes,
                                .out = lanes,
                                .out_stride = values->width});
-}
-
-INLINE void add_shifted(int64_t *restrict sums, const int32_t *restrict lanes, int64_t count, int shift) {
-    for (int64_t d = 0; d < count; d++) sums[d] += shift_left(lanes[d], shift);
 }
 
 /* Four plain values as one quad of each block. */
@@ -111,6 +122,7 @@ static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t leng
     _Alignas(64) uint8_t codes[PACKED_KEYS * PACKED_CHANNELS];
     int32_t amounts[PACKED_KEYS], lanes[PACKED_CHANNELS];
     int16_t low[PACKED_KEYS];
+    heavy_key heavy[PACKED_KEYS];
     for (int64_t channel = 0; channel < dim; channel += PACKED_CHANNELS) {
         int64_t channels = min64(dim - channel, PACKED_CHANNELS), width = round_up(channels, BLOCK),
                 sums[PACKED_CHANNELS] = {0};
@@ -120,7 +132,8 @@ static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t leng
             memcpy(amounts, p + first, count * sizeof *p);
             memset(amounts + count, 0, (padded - count) * sizeof *p);
             pack_values(&from.values, values + first * dim + channel, count, padded, channels, dim);
-            split_weights(amounts, padded, 0, 0, NULL, low, &from, lanes, sums);
+            add_heavy_keys(sums, heavy, split_weights(amounts, padded, 0, 0, NULL, low, heavy), 0, padded, &from,
+                           lanes);
             weigh_values(lanes, low, 0, 1, &from, 0, 0, padded / BLOCK);
             add_shifted(sums, lanes, width, 0);
         }

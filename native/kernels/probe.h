@@ -28,11 +28,12 @@ static int64_t probe_multiply(int64_t rounds) {
     return rounds * 12 * LANES * per_lane;
 }
 
+/* In streams, as weights are read. */
 static int64_t probe_read(const uint8_t *data, int64_t bytes) {
     vi32 mixed = {0};
-    for (int64_t at = 0; at + 64 <= bytes; at += 64) {
-        __builtin_prefetch((const void *)((uintptr_t)data + at + PREFETCH_BYTES));
-        UNROLLED for (int i = 0; i < 64; i += 4 * LANES) mixed ^= v_load(data + at + i);
+    for (int64_t b = 0; b < bytes / (STREAMS * BLOCK_BYTES) * STREAMS; b++) {
+        const uint8_t *block = data + weight_block_at(b, bytes / STREAMS);
+        UNROLLED for (int i = 0; i < BLOCK_BYTES; i += 4 * LANES) mixed ^= v_load(block + i);
     }
     return v_largest(mixed);
 }

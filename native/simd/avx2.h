@@ -11,6 +11,7 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
+#define CODE_FLIP 0x80808080u
 
 #define X(a) ((__m256i)(a))
 #define v_min(a, b) ((vi32)_mm256_min_epi32(X(a), X(b)))
@@ -30,9 +31,8 @@
 #define v_load_bytes(p) ((vi32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p))))
 
 #ifdef TIER_VNNI
-#define CODE_FLIP 0x80808080u
 #define v_madd_add(sum, a, b) ((vi32)_mm256_dpwssd_avx_epi32(X(sum), X(a), X(b)))
 #define v_dot4_add(sum, stored, operand) ((vi32)_mm256_dpbusd_avx_epi32(X(sum), X(stored), X(operand)))
 #else
-#define CODE_FLIP 0x00800080u
+#define v_madd_bytes(stored, operand) ((vu16)_mm256_maddubs_epi16(X(stored), X(operand)))
 #endif

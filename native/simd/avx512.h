@@ -11,6 +11,7 @@
 #define LANES 16
 #define TILE_ROWS 8
 #define TILE_VECTORS 2
+#define CODE_FLIP 0x80808080u
 
 #define X(a) ((__m512i)(a))
 #define v_min(a, b) ((vi32)_mm512_min_epi32(X(a), X(b)))
@@ -30,9 +31,8 @@
 #define v_load_bytes(p) ((vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p))))
 
 #ifdef TIER_VNNI
-#define CODE_FLIP 0x80808080u
 #define v_madd_add(sum, a, b) ((vi32)_mm512_dpwssd_epi32(X(sum), X(a), X(b)))
 #define v_dot4_add(sum, stored, operand) ((vi32)_mm512_dpbusd_epi32(X(sum), X(stored), X(operand)))
 #else
-#define CODE_FLIP 0x00800080u
+#define v_madd_bytes(stored, operand) ((vu16)_mm512_maddubs_epi16(X(stored), X(operand)))
 #endif

@@ -4,6 +4,7 @@
 #define LANES 4
 #define TILE_ROWS 4
 #define TILE_VECTORS 4
+#define CODE_FLIP 0u
 #define VECTOR_REGISTER "+w"
 
 #define S32(a) ((int32x4_t)(a))
@@ -33,8 +34,7 @@ INLINE uint16x8_t neon_mul_high16(uint16x8_t a, uint16x8_t b) {
 #define v_sign_bits(a) ((uint32_t)vaddvq_s32(S32(((vi32)(a) >> 31 & (vi32){1, 2, 4, 8}))))
 
 #ifdef TIER_DOTPROD
-#define CODE_FLIP 0u
+
 #define v_dot4_add(sum, stored, operand) ((vi32)vdotq_s32(S32(sum), (int8x16_t)(stored), (int8x16_t)(operand)))
-#else
-#define CODE_FLIP 0x00800080u
+
 #endif

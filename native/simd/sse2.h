@@ -3,7 +3,7 @@
 #define LANES 4
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
-#define CODE_FLIP 0x00800080u
+#define CODE_FLIP 0x80808080u
 #define VECTOR_REGISTER "+x"
 
 #define v_mul_even(a, b) ((vu64)_mm_mul_epu32((__m128i)(a), (__m128i)(b)))
