@@ -1,12 +1,13 @@
 """Keys and values kept in integers: a pool of pages for many sequences, and a growing cache for one."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from . import floats, tiers
-from .calls import Array, Layout, StoreShape
+from .calls import Array, Layout, Options, StoreShape
 from .fixed import integer
 from .options import MAX_KEYS, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
@@ -49,6 +50,7 @@ class PagePool:
         shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios)
         self._store = tiers.backend(self._tier.name).store(shape)
         self._written = np.zeros((0, self._page_size), bool)
+        self._known: tuple[tuple[object, ...], Options | None] = (), None
         self.grow(pages)
 
     @property
@@ -119,10 +121,15 @@ class PagePool:
         return self._attend(q, layout, scale, softcap, left_window_size, sinks)
 
     def _attend(self, q: Array, layout: Layout, scale: float | None, softcap: float, left: int, sinks: Any) -> Array:
-        settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": 0, "sinks": sinks}
-        options = make_options(self._tier, q, self._precision, self._page_size, **settings)
-        if self._ratio_lift:
+        # Checking the settings takes as long as attending to a few hundred keys, and a decoding loop repeats them.
+        key = q.dtype, scale, softcap, left
+        known_key, options = self._known
+        if options is None or sinks is not None or not all(map(operator.is_, key, known_key)):
+            settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": 0, "sinks": sinks}
+            options = make_options(self._tier, q, self._precision, self._page_size, **settings)
             options = options._replace(scale=math.ldexp(options.scale, -self._ratio_lift))
+            if sinks is None and not any(isinstance(setting, np.ndarray) for setting in key):
+                self._known = key, options
         return self._store.attend(q, layout, options, self._threads)
 
     def _checked(self, k: Any, v: Any, token_axis: int) -> tuple[Array, Array]:
@@ -198,7 +205,7 @@ class KVCache:
     ) -> Array:
         """Causal attention of the newest tokens' queries, [heads, tokens, dim]. Any before the first key give zeros."""
         q, length = self._pool._checked_query(q, token_axis=1), self._length
-        spans = np.array([(0, 0, len(q), length, length - len(q), 0)], np.int64)
+        spans = np.array((0, 0, len(q), length, length - len(q), 0), np.int64, ndmin=2)
         y = self._pool._attend(q, Layout(spans, self._pages, 16), scale, softcap, left_window_size, sinks)
         return np.ascontiguousarray(y.swapaxes(0, 1))
 

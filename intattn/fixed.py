@@ -34,6 +34,8 @@ def exact(value: object, name: str) -> Fraction:
 
 def integer(value: object, name: str, low: int, high: int) -> int:
     """An integer argument, checked against its closed range."""
+    if type(value) is int and low <= value <= high:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not low <= int(value) <= high:

@@ -16,6 +16,7 @@ def name_of(dtype: np.dtype) -> str:
     return dtype.name
 
 
+@cache
 def is_float(dtype: np.dtype) -> bool:
     return name_of(dtype) in _FORMATS and dtype.isnative
 
@@ -51,6 +52,8 @@ def as_array(value: object, name: str) -> np.ndarray:
 
 
 def as_floats(value: object, name: str) -> np.ndarray:
+    if type(value) is np.ndarray and is_float(value.dtype):
+        return value
     array = as_array(value, name)
     if not is_float(array.dtype):
         raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {array.dtype}")

@@ -27,6 +27,8 @@ def window(size: int, name: str) -> int:
 
 
 def _real(value: object, name: str) -> float:
+    if type(value) is float and abs(value) < 2.0**64:
+        return value
     if isinstance(value, np.generic | np.ndarray) and value.shape == () and floats.is_float(value.dtype):
         value = float(value)
     number = exact(value, name)

@@ -11,7 +11,7 @@ from ..calls import SITES, Array, Layout, Options, Rows
 
 __all__ = ["ffi", "lib"]
 
-_VOID = ffi.typeof("void *")
+_VOID, _BYTES, _REQUEST = (ffi.typeof(name) for name in ("void *", "char[]", "intattn_request *"))
 
 
 @cache
@@ -29,7 +29,7 @@ def pointer(array: Array | None) -> Any:
     if array is None:
         return ffi.NULL
     try:  # four times quicker than asking numpy
-        return ffi.cast(_VOID, ffi.from_buffer(array))
+        return ffi.cast(_VOID, ffi.from_buffer(_BYTES, array))
     except (ValueError, BufferError):  # strided, or bfloat16
         return ffi.cast(_VOID, array.ctypes.data)
 
@@ -73,4 +73,4 @@ def request(
     settings = options.left, options.right, options.scale, options.softcap, pointer(options.sinks)
     masking = ((), 0) if mask is None else (tensor(mask), mask.shape[3])
     fields = q, y, *extents, pointer(spans), len(spans), *settings, *masking, site_bits(options.scalar_sites), threads
-    return ffi.new("intattn_request *", fields)
+    return ffi.new(_REQUEST, fields)

@@ -220,7 +220,7 @@ static void tile_weigh(tile *t, int r, row_scratch *scratch) {
 
 static void tile_values(tile *t, int64_t part, row_scratch *scratch) {
     int64_t width = t->values.width, end = part_start(t, part + 1);
-    int64_t chunk = clamp64(CHUNK_BYTES / t->values.plane_bytes, 8, VALUE_CHUNK_BLOCKS);
+    int64_t chunk = clamp64(CHUNK_BYTES / t->values.plane_bytes, 16, VALUE_CHUNK_BLOCKS);
     if (part) memset(sums_of(t, part, 0), 0, t->rows * width * sizeof *t->sums);
     value_blocks from = {t->values, t->group};
     for (int64_t b = part_start(t, part); t->fast_values && b < end; b += chunk) {

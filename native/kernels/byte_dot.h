@@ -83,11 +83,6 @@ static void to_byte_blocks(const operand *to, int64_t token) {
     to->offsets[token] = -128 * sum, to->patch_counts[token] = (int32_t)(next - patches);
 }
 
-INLINE vi32 v_splat_word(const char *at) {
-    int32_t word;
-    return memcpy(&word, at, 4), v_splat(word);
-}
-
 /* A block of weights stays in registers while every token passes it. */
 INLINE void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *panel,
                            const int vectors, const int32_t *row_scales, int32_t *out, int64_t out_stride) {

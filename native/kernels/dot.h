@@ -17,6 +17,9 @@
 #define PIN(v) (void)0
 #endif
 
+/* Hides where a pointer came from. Otherwise every address in a tile is worked out ahead, and kept on the stack. */
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
+
 typedef struct {
     const int16_t *operands; /* [rows, 16 * blocks] */
     int64_t operand_stride, rows;
@@ -36,12 +39,11 @@ typedef struct {
  * A flipped byte reads as its code plus 128. Returns what undoes that in a dot product with these operands. */
 static int32_t flip_offset(const int16_t *operands, int64_t count) {
     if (!CODE_FLIP) return 0;
-    vi32 sum = {0}, flipped = (CODE_FLIP & 0x8000 ? v_splat(-1) : (v_iota() & 1) == 0) & 0x10001;
+    vi32 sum = {0}, ones = v_splat(0x10001);
     int64_t i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES) sum += v_madd(v_load(operands + i), flipped);
+    for (; i + 2 * LANES <= count; i += 2 * LANES) sum += v_madd(v_load(operands + i), ones);
     int32_t total = v_total(sum);
-    if (LANES == BLOCK && i < count)
-        UNROLLED for (int j = 0; j < BLOCK; j++) total += CODE_FLIP >> 8 * quad_byte(j) & 0x80 ? operands[i + j] : 0;
+    if (LANES == BLOCK && i < count) UNROLLED for (int j = 0; j < BLOCK; j++) total += operands[i + j];
     return (int32_t)((uint32_t)total * -128u);
 }
 
@@ -64,72 +66,82 @@ static void to_byte_operand(int16_t *operands, int64_t count) {
     }
 }
 
+INLINE vi32 v_splat_word(const void *at) {
+    int32_t word;
+    return memcpy(&word, at, 4), v_splat(word);
+}
+
 INLINE vi32 v_even_codes(vi32 stored) {
-    return CODE_FLIP & 0x80 ? stored & 0x00FF00FF : (vi32)((vi16)((vu16)stored << 8) >> 8);
+    return CODE_FLIP ? stored & 0x00FF00FF : (vi32)((vi16)((vu16)stored << 8) >> 8);
 }
 
-INLINE vi32 v_odd_codes(vi32 stored) {
-    return CODE_FLIP & 0x8000 ? (vi32)((vu16)stored >> 8) : (vi32)((vi16)stored >> 8);
-}
+INLINE vi32 v_odd_codes(vi32 stored) { return CODE_FLIP ? (vi32)((vu16)stored >> 8) : (vi32)((vi16)stored >> 8); }
 
-INLINE void accumulate(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const int vectors, const vi32 *codes,
-                       const int16_t *operands, int64_t stride, const bool dot4) {
+/* Half a quad of depth; or, for byte operands, all of it. */
+INLINE void accumulate(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const int vectors, const uint8_t **codes,
+                       const int16_t *const *operands, const int depth, const bool bytes) {
+    vi32 columns[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < vectors; v++) {
+        const int first = v * LANES / BLOCK * (BLOCK / LANES); /* the first vector of v's panel */
+        if (v == first) OPAQUE(codes[first]); /* loading again is cheaper than a register */
+        columns[v] = v_load(codes[first] + depth / 4 * 64 + 4 * LANES * (v - first));
+        PIN(columns[v]);
+        if (!bytes) columns[v] = depth & 2 ? v_odd_codes(columns[v]) : v_even_codes(columns[v]);
+    }
     UNROLLED for (int r = 0; r < rows; r++) {
-        int32_t word;
-        memcpy(&word, operands + r * stride, 4);
+        vi32 word = v_splat_word(operands[r] + depth);
         UNROLLED for (int v = 0; v < vectors; v++) {
 #ifdef v_dot4_add
-            if (dot4) sums[r][v] = v_dot4_add(sums[r][v], codes[v], v_splat(word));
+            if (bytes) sums[r][v] = v_dot4_add(sums[r][v], columns[v], word);
 #endif
-            if (!dot4) sums[r][v] = v_madd_add(sums[r][v], codes[v], v_splat(word));
+            if (!bytes) sums[r][v] = v_madd_add(sums[r][v], columns[v], word);
             PIN(sums[r][v]);
         }
     }
 }
 
-INLINE void accumulate_quad(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const int vectors,
-                            const uint8_t *const *columns, int64_t at, const int16_t *operands, int64_t stride,
-                            const bool bytes) {
-    vi32 codes[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_load(columns[v] + at);
-    if (bytes) {
-        accumulate(sums, rows, vectors, codes, operands, stride, true);
-        return;
-    }
-    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_even_codes(codes[v]);
-    accumulate(sums, rows, vectors, codes, operands, stride, false);
-    UNROLLED for (int v = 0; v < vectors; v++) codes[v] = v_odd_codes(v_load(columns[v] + at));
-    accumulate(sums, rows, vectors, codes, operands + 2, stride, false);
-}
-
 INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, int64_t column, const int vectors,
                           const bool bytes) {
-    const uint8_t *columns[TILE_VECTORS];
+    const uint8_t *panels[TILE_VECTORS], *codes[TILE_VECTORS];
+    const int16_t *operands[TILE_ROWS];
+    const int32_t *offsets = p->offsets + first_row;
     vi32 sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int v = 0; v < vectors; v++) {
-        int64_t panel = (uint64_t)column / BLOCK + v * LANES / BLOCK;
-        columns[v] = p->codes + (p->panel_table ? p->panel_table[panel] : panel) * p->panel_stride +
-                     4 * ((uint64_t)column % BLOCK + v * LANES % BLOCK);
-        UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = v_splat(p->offsets[first_row + r]);
+    OPAQUE(offsets);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        operands[r] = r ? operands[r - 1] + p->operand_stride : p->operands + first_row * p->operand_stride;
+        OPAQUE(operands[r]);
+        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = v_splat(offsets[r]);
     }
-    const int16_t *operands = p->operands + first_row * p->operand_stride;
-    for (int64_t b = 0; b < p->blocks; b++, operands += BLOCK) {
-        int64_t at = (p->block_table ? p->block_table[b] : b) * p->block_stride;
-        UNROLLED for (int quad = 0; quad < 4; quad++) {
-            for (int v = 0; p->prefetch && v < vectors; v += BLOCK / LANES)
-                prefetch(columns[v], at + 64 * quad + p->prefetch);
-            accumulate_quad(sums, rows, vectors, columns, at + 64 * quad, operands + 4 * quad, p->operand_stride,
-                            bytes);
+    UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) {
+        int64_t panel = (uint64_t)column / BLOCK + v * LANES / BLOCK;
+        panels[v] = p->codes + (p->panel_table ? p->panel_table[panel] : panel) * p->panel_stride +
+                    4 * ((uint64_t)column % BLOCK);
+    }
+    for (int64_t b = 0; b < p->blocks; b++) {
+        UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) {
+            codes[v] = panels[v] + (p->block_table ? p->block_table[b] : b) * p->block_stride;
+            if (p->prefetch) {
+                UNROLLED for (int quad = 0; quad < 4; quad++) prefetch(codes[v], 64 * quad + p->prefetch);
+            }
+        }
+        UNROLLED for (int depth = 0; depth < BLOCK; depth += 2) {
+            if (!bytes || depth % 4 == 0) accumulate(sums, rows, vectors, codes, operands, depth, bytes);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) {
+            operands[r] += BLOCK;
+            OPAQUE(operands[r]);
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++) {
-        UNROLLED for (int v = 0; v < vectors; v++)
-            v_store(p->out + (first_row + r) * p->out_stride + column + v * LANES, sums[r][v]);
+    int32_t *out = p->out + first_row * p->out_stride + column;
+    UNROLLED for (int r = 0; r < rows; r++, out += p->out_stride) {
+        OPAQUE(out);
+        UNROLLED for (int v = 0; v < vectors; v++) v_store(out + v * LANES, sums[r][v]);
     }
 }
 
 INLINE void multiply_rows(const product *shared, int64_t first_row, const int rows, const bool bytes) {
-    const product p = *shared; /* a copy, which stores cannot alias */
+    product p = *shared; /* a copy, which stores cannot alias */
+    if (first_row) p.prefetch = 0; /* the first rows have asked for it */
     int64_t column = 0;
     for (; column + TILE_VECTORS * LANES <= p.panels * BLOCK; column += TILE_VECTORS * LANES)
         multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);

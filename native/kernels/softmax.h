@@ -26,7 +26,7 @@ INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wi
         }
         return;
     }
-    vu16 both = (vu16)((gaps[0] & 0xFFF) | gaps[1] << 20 >> 4), index = both >> 8;
+    vu16 both = (vu16)((gaps[0] & 0xFFFF) | gaps[1] << 16), index = both >> 8 & 15;
     vu16 entry = v_look_up(EXP_LOW_BYTES, index) | v_look_up(EXP_HIGH_BYTES, index) << 8; /* low byte 0 is zero */
     vu32 value = (vu32)(entry - v_mul_high16(entry, v_mul_high16(both << 8, (vu16){0} + EXP_DROP_Q16)));
     mantissas[0] = value & 0xFFFF, mantissas[1] = value >> 16;
@@ -81,7 +81,8 @@ INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, value_steps v
                 vi32 whole = (vi32)(gaps[v] >> logit_bits(wide));
                 amounts[v] = exponentials[v] = v_shift_right(wide ? mantissas[v] : mantissas[v] << 16, whole);
                 if (stepped) {
-                    vi32 step = v_load(steps_at(values.steps, values.group, j + v * LANES));
+                    vi32 step = v_load(LANES < BLOCK ? steps_at(values.steps, values.group, j) + v * LANES
+                                                     : steps_at(values.steps, values.group, j + v * LANES));
                     vu32 weighted = wide ? mantissas[v] : (vu32)v_madd((vi32)mantissas[v], step);
                     amounts[v] = v_shift_right(weighted, whole + values.top - (step >> 16));
                 }
