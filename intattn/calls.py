@@ -10,7 +10,7 @@ Array = np.ndarray
 Pair = tuple[int, int]
 
 SITES = ("tables", "prob_v", "requant", "softmax", "score")
-STAGES = ("norm", "linear", "rope", "attention", "join", "gate", "head")
+STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head")
 SCORE_KINDS = (None, "raw", "capped", "softmax")
 NO_SCORE = -(2**63)  # stands for the score of a key that is not finite
 

@@ -2,7 +2,8 @@
  *
  * A block is 16 columns by 16 deep, in 256 bytes: [4 quads][16 columns][4 bytes]. Columns are outputs (weight rows,
  * keys, value channels) and depth is what is summed over. A quad's bytes hold depths 0, 2, 1, 3, so that the even
- * bytes meet one pair of int16 operands and the odd bytes the next. Each quad is XORed with the tier's flip. */
+ * bytes meet one pair of int16 operands and the odd bytes the next. Each quad is XORed with the tier's flip, which
+ * makes its bytes unsigned on x86. */
 #pragma once
 #include "fixed.h"
 
@@ -13,7 +14,7 @@ INLINE int quad_byte(int64_t depth) { return (int)((depth & 1) << 1 | (depth >> 
 INLINE int64_t code_offset(int64_t column, int64_t depth) { return depth / 4 * 64 + column * 4 + quad_byte(depth); }
 
 INLINE int code_at(const uint8_t *panel, int64_t column, int64_t depth, uint32_t flip) {
-    return (int8_t)(panel[code_offset(column, depth)] ^ flip >> 8 * quad_byte(depth));
+    return (int8_t)(panel[code_offset(column, depth)] ^ flip);
 }
 
 /* A weight matrix deals the blocks of each panel of 16 rows to four streams in turn: [4][panels][width / 64 blocks].

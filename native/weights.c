@@ -68,16 +68,20 @@ int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows
 }
 
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
-                             const intattn_hidden *hidden) {
+                             const intattn_hidden *hidden, int64_t *nanoseconds) {
     const intattn_matrix *table = &network->embedding;
-    int64_t padded = round_up(network->hidden, 64);
+    int64_t start = now_nanoseconds(), padded = round_up(network->hidden, 64),
+            stream = stream_bytes(table->rows, padded);
+    uint32_t flip = tier->flip;
     int32_t *scratch = malloc(2 * padded * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
+        int64_t column = tokens[i] % BLOCK;
         const uint8_t *panel = table->panels + tokens[i] / BLOCK * weight_panel_stride(padded);
-        for (int64_t d = 0; d < padded; d++) {
-            const uint8_t *block = panel + weight_block_at(d / BLOCK, stream_bytes(table->rows, padded));
-            scratch[padded + d] = code_at(block, tokens[i] % BLOCK, d % BLOCK, tier->flip);
+        for (int64_t d = 0; d < padded; d += BLOCK) {
+            const uint8_t *block = panel + weight_block_at(d / BLOCK, stream);
+            for (int depth = 0; depth < BLOCK; depth++)
+                scratch[padded + d + depth] = code_at(block, column, depth, flip);
         }
         tier->unrotate(scratch, network->hidden);
         memcpy(hidden->codes + i * network->hidden, scratch, network->hidden * sizeof *scratch);
@@ -85,5 +89,6 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
             scale_mul(make_scale(table->row_scales[tokens[i]], table->exponent - 6), network->embedding_scale);
     }
     free(scratch);
+    nanoseconds[INTATTN_STAGE_EMBED] += now_nanoseconds() - start;
     return INTATTN_OK;
 }

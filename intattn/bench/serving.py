@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ..runtime.transcript import hash_logits
 from .ours import OUTSIDE, Metered, Ours
 from .report import Report
 from .timing import Contestant
@@ -36,8 +37,12 @@ def _python_share(report: Report, ours: Ours, tokens: int) -> None:
     requests = _Requests(ours, 1, min(_PROMPT_TOKENS, tokens), tokens)
     step = Metered(ours.engine, requests.step)
     timing = report.race("generate", [Contestant("generate", step, before=requests.refill)])["generate"]
-    row = {"model": ours.label, "ms": 1e3 * timing.seconds, "python_share": step.shares()[OUTSIDE]}
-    report.table("generate", "A generated token, and the share of it spent outside the C stages").rows.append(row)
+    logits = ours.model.logits([0])[0]
+    hashing = report.race("hashing logits", [Contestant("hash", partial(hash_logits, logits))])["hash"]
+    outside, hashed = step.shares()[OUTSIDE], hashing.seconds / timing.seconds
+    row = {"model": ours.label, "ms": 1e3 * timing.seconds, "outside_share": outside}
+    title = "A generated token: its share outside the C stages, which is BLAKE3 on the logits and Python"
+    report.table("generate", title).rows.append(row | {"hash_share": hashed, "python_share": outside - hashed})
 
 
 def run(report: Report, ours: Ours, tokens: int) -> None:

@@ -35,10 +35,11 @@ SHAPES = {
 def synthetic_tensors(config: Config) -> Iterator[tuple[str, Array]]:
     """Scaled so that activations and scores stay near 1, since the guards make speed depend a little on the data."""
     rng, tensors = np.random.default_rng(0), schema(config)
+    bell = (rng.integers(-127, 128, (4, 2**20 + 1)).sum(axis=0) // 4).astype(np.int8)  # as rotated weights are
     for name, (dtype, shape) in tensors.items():
         owner, _, part = name.rpartition(".")
         if dtype == "int8" and part == "codes":
-            yield name, np.maximum(np.frombuffer(rng.bytes(shape[0] * shape[1]), np.int8), -127).reshape(shape)
+            yield name, np.resize(bell, shape)
         elif part == "exponent":
             # Codes of about 2^6 times row scales of about 2^30, summed over the root of the width.
             is_matrix = f"{owner}.row_scales" in tensors

@@ -61,7 +61,7 @@ class ReferenceStore:
         )
 
     def grow(self, slots: int) -> None:
-        self._data = Stored(*(np.pad(a, [(0, slots - len(a))] + [(0, 0)] * (a.ndim - 1)) for a in self._data))
+        self._data = Stored(*(np.pad(a, [(0, max(slots - len(a), 0))] + [(0, 0)] * (a.ndim - 1)) for a in self._data))
 
     def export(self, slots: Array) -> Stored:
         return Stored(*(array[slots] for array in self._data))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from intattn.floats import bfloat16
 from intattn.runtime.config import Config
 from intattn.runtime.families import read_config
 from intattn.runtime.hub import Folder, locate
@@ -52,7 +53,6 @@ def stored_name(config: Config, role: str, layer: int | None = None) -> str:
 @contextmanager
 def _open_shard(path: Path) -> Iterator[Any]:
     """Shards are mapped only while one tensor is read, so that their pages do not stay resident."""
-    import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -108,6 +108,8 @@ class Checkpoint:
     def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         with _open_shard(self._shard_of[name]) as shard:
             self._check_header(shard, name, shape)  # again, in case the file was replaced
+            if shard.get_slice(name).get_dtype() == "BF16":
+                bfloat16()  # teaches numpy the name
             return shard.get_tensor(name)
 
     def _find(self, filename: str) -> Path | None:

@@ -160,6 +160,6 @@ class Pass:
 
     def hidden(self, rows: slice | list[int]) -> Rows:
         """The residual of some rows, as `Engine.logits` takes it once no layer is left."""
-        if rows == [0] and len(self._hidden.codes) == 1:
+        if len(self._hidden.codes) == 1 and rows in ([0], slice(-1, None)):
             return self._hidden
         return Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))

@@ -71,7 +71,6 @@ class Pages:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._holders: dict[int, weakref.ref[Page]] = {}
-        self._pool_size = 0  # never falls, since an interrupted growth leaves some layers larger already
         self._prefixes: OrderedDict[bytes, Page] = OrderedDict()  # the least recently used first
         shapes = [store.shape for store in engine.stores]
         token_bytes = sum(2 * shape.kv_heads * (shape.head_dim * (3 if shape.wide else 1) + 4) for shape in shapes)
@@ -113,7 +112,6 @@ class Pages:
         free = (n for n in range(len(holders) + count) if n not in holders or holders[n]() is None)
         pages = tuple(map(Page, islice(free, count)))
         if pages[-1].number >= self._engine.pages:  # growing copies the pools, so it doubles them
-            self._pool_size = max(pages[-1].number + 1, 2 * self._engine.pages, self._pool_size)
-            self._engine.grow(self._pool_size)
+            self._engine.grow(max(pages[-1].number + 1, 2 * self._engine.pages))
         holders.update({page.number: weakref.ref(page) for page in pages})
         return pages

@@ -19,6 +19,10 @@ from .text import Tokenizer
 RECEIPT_FORMAT, RECEIPT_VERSION = "intattn receipt", 1
 
 
+def hash_logits(logits: Array) -> bytes:
+    return blake3(logits.astype("<i4", copy=False).view(np.uint8).data).digest()
+
+
 @dataclass(frozen=True)
 class Generation:
     """A finished request."""
@@ -63,8 +67,7 @@ class Transcript:
     def advance(self, logits: Array) -> int:
         """Takes the logits of the last token so far, and chooses the next."""
         token, settings = self._sampler.next_token(logits), self._settings
-        logits_hash = blake3(logits.astype("<i4", copy=False).view(np.uint8).data).digest()
-        self.links.append(blake3(self.links[-1] + logits_hash + token.to_bytes(4, "little")).digest())
+        self.links.append(blake3(self.links[-1] + hash_logits(logits) + token.to_bytes(4, "little")).digest())
         if self._logprobs is not None:
             self._logprobs.append(log_probability(self._backend, logits, token))
         self.tokens.append(token)  # last, so that an interrupt leaves no token without its link

@@ -24,7 +24,7 @@ def _hidden(hidden: Rows) -> Any:
 class NativeForward:
     def __init__(self, tier: Any, network: Network) -> None:
         self.nanoseconds = np.zeros(len(STAGES), np.int64)
-        self._tier, self._network = tier, network
+        self._tier, self._network, self._clocks = tier, network, pointer(self.nanoseconds)
         self._row_scales: list[Array] = []
         self._stores = [cast(NativeStore, layer.store) for layer in network.layers]
         self._memories: list[object] = [None] * len(network.layers)
@@ -60,26 +60,25 @@ class NativeForward:
         return fields | {name: self._matrix(getattr(layer, name)) for name in _MATRICES}
 
     def _follow_stores(self) -> None:
-        """A store that grows moves. They all grow together, in order."""
+        """A store that grows moves."""
         for index, store in enumerate(self._stores):
             if store.memory is not self._memories[index]:
                 self._memories[index], self._layers[index].store = store.memory, store.memory.struct
 
     def embed(self, tokens: Array) -> Rows:
         hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))
-        check(lib.intattn_embed(self._tier, self._struct, pointer(tokens), _hidden(hidden)))
+        check(lib.intattn_embed(self._tier, self._struct, pointer(tokens), _hidden(hidden), self._clocks))
         return hidden
 
     def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
-        if self._stores[-1].memory is not self._memories[-1] or self._stores[0].memory is not self._memories[0]:
-            self._follow_stores()
+        self._follow_stores()
         spans = step.layout.spans
         fields = pointer(step.turns), pointer(spans), len(spans), page_table(step.layout)
-        arguments = ffi.new("intattn_step *", fields), _hidden(hidden), threads, pointer(self.nanoseconds)
+        arguments = ffi.new("intattn_step *", fields), _hidden(hidden), threads, self._clocks
         check(lib.intattn_run_layers(self._tier, self._struct, first, last, *arguments))
 
     def logits(self, hidden: Rows, threads: int) -> Array:
         out = np.empty((len(hidden.codes), len(self._network.head.row_scales)), np.int32)
-        arguments = _hidden(hidden), pointer(out), threads, pointer(self.nanoseconds)
+        arguments = _hidden(hidden), pointer(out), threads, self._clocks
         check(lib.intattn_logits(self._tier, self._struct, *arguments))
         return out

@@ -24,7 +24,7 @@ class NativeStore:
     def __init__(self, tier: Any, shape: StoreShape) -> None:
         self.shape = shape
         self._tier = tier
-        self._flip = np.array([lib.intattn_tier_flip(tier)], "<u4").view(np.uint8)
+        self._flip = np.uint8(lib.intattn_tier_flip(tier) & 255)
         self.memory = self._allocate(0)
 
     def _allocate(self, slots: int) -> Memory:
@@ -40,6 +40,8 @@ class NativeStore:
         return Memory(*arrays, ffi.new("intattn_store *", fields))
 
     def grow(self, slots: int) -> None:
+        if slots <= self.memory.key_steps.shape[1]:
+            return
         larger = self._allocate(slots)
         for old, new in zip(self.memory[:4], larger[:4], strict=True):
             new[:, : old.shape[1]] = old
@@ -63,14 +65,14 @@ class NativeStore:
         memory, (group, key) = self.memory, np.divmod(slots, 16)
         byte = _QUAD_BYTES[key % 4]
         keys = (memory.keys[:, group, :, :, key] ^ self._flip)[..., _QUAD_BYTES]
-        values = memory.values[:, group, :, :, key // 4, :, byte] ^ self._flip[byte].reshape(-1, 1, 1, 1, 1)
+        values = memory.values[:, group, :, :, key // 4, :, byte] ^ self._flip
         return Stored(_joined(keys), _joined(values), memory.key_steps[:, slots].T, memory.value_steps[:, slots].T)
 
     def restore(self, slots: Array, stored: Stored) -> None:
         memory, (group, key) = self.memory, np.divmod(slots, 16)
         byte = _QUAD_BYTES[key % 4]
         memory.keys[:, group, :, :, key] = _planes(stored.keys, 4)[..., _QUAD_BYTES] ^ self._flip
-        values = _planes(stored.values, 16) ^ self._flip[byte].reshape(-1, 1, 1, 1, 1)
+        values = _planes(stored.values, 16) ^ self._flip
         memory.values[:, group, :, :, key // 4, :, byte] = values
         memory.key_steps[:, slots], memory.value_steps[:, slots] = stored.key_steps.T, stored.value_steps.T
 

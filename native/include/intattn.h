@@ -232,6 +232,7 @@ typedef struct {
 } intattn_hidden;
 
 typedef enum {
+    INTATTN_STAGE_EMBED,
     INTATTN_STAGE_NORM,
     INTATTN_STAGE_LINEAR,
     INTATTN_STAGE_ROPE,
@@ -255,9 +256,9 @@ intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_
 /* int8 [rows, width] to zeroed panels of 16 rows. Returns the energy: the largest sum of squares over the even, or
  * the odd, codes of any 16. */
 int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels);
+/* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
-                             const intattn_hidden *hidden);
-/* Both add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */
+                             const intattn_hidden *hidden, int64_t *nanoseconds);
 intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_network *network, int64_t first, int64_t last,
                                   const intattn_step *step, const intattn_hidden *hidden, int32_t threads,
                                   int64_t *nanoseconds);

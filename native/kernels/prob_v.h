@@ -93,14 +93,28 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                                .out_stride = values->width});
 }
 
-/* Four plain values as one quad of each block. */
+/* Four plain values as one quad of each block. Transposing bytes within words is cheap, but leaves each run of channels
+ * in another order: see `column_of`. */
 INLINE void pack_quad(uint8_t *quad, const int8_t *values, int64_t stride, int64_t width) {
-    for (uint64_t d = 0; d < (uint64_t)width; d += LANES) {
-        vu32 words = (vu32){0} + CODE_FLIP;
-        UNROLLED for (int key = 0; key < 4; key++) words ^= ((vu32)v_load_bytes(values + key * stride + d) & 255)
-                                                            << 8 * quad_byte(key);
-        v_store(quad + d / BLOCK * BLOCK_BYTES + d % BLOCK * 4, (vi32)words);
+    for (uint64_t d = 0; d < (uint64_t)width; d += 4 * LANES) {
+        vu32 keys[4], even[2], odd[2];
+        UNROLLED for (int key = 0; key < 4; key++) keys[quad_byte(key)] =
+            (vu32)v_load(values + key * stride + d) ^ CODE_FLIP;
+        UNROLLED for (int i = 0; i < 2; i++) {
+            even[i] = (keys[2 * i] & 0x00FF00FF) | (vu32)((vu16)keys[2 * i + 1] << 8);
+            odd[i] = (vu32)((vu16)keys[2 * i] >> 8) | (keys[2 * i + 1] & 0xFF00FF00);
+        }
+        UNROLLED for (uint64_t byte = 0; byte < 4; byte++) {
+            const vu32 *pairs = byte & 1 ? odd : even;
+            vu32 words = byte & 2 ? pairs[0] >> 16 | (pairs[1] & 0xFFFF0000) : (pairs[0] & 0xFFFF) | pairs[1] << 16;
+            uint64_t column = d + byte * LANES;
+            v_store(quad + column / BLOCK * BLOCK_BYTES + column % BLOCK * 4, (vi32)words);
+        }
     }
+}
+
+INLINE uint64_t column_of(uint64_t channel) {
+    return channel / (4 * LANES) * (4 * LANES) + channel % 4 * LANES + channel / 4 % LANES;
 }
 
 /* `channels` of `count` plain values as blocks, with zeros up to `padded` keys. */
@@ -124,7 +138,7 @@ static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t leng
     int16_t low[PACKED_KEYS];
     heavy_key heavy[PACKED_KEYS];
     for (int64_t channel = 0; channel < dim; channel += PACKED_CHANNELS) {
-        int64_t channels = min64(dim - channel, PACKED_CHANNELS), width = round_up(channels, BLOCK),
+        int64_t channels = min64(dim - channel, PACKED_CHANNELS), width = round_up(channels, max64(4 * LANES, BLOCK)),
                 sums[PACKED_CHANNELS] = {0};
         value_blocks from = {{codes, NULL, width, width * BLOCK, width * BLOCK, 1}, NULL};
         for (int64_t first = 0; first < length; first += PACKED_KEYS) {
@@ -137,7 +151,7 @@ static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t leng
             weigh_values(lanes, low, 0, 1, &from, 0, 0, padded / BLOCK);
             add_shifted(sums, lanes, width, 0);
         }
-        memcpy(out + channel, sums, channels * sizeof *out);
+        for (int64_t d = 0; d < channels; d++) out[channel + d] = sums[column_of(d)];
     }
 }
 

@@ -58,11 +58,17 @@ static void join_pieces(int32_t *dots, int64_t stride, int64_t length, ratio_pla
 
 typedef uint32_t four_words __attribute__((vector_size(16)));
 
-INLINE four_words interleave_words(four_words a, four_words b, const int at) {
-    return (four_words){a[at], b[at], a[at + 1], b[at + 1]};
-}
-INLINE four_words interleave_pairs(four_words a, four_words b, const int at) {
-    return (four_words){a[at], a[at + 1], b[at], b[at + 1]};
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (four_words){__VA_ARGS__})
+#endif
+
+INLINE void transpose_words(four_words x[4]) {
+    four_words low[2] = {SHUFFLE(x[0], x[1], 0, 4, 1, 5), SHUFFLE(x[2], x[3], 0, 4, 1, 5)};
+    four_words high[2] = {SHUFFLE(x[0], x[1], 2, 6, 3, 7), SHUFFLE(x[2], x[3], 2, 6, 3, 7)};
+    x[0] = SHUFFLE(low[0], low[1], 0, 1, 4, 5), x[1] = SHUFFLE(low[0], low[1], 2, 3, 6, 7);
+    x[2] = SHUFFLE(high[0], high[1], 0, 1, 4, 5), x[3] = SHUFFLE(high[0], high[1], 2, 3, 6, 7);
 }
 
 /* Up to 16 plain keys as one panel. Their bytes keep their order, so the caller reorders the query instead. */
@@ -72,18 +78,17 @@ static void pack_keys(uint8_t *restrict panel, const int8_t *restrict keys, int6
         for (int64_t d = 0; d < whole; d += BLOCK) {
             four_words key[4];
             UNROLLED for (int i = 0; i < 4; i++) memcpy(&key[i], keys + (j + i) * dim + d, 16);
+            transpose_words(key);
             UNROLLED for (int quad = 0; quad < 4; quad++) {
-                four_words words =
-                    CODE_FLIP ^ interleave_pairs(interleave_words(key[0], key[1], quad & 2),
-                                                 interleave_words(key[2], key[3], quad & 2), 2 * (quad & 1));
-                memcpy(panel + code_offset(j, d + 4 * quad), &words, 16);
+                key[quad] ^= CODE_FLIP;
+                memcpy(panel + BLOCK * d + 64 * quad + 4 * j, &key[quad], 16);
             }
         }
     }
-    for (int64_t j = 0; j < BLOCK; j++) {
+    for (int64_t j = 0; whole < dim && j < BLOCK; j++) {
         for (int64_t d = whole; d < round_up(dim, BLOCK); d++) {
             uint8_t code = j < count && d < dim ? (uint8_t)keys[j * dim + d] : 0;
-            panel[d / 4 * 64 + j * 4 + d % 4] = (uint8_t)(code ^ CODE_FLIP >> 8 * (d % 4));
+            panel[d / 4 * 64 + j * 4 + d % 4] = (uint8_t)(code ^ CODE_FLIP);
         }
     }
 }

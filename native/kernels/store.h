@@ -59,12 +59,11 @@ static void put_key(const head_codes *keys, int64_t slot, const int32_t *codes) 
 /* Byte stores, since other threads may be writing the other keys of each quad. */
 static void put_value(const head_codes *values, int64_t slot, const int32_t *codes) {
     uint8_t *at = values->codes + slot / BLOCK * values->group_bytes + code_offset(0, slot % BLOCK);
-    uint8_t flip = (uint8_t)(CODE_FLIP >> 8 * quad_byte(slot));
     for (int plane = 0, planes = values->planes; plane < planes; plane++) {
         for (int64_t d = 0, width = values->width; d < width; d += BLOCK, at += BLOCK_BYTES) {
             int32_t bytes[BLOCK];
             plane_bytes(bytes, codes + d, plane);
-            UNROLLED for (int i = 0; i < BLOCK; i++) at[4 * i] = (uint8_t)(bytes[i] ^ flip);
+            UNROLLED for (int i = 0; i < BLOCK; i++) at[4 * i] = (uint8_t)(bytes[i] ^ CODE_FLIP);
             KEEP_LOOP;
         }
     }
