@@ -68,7 +68,7 @@ def test_batches_receipts_and_threads_are_compared_by_the_token(tiny, monkeypatc
     scaling = [("2 threads", 1), ("8 threads", 1), ("2 processes", 2)]
     expected = [("decode 16 sequences", 0.5), ("verify 32 tokens", 1), *scaling, *scaling, *scaling[:1] * 2]
     assert [(row["case"], row["speed_ratio"]) for row in tables["comparisons"]] == expected
-    assert list(tables["generate"][0]) == ["model", "ms", "python_share"]
+    assert list(tables["generate"][0]) == ["model", "ms", "outside_share", "hash_share", "python_share"]
 
 
 def test_a_deep_context_is_filled_once(tiny):
