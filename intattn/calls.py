@@ -13,6 +13,7 @@ SITES = ("tables", "prob_v", "requant", "softmax", "score")
 STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head")
 SCORE_KINDS = (None, "raw", "capped", "softmax")
 NO_SCORE = -(2**63)  # stands for the score of a key that is not finite
+ROW_MULTIPLE = 32  # of a packed matrix: see native/layout.h
 
 INPUT_EXPONENT_LIMIT = 256  # attention reads a magnitude of 2^256 or more as infinite
 EXPONENT_LIMIT = 400  # of a stored step
@@ -181,7 +182,7 @@ class Backend(Protocol):
         """Float rows, rotated and requantised to int8."""
 
     def pack(self, codes: Array, room: Array) -> Packed:
-        """Lays int8 rows out in `room`: zeroed bytes for the rows rounded up to 16."""
+        """Lays int8 rows out in `room`: zeroed bytes for the rows rounded up to ROW_MULTIPLE."""
 
     def forward(self, network: Network) -> Forward: ...
 

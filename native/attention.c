@@ -11,6 +11,7 @@ typedef struct {
     const intattn_tier *tier;
     attention_call call;
     int64_t group, tile_rows, stride, tiles, parts;
+    int64_t whole; /* the tiles that are not split between threads: they come first */
     int64_t *first_tile; /* [spans + 1] */
     tile *workspaces; /* one a worker; or one a tile, where the keys are split */
     row_scratch *scratch; /* one a worker */
@@ -26,7 +27,7 @@ static void lay_out(schedule *s, arena *memory, int threads) {
     s->scratch = carve(memory, threads, sizeof *s->scratch);
     for (int64_t i = 0; i < count; i++) {
         tile measuring, *t = memory->base ? &s->workspaces[i] : &measuring;
-        t->call = &s->call, t->parts = s->parts;
+        t->call = &s->call, t->parts = i < s->whole ? 1 : s->parts;
         t->position = carve(memory, blocks, sizeof *t->position);
         t->group = carve(memory, blocks, sizeof *t->group);
         t->seen = carve(memory, rows * blocks, sizeof *t->seen);
@@ -62,45 +63,42 @@ static void begin(const schedule *s, tile *t, int64_t number, int worker) {
     s->tier->tile_begin(t, &s->scratch[worker]);
 }
 
-static void whole_tile(void *context, int64_t number, int worker) {
+/* All of a whole tile, or the first stage of a split one. */
+static void tile_task(void *context, int64_t number, int worker) {
     const schedule *s = context;
-    tile *t = &s->workspaces[worker];
+    tile *t = &s->workspaces[s->parts > 1 ? number : worker];
     begin(s, t, number, worker);
+    if (number >= s->whole) return;
     s->tier->tile_scores(t, 0);
     for (int r = 0; r < t->rows; r++) s->tier->tile_weigh(t, r, &s->scratch[worker]);
     s->tier->tile_values(t, 0, &s->scratch[worker]);
     for (int r = 0; r < t->rows; r++) s->tier->tile_finish(t, r, &s->scratch[worker]);
 }
 
-static void begin_task(void *context, int64_t number, int worker) {
-    const schedule *s = context;
-    begin(s, &s->workspaces[number], number, worker);
-}
-
 static void scores_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
     (void)worker;
-    s->tier->tile_scores(&s->workspaces[task / s->parts], task % s->parts);
+    s->tier->tile_scores(&s->workspaces[s->whole + task / s->parts], task % s->parts);
 }
 
 static void weigh_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
-    tile *t = &s->workspaces[task / s->tile_rows];
+    tile *t = &s->workspaces[s->whole + task / s->tile_rows];
     if (task % s->tile_rows < t->rows) s->tier->tile_weigh(t, (int)(task % s->tile_rows), &s->scratch[worker]);
 }
 
 static void values_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
-    s->tier->tile_values(&s->workspaces[task / s->parts], task % s->parts, &s->scratch[worker]);
+    s->tier->tile_values(&s->workspaces[s->whole + task / s->parts], task % s->parts, &s->scratch[worker]);
 }
 
-/* Too few tiles to go round: each stage is shared instead, the two products by ranges of keys. */
-static void split_tiles(schedule *s, int threads) {
-    parallel_for(threads, s->tiles, begin_task, s);
-    parallel_for(threads, s->tiles * s->parts, scores_task, s);
-    parallel_for(threads, s->tiles * s->tile_rows, weigh_task, s);
-    parallel_for(threads, s->tiles * s->parts, values_task, s);
-    for (tile *t = s->workspaces; t < s->workspaces + s->tiles; t++) {
+/* The last tiles are too few to go round: each stage is shared instead, the two products by ranges of keys. */
+static void finish_split_tiles(schedule *s, int threads) {
+    int64_t split = s->tiles - s->whole;
+    parallel_for(threads, split * s->parts, scores_task, s);
+    parallel_for(threads, split * s->tile_rows, weigh_task, s);
+    parallel_for(threads, split * s->parts, values_task, s);
+    for (tile *t = s->workspaces + s->whole; t < s->workspaces + s->tiles; t++) {
         for (int r = 0; r < t->rows; r++) s->tier->tile_finish(t, r, &s->scratch[0]);
     }
 }
@@ -133,6 +131,7 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
         threads = 1;
     if (s.tiles < 2 * threads && s.tiles % threads) s.parts = clamp64(keys / MIN_SPLIT_KEYS, 1, threads);
     if (s.parts == 1) threads = (int)min64(threads, s.tiles);
+    s.whole = s.parts == 1 ? s.tiles : s.tiles / threads * threads;
 
     arena memory = {0};
     lay_out(&s, &memory, threads);
@@ -141,10 +140,8 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     s.first_tile[0] = 0;
     for (int64_t i = 0; i < request->span_count; i++)
         s.first_tile[i + 1] = s.first_tile[i] + call.store->kv_heads * tiles_per_head(&s, &spans[i]);
-    if (s.parts > 1)
-        split_tiles(&s, threads);
-    else
-        parallel_for(threads, s.tiles, whole_tile, &s);
+    parallel_for(threads, s.tiles, tile_task, &s);
+    if (s.parts > 1) finish_split_tiles(&s, threads);
     free(memory.base);
     return (intattn_status)status;
 }

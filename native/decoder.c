@@ -53,9 +53,9 @@ static void each_token(pass *p, token_step *step, intattn_stage stage) {
     charge(p, stage);
 }
 
-/* Panels are cut into equal runs of whole pairs. */
+/* The first panel of a run. Runs are equal, in whole strips. */
 static int64_t run_start(const pass *p, const intattn_matrix *matrix, int64_t run) {
-    return min64(ceil_div(matrix->rows, 2 * BLOCK) * run / p->panel_runs * 2, ceil_div(matrix->rows, BLOCK));
+    return ceil_div(matrix->rows, p->tier->strip * BLOCK) * run / p->panel_runs * p->tier->strip;
 }
 
 static void product_task(void *context, int64_t task, int worker) {
@@ -76,23 +76,27 @@ static void step_or_read_ahead(void *context, int64_t task, int worker) {
         atomic_store_explicit(&p->stepped, true, memory_order_relaxed);
         return;
     }
-    int64_t stride = weight_panel_stride(p->input.width), stream = stream_bytes(p->next->rows, p->input.width);
-    int64_t at = run_start(p, p->next, task) * stride, end = run_start(p, p->next, task + 1) * stride;
-    for (; at < end && !atomic_load_explicit(&p->stepped, memory_order_relaxed); at += 64) {
-        for (int i = 0; i < STREAMS; i++) (void)((const volatile uint8_t *)p->next->panels)[at + i * stream];
+    int64_t width = p->input.width, stream = stream_bytes(p->next->rows, width, p->tier->strip);
+    int64_t at = weight_panel_at(run_start(p, p->next, task), p->tier->strip, width);
+    int64_t end = weight_panel_at(run_start(p, p->next, task + 1), p->tier->strip, width);
+    for (int streams = streams_of(p->tier->strip); at < end && !atomic_load_explicit(&p->stepped, memory_order_relaxed);
+         at += 64) {
+        for (int i = 0; i < streams; i++) (void)((const volatile uint8_t *)p->next->panels)[at + i * stream];
     }
 }
 
 /* A product, after the step that makes its input of `width` codes. */
 static void multiply(pass *p, token_step *step, intattn_stage step_stage, int64_t width, const intattn_matrix *matrix) {
-    int64_t tokens = p->hidden->tokens, panels = ceil_div(matrix->rows, BLOCK);
+    int64_t tokens = p->hidden->tokens, panels = padded_rows(matrix->rows) / BLOCK;
     operand *input = &p->input;
     input->width = round_up(width, 64), input->stride = input->width + OPERAND_PADDING;
     input->weight_energy = matrix->energy, input->few = tokens < MIN_BYTE_TOKENS;
     for (int64_t b = 0; b < input->width / BLOCK; b++)
-        input->block_table[b] = weight_block_at(b, stream_bytes(matrix->rows, input->width));
+        input->block_table[b] =
+            weight_block_at(b, p->tier->strip, stream_bytes(matrix->rows, input->width, p->tier->strip));
     int64_t runs = round_up(ceil_div(panels * BLOCK * input->width, PRODUCT_BYTES), p->threads);
-    p->panel_runs = min64(runs, ceil_div(panels, 2)), p->token_runs = ceil_div(tokens, PRODUCT_TOKENS);
+    p->panel_runs = min64(runs, ceil_div(matrix->rows, p->tier->strip * BLOCK));
+    p->token_runs = ceil_div(tokens, PRODUCT_TOKENS);
     if (tokens > TOKEN_RUN) {
         each_token(p, step, step_stage);
     } else {
@@ -251,7 +255,7 @@ static void *allocate(pass *p, int64_t outputs) {
         p->input.fine = carve(&memory, tokens, sizeof *p->input.fine);
         p->input.offsets = carve(&memory, tokens, sizeof *p->input.offsets);
         p->input.scales = carve(&memory, tokens, sizeof(scale));
-        p->output = carve(&memory, tokens * (outputs + 2 * BLOCK), sizeof *p->output);
+        p->output = carve(&memory, tokens * (padded_rows(outputs) + BLOCK), sizeof *p->output);
         p->output_scales = carve(&memory, tokens, sizeof(scale));
         p->attended = carve(&memory, tokens * query_width, sizeof *p->attended);
         p->query_scales = carve(&memory, tokens * network->heads, sizeof(scale));

@@ -17,14 +17,20 @@ INLINE int code_at(const uint8_t *panel, int64_t column, int64_t depth, uint32_t
     return (int8_t)(panel[code_offset(column, depth)] ^ flip);
 }
 
-/* A weight matrix deals the blocks of each panel of 16 rows to four streams in turn: [4][panels][width / 64 blocks].
- * A core reads four distant streams about half again as fast as one. */
-#define STREAMS 4
+/* A weight matrix is cut into strips, of one panel of 16 rows or, where a vector is a panel wide, of two. A strip's
+ * blocks are dealt to distant streams in turn, as [streams][strips][blocks / streams][strip], so that decoding reads
+ * each stream straight through. The counts are those that read fastest on Zen 3 (AVX2) and on Zen 4 (AVX-512). */
+INLINE int streams_of(int strip) { return 4 / strip; }
+INLINE int64_t padded_rows(int64_t rows) { return round_up(rows, 2 * BLOCK); }
+INLINE int64_t stream_bytes(int64_t rows, int64_t width, int strip) { return padded_rows(rows) * width / 4 * strip; }
 
-INLINE int64_t stream_bytes(int64_t rows, int64_t width) { return round_up(rows, BLOCK) * width / STREAMS; }
-INLINE int64_t weight_panel_stride(int64_t width) { return BLOCK * width / STREAMS; }
-INLINE int64_t weight_block_at(uint64_t block, int64_t stream) {
-    return (int64_t)(block % STREAMS * stream + block / STREAMS * BLOCK_BYTES);
+INLINE int64_t weight_panel_at(int64_t panel, int strip, int64_t width) {
+    int64_t within = panel & (strip - 1);
+    return (panel - within) * (BLOCK / 4) * width * strip + within * BLOCK_BYTES;
+}
+
+INLINE int64_t weight_block_at(int64_t block, int strip, int64_t stream) {
+    return (strip == 1 ? block & 3 : block & 1) * stream + (strip == 1 ? block >> 2 : block & ~1) * BLOCK_BYTES;
 }
 
 /* A step is (exponent + STEP_BIAS) << 16 | mantissa, so that steps compare as integers. */

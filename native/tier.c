@@ -8,6 +8,7 @@ const intattn_tier TIER_SYMBOL = {
     .name = TIER_NAME,
     .features = TIER_FEATURES,
     .flip = CODE_FLIP,
+    .strip = STRIP,
     .counters = counters,
     .score = score_row,
     .softmax = softmax_row,

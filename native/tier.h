@@ -52,6 +52,7 @@ INLINE int linear_shift(const operand *x, int64_t token) {
 struct intattn_tier {
     const char *name;
     uint32_t features, flip;
+    int strip; /* panels: see layout.h */
     counter_stripe *counters;
 
     /* The row sites. An output may be its first input. */

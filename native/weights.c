@@ -51,16 +51,17 @@ static uint32_t sum_of_squares(signed_halves codes) {
 
 int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels) {
     uint32_t flip = tier->flip;
+    int strip = tier->strip;
     int64_t energy = 0;
     for (int64_t r = 0; r < rows; r++) {
-        uint8_t *column = panels + r / BLOCK * weight_panel_stride(width) + code_offset(r % BLOCK, 0);
+        uint8_t *column = panels + weight_panel_at(r / BLOCK, strip, width) + code_offset(r % BLOCK, 0);
         for (int64_t d = 0; d < width; d += BLOCK) {
             words quads;
             memcpy(&quads, codes + r * width + d, BLOCK);
             energy = max64(energy, sum_of_squares((signed_halves)((halves)quads << 8) >> 8));
             energy = max64(energy, sum_of_squares((signed_halves)quads >> 8));
             quads = ((quads & 0xFF0000FF) | (quads >> 8 & 0xFF00) | (quads << 8 & 0xFF0000)) ^ flip;
-            uint8_t *block = column + weight_block_at(d / BLOCK, stream_bytes(rows, width));
+            uint8_t *block = column + weight_block_at(d / BLOCK, strip, stream_bytes(rows, width, strip));
             for (int quad = 0; quad < 4; quad++) memcpy(block + 64 * quad, (uint32_t *)&quads + quad, 4);
         }
     }
@@ -71,15 +72,15 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
                              const intattn_hidden *hidden, int64_t *nanoseconds) {
     const intattn_matrix *table = &network->embedding;
     int64_t start = now_nanoseconds(), padded = round_up(network->hidden, 64),
-            stream = stream_bytes(table->rows, padded);
+            stream = stream_bytes(table->rows, padded, tier->strip);
     uint32_t flip = tier->flip;
     int32_t *scratch = malloc(2 * padded * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
         int64_t column = tokens[i] % BLOCK;
-        const uint8_t *panel = table->panels + tokens[i] / BLOCK * weight_panel_stride(padded);
+        const uint8_t *panel = table->panels + weight_panel_at(tokens[i] / BLOCK, tier->strip, padded);
         for (int64_t d = 0; d < padded; d += BLOCK) {
-            const uint8_t *block = panel + weight_block_at(d / BLOCK, stream);
+            const uint8_t *block = panel + weight_block_at(d / BLOCK, tier->strip, stream);
             for (int depth = 0; depth < BLOCK; depth++)
                 scratch[padded + d + depth] = code_at(block, column, depth, flip);
         }

@@ -9,6 +9,7 @@ import numpy as np
 from .. import tiers
 from ..cache import causal_layout
 from ..calls import (
+    ROW_MULTIPLE,
     STAGES,
     Array,
     Layer,
@@ -50,7 +51,8 @@ class Engine:
         self.backend = tiers.backend(self.tier.name)
         self.pages = 0
         sizes = {
-            f"{name}.codes": padded_width(rows, 16) * width for name, (rows, width) in matrix_shapes(config).items()
+            f"{name}.codes": padded_width(rows, ROW_MULTIPLE) * width
+            for name, (rows, width) in matrix_shapes(config).items()
         }
         # One allocation, in reading order: it can have huge pages, and a prefetch runs on into the next matrix.
         room = aligned_zeros((sum(sizes.values()),), np.uint8)

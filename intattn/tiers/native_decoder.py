@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..calls import STAGES, Array, Layer, Matrix, Network, Rows, Step, Vector, padded_width
+from ..calls import ROW_MULTIPLE, STAGES, Array, Layer, Matrix, Network, Rows, Step, Vector, padded_width
 from ..fixed import scale_pair
 from .binding import check, ffi, lib, page_table, pointer, site_bits
 from .native_store import NativeStore
@@ -48,7 +48,7 @@ class NativeForward:
 
     def _matrix(self, matrix: Matrix) -> tuple[Any, ...]:
         rows = len(matrix.row_scales)
-        self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, 16) - rows)))
+        self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, ROW_MULTIPLE) - rows)))
         codes, energy = matrix.packed
         return pointer(codes), pointer(self._row_scales[-1]), rows, matrix.exponent, energy, _vector(matrix.bias)
 

@@ -97,7 +97,7 @@ static void tile_begin(tile *t, row_scratch *scratch) {
 
 static void tile_scores(tile *t, int64_t part) {
     if (!t->fast_scores) return;
-    int64_t chunk = max64(CHUNK_BYTES / t->keys.group_bytes & ~1, 2), end = part_start(t, part + 1);
+    int64_t chunk = round_up(max64(CHUNK_BYTES / t->keys.group_bytes, 1), TILE_PANELS), end = part_start(t, part + 1);
     for (int64_t b = part_start(t, part); b < end; b += chunk) {
         /* Wide: the query's high piece meets all three planes, and its low piece the top one. */
         for (int i = 0; i < (is_wide(t) ? WIDE_PRODUCTS : query_pieces(t)); i++) {
@@ -113,6 +113,7 @@ static void tile_scores(tile *t, int64_t part) {
                                        .panel_stride = t->keys.group_bytes,
                                        .blocks = t->keys.width / BLOCK,
                                        .block_stride = BLOCK_BYTES,
+                                       .in_order = t->rows <= 2 * TILE_ROWS,
                                        .prefetch = PREFETCH_BYTES,
                                        .out = dots_of(t, i, 0) + b * BLOCK,
                                        .out_stride = t->stride});

@@ -19,6 +19,7 @@ typedef struct {
 typedef int16_t eight_codes __attribute__((vector_size(16)));
 typedef uint64_t two_quads __attribute__((vector_size(16)));
 
+INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)((quad & 0x00FF00FF) | (quad >> 24 & 0xFF00FF00)); }
 INLINE eight_codes pair_sums(eight_codes x) { return x + (eight_codes)((two_quads)x >> 32); }
 
 /* The sums of the even and of the odd codes, in the low lanes. */
@@ -83,11 +84,11 @@ static void to_byte_blocks(const operand *to, int64_t token) {
     to->offsets[token] = -128 * sum, to->patch_counts[token] = (int32_t)(next - patches);
 }
 
-/* A block of weights stays in registers while every token passes it. */
-INLINE void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *panel,
-                           const int vectors, const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+/* One strip. A block of their weights stays in registers while every token passes it. */
+static void multiply_bytes(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *panel,
+                           const int32_t *row_scales, int32_t *out, int64_t out_stride) {
     const int64_t width = x->width, stride = x->stride * sizeof *x->codes;
-    const int64_t apart = LANES == BLOCK ? weight_panel_stride(width) : 4 * LANES;
+    const int64_t apart = LANES == BLOCK ? BLOCK_BYTES : 4 * LANES;
     const vi32 ones = v_splat(0x10001);
     const char *operands = (const char *)x->codes + first_token * stride;
     vi32 all_sums[PRODUCT_TOKENS][2];
@@ -98,9 +99,9 @@ INLINE void multiply_strip(const operand *x, int64_t first_token, int64_t tokens
         const uint8_t *block = panel + x->block_table[b];
         vi32 weights[4][2];
         UNROLLED for (int quad = 0; quad < 4; quad++) {
-            UNROLLED for (int v = 0; v < vectors; v++) {
+            UNROLLED for (int v = 0; v < 2; v++) {
                 weights[quad][v] = v_load(block + 64 * quad + v * apart);
-                if (v * LANES % BLOCK == 0) prefetch(block, 64 * quad + v * apart + BLOCK_BYTES);
+                if (v * LANES % BLOCK == 0) prefetch(block, 64 * quad + v * apart + STRIP * BLOCK_BYTES);
             }
         }
         if (2 * b < tokens) prefetch(out, 8 * b * out_stride), prefetch(out, (8 * b + 4) * out_stride);
@@ -109,12 +110,12 @@ INLINE void multiply_strip(const operand *x, int64_t first_token, int64_t tokens
             vu16 lanes[2] = {(vu16)v_splat_word(at + 16), (vu16)v_splat_word(at + 16)};
             UNROLLED for (int quad = 0; quad < 4; quad++) {
                 vi32 four = v_splat_word(at + 4 * quad);
-                UNROLLED for (int v = 0; v < vectors; v++) {
+                UNROLLED for (int v = 0; v < 2; v++) {
                     lanes[v] += v_madd_bytes(weights[quad][v], four);
                     PIN(lanes[v]);
                 }
             }
-            UNROLLED for (int v = 0; v < vectors; v++)(*sums)[v] = v_madd_add((*sums)[v], (vi32)lanes[v], ones);
+            UNROLLED for (int v = 0; v < 2; v++)(*sums)[v] = v_madd_add((*sums)[v], (vi32)lanes[v], ones);
         }
     }
     const int shift = linear_shift(x, first_token);
@@ -123,23 +124,12 @@ INLINE void multiply_strip(const operand *x, int64_t first_token, int64_t tokens
     for (int64_t token = 0; token < tokens; token++, out += out_stride, patches += patch_stride(width)) {
         vi32 sums[2] = {all_sums[token][0], all_sums[token][1]};
         for (const patch *p = patches; p < patches + counts[token]; p++) {
-            UNROLLED for (int v = 0; v < vectors; v++) {
+            UNROLLED for (int v = 0; v < 2; v++) {
                 vu16 pairs = v_madd_bytes(v_load(panel + p->at + v * apart), v_splat((int32_t)p->quad));
                 sums[v] = v_madd_add(sums[v], (vi32)pairs, ones);
             }
         }
-        UNROLLED for (int v = 0; v < vectors; v++)
+        UNROLLED for (int v = 0; v < 2; v++)
             v_store(out + v * LANES, v_mul_rnd(sums[v], v_load(row_scales + v * LANES), shift));
-    }
-}
-
-static void multiply_bytes(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *codes, int64_t panels,
-                           const int32_t *row_scales, int32_t *out, int64_t out_stride) {
-    for (int64_t column = 0; column < panels * BLOCK; column += 2 * LANES) {
-        const uint8_t *panel = codes + column / BLOCK * weight_panel_stride(x->width);
-        if (LANES < BLOCK || column + 2 * LANES <= panels * BLOCK)
-            multiply_strip(x, first_token, tokens, panel, 2, row_scales + column, out + column, out_stride);
-        else
-            multiply_strip(x, first_token, tokens, panel, 1, row_scales + column, out + column, out_stride);
     }
 }

@@ -2,7 +2,9 @@
 #pragma once
 #include "base.h"
 
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096
+#define TILE_PANELS ((TILE_VECTORS * LANES + BLOCK - 1) / BLOCK)
+#define STRIP (LANES == BLOCK ? 2 : 1) /* see layout.h */
 
 #ifdef v_dot4_add
 #define HAS_DOT4 true
@@ -30,7 +32,9 @@ typedef struct {
     const uint8_t *codes;
     const int64_t *panel_table, *block_table;
     int64_t panels, panel_stride, blocks, block_stride;
+    bool in_order; /* one panel at a time, for so few rows that reading in order matters more than the tile */
     int64_t prefetch; /* how far ahead of each block to fetch, in bytes */
+    int64_t prefetch_end; /* set for each tile */
     int32_t *out; /* [rows, 16 * panels] */
     int64_t out_stride;
 } product;
@@ -54,15 +58,15 @@ static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int
     if (LANES == BLOCK && i < count) UNROLLED for (int j = 0; j < BLOCK; j++) out[i + j] = (int16_t)codes[i + j];
 }
 
-INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)((quad & 0x00FF00FF) | (quad >> 24 & 0xFF00FF00)); }
-
-/* For a dot instruction, the first word of each quad of operands within +-127 takes all four as bytes. */
+/* For a dot instruction, operands within +-127 become bytes, which fill the first half of their row. */
 static void to_byte_operand(int16_t *operands, int64_t count) {
-    for (int64_t i = 0; HAS_DOT4 && i < count; i += 4) {
-        uint64_t quad;
-        memcpy(&quad, operands + i, 8);
-        quad = quad_bytes(quad);
-        memcpy(operands + i, &quad, 8);
+    typedef uint64_t four_quads __attribute__((vector_size(32)));
+    typedef uint32_t four_words __attribute__((vector_size(16)));
+    for (int64_t i = 0; HAS_DOT4 && i < count; i += BLOCK) {
+        four_quads quads;
+        memcpy(&quads, operands + i, sizeof quads);
+        four_words words = __builtin_convertvector((quads & 0x00FF00FF) | (quads >> 24 & 0xFF00FF00), four_words);
+        memcpy(operands + i / 2, &words, sizeof words);
     }
 }
 
@@ -89,7 +93,7 @@ INLINE void accumulate(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const
         if (!bytes) columns[v] = depth & 2 ? v_odd_codes(columns[v]) : v_even_codes(columns[v]);
     }
     UNROLLED for (int r = 0; r < rows; r++) {
-        vi32 word = v_splat_word(operands[r] + depth);
+        vi32 word = v_splat_word(operands[r] + (bytes ? depth / 2 : depth));
         UNROLLED for (int v = 0; v < vectors; v++) {
 #ifdef v_dot4_add
             if (bytes) sums[r][v] = v_dot4_add(sums[r][v], columns[v], word);
@@ -120,15 +124,15 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
     for (int64_t b = 0; b < p->blocks; b++) {
         UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) {
             codes[v] = panels[v] + (p->block_table ? p->block_table[b] : b) * p->block_stride;
-            if (p->prefetch) {
-                UNROLLED for (int quad = 0; quad < 4; quad++) prefetch(codes[v], 64 * quad + p->prefetch);
-            }
+        }
+        for (int64_t ahead = p->prefetch; ahead < p->prefetch_end; ahead += 64) {
+            UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) prefetch(codes[v], ahead);
         }
         UNROLLED for (int depth = 0; depth < BLOCK; depth += 2) {
             if (!bytes || depth % 4 == 0) accumulate(sums, rows, vectors, codes, operands, depth, bytes);
         }
         UNROLLED for (int r = 0; r < rows; r++) {
-            operands[r] += BLOCK;
+            operands[r] += bytes ? BLOCK / 2 : BLOCK;
             OPAQUE(operands[r]);
         }
     }
@@ -141,11 +145,14 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
 
 INLINE void multiply_rows(const product *shared, int64_t first_row, const int rows, const bool bytes) {
     product p = *shared; /* a copy, which stores cannot alias */
-    if (first_row) p.prefetch = 0; /* the first rows have asked for it */
     int64_t column = 0;
-    for (; column + TILE_VECTORS * LANES <= p.panels * BLOCK; column += TILE_VECTORS * LANES)
-        multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);
-    if (LANES == BLOCK && column < p.panels * BLOCK) multiply_tile(&p, first_row, rows, column, 1, bytes);
+    if (TILE_PANELS == 1 || !p.in_order) {
+        for (; column + TILE_VECTORS * LANES <= p.panels * BLOCK; column += TILE_VECTORS * LANES)
+            multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);
+        if (TILE_PANELS > 2 && p.panels & 2) multiply_tile(&p, first_row, rows, column, 2, bytes), column += 2 * BLOCK;
+    }
+    for (; TILE_PANELS > 1 && column < p.panels * BLOCK; column += BLOCK)
+        multiply_tile(&p, first_row, rows, column, 1, bytes);
 }
 
 #define DEFINE_ROWS(count)                                                                                             \
@@ -157,15 +164,19 @@ INLINE void multiply_rows(const product *shared, int64_t first_row, const int ro
             multiply_rows(p, first_row, count, false);                                                                 \
     }
 /* clang-format off */
-DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6) DEFINE_ROWS(7) DEFINE_ROWS(8)
+DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6)
 
-static void multiply_panels(const product *p) {
+static void multiply_panels(product *p) {
     /* clang-format on */
-    static void (*const by_rows[])(const product *, int64_t) = {multiply_1, multiply_2, multiply_3, multiply_4,
-                                                                multiply_5, multiply_6, multiply_7, multiply_8};
-    /* Rows are shared evenly between tiles, since a very short tile wastes its loads. */
-    for (int64_t first = 0, tiles = ceil_div(p->rows, TILE_ROWS); tiles; tiles--) {
+    static void (*const by_rows[])(const product *, int64_t) = {multiply_1, multiply_2, multiply_3,
+                                                                multiply_4, multiply_5, multiply_6};
+    int64_t tiles = ceil_div(p->rows, TILE_ROWS), end = p->prefetch ? p->prefetch + BLOCK_BYTES : 0;
+    int64_t share = tiles == 1 ? BLOCK_BYTES : tiles < 4 ? 128 : 64;
+    /* Rows are shared evenly between tiles, since a very short tile wastes its loads. So are the lines to prefetch,
+     * which keeps the memory busy throughout. */
+    for (int64_t first = 0; tiles; tiles--, p->prefetch = p->prefetch_end) {
         int64_t rows = ceil_div(p->rows - first, tiles);
+        p->prefetch_end = min64(p->prefetch + share, end);
         by_rows[rows - 1](p, first);
         first += rows;
     }

@@ -20,27 +20,35 @@ static void set_operand(const operand *to, int64_t token, const int32_t *codes) 
     if (!to->fine[token]) to_byte_operand(out, to->width);
 }
 
-/* For tokens that are all fine, or all not. */
+/* Up to a tile's width of panels, for tokens that are all fine, or all not. */
 static void multiply_weights(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *codes,
                              int64_t panels, const int32_t *row_scales, int32_t *out, int64_t out_stride) {
 #ifdef v_madd_bytes
     if (takes_bytes(x, first_token)) {
-        multiply_bytes(x, first_token, tokens, codes, panels, row_scales, out, out_stride);
+        for (int64_t panel = 0; panel < panels; panel += STRIP)
+            multiply_bytes(x, first_token, tokens, codes + weight_panel_at(panel, STRIP, x->width),
+                           row_scales + panel * BLOCK, out + panel * BLOCK, out_stride);
         return;
     }
 #endif
-    for (int64_t panel = 0; panel < panels; panel++) prefetch(row_scales + panel * BLOCK, 0);
+    int64_t places[TILE_PANELS];
+    for (int panel = 0; panel < TILE_PANELS; panel++) {
+        places[panel] = weight_panel_at(panel, STRIP, x->width);
+        prefetch(row_scales, panel * BLOCK * sizeof *row_scales);
+    }
     multiply_panels(&(product){.operands = x->codes + first_token * x->stride,
                                .operand_stride = x->stride,
                                .rows = tokens,
                                .offsets = x->offsets + first_token,
                                .bytes = !x->fine[first_token],
                                .codes = codes,
+                               .panel_table = places,
                                .panels = panels,
-                               .panel_stride = weight_panel_stride(x->width),
+                               .panel_stride = 1,
                                .block_table = x->block_table,
                                .blocks = x->width / BLOCK,
                                .block_stride = 1,
+                               .prefetch = x->few ? 0 : weight_panel_at(panels, STRIP, x->width),
                                .out = out,
                                .out_stride = out_stride});
     for (int shift = linear_shift(x, first_token); tokens--; out += out_stride) {
@@ -49,14 +57,16 @@ static void multiply_weights(const operand *x, int64_t first_token, int64_t toke
     }
 }
 
-/* `out` is token 0, column 0, and has room for whole panels; so have the row scales. */
+/* Takes whole strips. `out` is token 0, column 0, and has room for the padded rows; so have the row scales. */
 static void linear(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride) {
-    const uint8_t *codes = matrix->panels + first_panel * weight_panel_stride(x->width);
+    const int64_t end_panel = first_panel + panels, at_once = tokens <= TILE_ROWS ? STRIP : TILE_PANELS;
     for (int64_t token = first_token, end; token < first_token + tokens; token = end) {
         for (end = token + 1; end < first_token + tokens && x->fine[end] == x->fine[token];) end++;
-        multiply_weights(x, token, end - token, codes, panels, matrix->row_scales + first_panel * BLOCK,
-                         out + token * out_stride + first_panel * BLOCK, out_stride);
+        for (int64_t panel = first_panel; panel < end_panel; panel += at_once)
+            multiply_weights(x, token, end - token, matrix->panels + weight_panel_at(panel, STRIP, x->width),
+                             min64(at_once, end_panel - panel), matrix->row_scales + panel * BLOCK,
+                             out + token * out_stride + panel * BLOCK, out_stride);
     }
 }
 

@@ -31,9 +31,9 @@ static int64_t probe_multiply(int64_t rounds) {
 /* In streams, as weights are read. */
 static int64_t probe_read(const uint8_t *data, int64_t bytes) {
     vi32 mixed = {0};
-    for (int64_t b = 0; b < bytes / (STREAMS * BLOCK_BYTES) * STREAMS; b++) {
-        const uint8_t *block = data + weight_block_at(b, bytes / STREAMS);
-        UNROLLED for (int i = 0; i < BLOCK_BYTES; i += 4 * LANES) mixed ^= v_load(block + i);
+    for (int64_t b = 0; b < bytes / (4 * BLOCK_BYTES) * streams_of(STRIP); b++) {
+        const uint8_t *block = data + weight_block_at(b, STRIP, bytes / streams_of(STRIP));
+        UNROLLED for (int i = 0; i < STRIP * BLOCK_BYTES; i += 4 * LANES) mixed ^= v_load(block + i);
     }
     return v_largest(mixed);
 }

@@ -95,7 +95,7 @@ static void pack_keys(uint8_t *restrict panel, const int8_t *restrict keys, int6
 
 static void score_row_fast(const int8_t *q, const int8_t *keys, const int64_t *ratios, int64_t length, int64_t dim,
                            int64_t *out, ratio_plan plan) {
-    enum { PANELS = 2, RUN = PANELS * BLOCK };
+    enum { PANELS = 4, RUN = PANELS * BLOCK };
     _Alignas(64) uint8_t panels[RUN * MAX_PIECE_WIDTH];
     int16_t operands[QUERY_PIECES][MAX_PIECE_WIDTH];
     int32_t codes[MAX_PIECE_WIDTH], offsets[QUERY_PIECES], dots[QUERY_PIECES * RUN];

@@ -9,8 +9,8 @@
 #endif
 
 #define LANES 16
-#define TILE_ROWS 8
-#define TILE_VECTORS 2
+#define TILE_ROWS 6
+#define TILE_VECTORS 4
 #define CODE_FLIP 0x80808080u
 
 #define X(a) ((__m512i)(a))
