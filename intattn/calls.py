@@ -145,15 +145,23 @@ class Step(NamedTuple):
     """Where the tokens of one forward pass belong."""
 
     turns: Array  # int32 [ropes * tokens, head_dim]
-    layout: Layout
+    spans: list[int]  # the fields of each Span in turn
+    pages: list[int]
+    page_size: int
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(np.array(self.spans, np.int64).reshape(-1, 6), np.array(self.pages, np.int64), self.page_size)
 
 
 class Forward(Protocol):
     nanoseconds: Array  # int64, by STAGES: where the time has gone so far
 
-    def embed(self, tokens: Array) -> Rows: ...
+    def embed(self, tokens: list[int]) -> Rows: ...
     def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None: ...
     def logits(self, hidden: Rows, threads: int) -> Array: ...
+    def decode(self, tokens: list[int], step: Step, threads: int) -> Array:
+        """The other three in turn, through every layer."""
 
 
 class Backend(Protocol):

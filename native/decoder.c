@@ -316,7 +316,6 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
               .hidden = hidden,
               .threads = thread_count(threads),
               .nanoseconds = nanoseconds,
-
               .logits = logits};
     void *memory = allocate(&p, network->head.rows);
     if (!memory) return INTATTN_NO_MEMORY;
@@ -325,4 +324,18 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
     each_token(&p, leave_head, INTATTN_STAGE_HEAD);
     free(memory);
     return INTATTN_OK;
+}
+
+intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
+                              int64_t count, const intattn_step *step, int32_t *logits, int32_t threads,
+                              int64_t *nanoseconds) {
+    intattn_hidden hidden = {aligned_alloc(64, round_up(count * network->hidden * sizeof(int32_t), 64)),
+                             malloc(count * sizeof(scale)), count};
+    intattn_status status = hidden.codes && hidden.scales ? INTATTN_OK : INTATTN_NO_MEMORY;
+    if (!status) status = intattn_embed(tier, network, tokens, &hidden, nanoseconds);
+    if (!status)
+        status = intattn_run_layers(tier, network, 0, network->layer_count, step, &hidden, threads, nanoseconds);
+    if (!status) status = intattn_logits(tier, network, &hidden, logits, threads, nanoseconds);
+    free(hidden.codes), free(hidden.scales);
+    return status;
 }

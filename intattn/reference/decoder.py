@@ -42,7 +42,7 @@ class ReferenceForward:
         self._eps = scale_pair(network.eps)
         self.nanoseconds = np.zeros(len(STAGES), np.int64)  # the reference does not time itself
 
-    def embed(self, tokens: Array) -> Rows:
+    def embed(self, tokens: list[int]) -> Rows:
         network, table = self._network, self._network.embedding
         rows = []
         for token in tokens:
@@ -71,6 +71,11 @@ class ReferenceForward:
             cap = network.logit_softcap
             out[token] = softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits
         return out
+
+    def decode(self, tokens: list[int], step: Step, threads: int) -> Array:
+        hidden = self.embed(tokens)
+        self.run(hidden, step, 0, len(self._network.layers), threads)
+        return self.logits(hidden, threads)
 
     def _norm(self, x: Row, gain: Vector | None) -> Row:
         return x if gain is None else rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)

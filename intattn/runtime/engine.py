@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import tiers
-from ..cache import causal_layout
 from ..calls import (
     ROW_MULTIPLE,
     STAGES,
@@ -35,9 +34,9 @@ LOGIT_SCALE = Fraction(1, 2**16)  # nats
 class Chunk(NamedTuple):
     """Tokens that continue one sequence."""
 
-    tokens: Array  # int64, each below the vocabulary's size
+    tokens: Sequence[int]
     start: int  # how many tokens come before them
-    pages: Array  # int64: the sequence's pages, enough for start + len(tokens)
+    pages: Sequence[int]  # the sequence's pages, enough for start + len(tokens)
 
 
 class Engine:
@@ -88,23 +87,27 @@ class Engine:
 
     def begin(self, chunks: Sequence[Chunk]) -> "Pass":
         """One pass for all the chunks, at most one a sequence. Its rows are their tokens in order."""
-        # Lists, not numpy: reading the weights has emptied the caches, and each array operation costs as if new.
-        tokens = [token for chunk in chunks for token in chunk.tokens.tolist()]
-        counts, ends = [len(c.tokens) for c in chunks], [c.start + len(c.tokens) for c in chunks]
+        # Plain loops on lists: the weights have emptied the caches, so each kind of operation costs as if new.
+        tokens: list[int] = []
+        spans: list[int] = []
+        pages: list[int] = []
+        for new, start, table in chunks:
+            end = start + len(new)
+            if not 0 <= start < end <= len(table) * PAGE_SIZE:
+                raise ValueError("a chunk is empty, or its pages are too few")
+            spans += 0, len(tokens), len(new), end, start, len(pages)
+            tokens += new
+            pages += table
         if min(tokens) < 0 or max(tokens) >= self.config.vocab:
             raise ValueError("a chunk names a token outside the vocabulary")
-        for chunk, end in zip(chunks, ends, strict=True):
-            pages = chunk.pages.tolist()
-            if not 0 <= chunk.start < end <= len(pages) * PAGE_SIZE or min(pages) < 0 or max(pages) >= self.pages:
-                raise ValueError("a chunk is empty, or its pages are too few or outside the pools")
-        layout = causal_layout(counts, ends, [chunk.pages for chunk in chunks], PAGE_SIZE)
-        turns = [table.run(c.start, end) for table in self._ropes for c, end in zip(chunks, ends, strict=True)]
-        step = Step(turns[0] if len(turns) == 1 else np.concatenate(turns), layout)
-        return Pass(self, self._forward.embed(np.array(tokens, np.int64)), step)
-
-    def logits(self, hidden: Rows) -> Array:
-        """int32 [rows, vocab], in units of LOGIT_SCALE."""
-        return self._forward.logits(hidden, self.threads)
+        if min(pages) < 0 or max(pages) >= self.pages:
+            raise ValueError("a chunk names a page outside the pools")
+        turns = []
+        for rope in self._ropes:
+            for new, start, _ in chunks:
+                turns.append(rope.run(start, start + len(new)))
+        step = Step(turns[0] if len(turns) == 1 else np.concatenate(turns), spans, pages, PAGE_SIZE)
+        return Pass(self, tokens, step, decoding=len(tokens) == len(chunks))
 
     def stage_nanoseconds(self) -> dict[str, int]:
         """Where the C kernels' wall time has gone so far."""
@@ -145,23 +148,28 @@ class Engine:
 class Pass:
     """Tokens on their way through the layers. Each layer writes their keys and values to the chunks' pages."""
 
-    def __init__(self, engine: Engine, hidden: Rows, step: Step) -> None:
-        self._engine, self._hidden, self._step = engine, hidden, step
-        self._layer = 0
-
-    @property
-    def layers_left(self) -> int:
-        return self._engine.config.layers - self._layer
+    def __init__(self, engine: Engine, tokens: list[int], step: Step, *, decoding: bool) -> None:
+        """`decoding` says that each token is its sequence's only one, and so is likely to be asked for logits."""
+        self._engine, self._tokens, self._step, self._decoding = engine, tokens, step, decoding
+        self.rows, self.layers_left = len(tokens), engine.config.layers
+        self._logits: Array | None = None
 
     def run(self, layers: int | None = None) -> None:
         """Advances by that many layers, or by all that are left."""
-        first, count = self._layer, self.layers_left if layers is None else min(layers, self.layers_left)
-        if count > 0:
-            self._engine._forward.run(self._hidden, self._step, first, first + count, self._engine.threads)
-            self._layer += count
+        engine, left = self._engine, self.layers_left
+        first, count = engine.config.layers - left, left if layers is None else min(layers, left)
+        if self._decoding and count == engine.config.layers:
+            # One call, since Python starts from cold caches after each that reads weights.
+            self._logits = engine._forward.decode(self._tokens, self._step, engine.threads)
+        elif count > 0:
+            if not first:
+                self._hidden = engine._forward.embed(self._tokens)
+            engine._forward.run(self._hidden, self._step, first, first + count, engine.threads)
+        self.layers_left -= count
 
-    def hidden(self, rows: slice | list[int]) -> Rows:
-        """The residual of some rows, as `Engine.logits` takes it once no layer is left."""
-        if len(self._hidden.codes) == 1 and rows in ([0], slice(-1, None)):
-            return self._hidden
-        return Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))
+    def logits(self, rows: slice | list[int]) -> Array:
+        """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left. A list of rows must be rising."""
+        if self._logits is not None:
+            return self._logits if isinstance(rows, list) and len(rows) == self.rows else self._logits[rows]
+        hidden = Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))
+        return self._engine._forward.logits(hidden, self._engine.threads)

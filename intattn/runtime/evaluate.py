@@ -67,9 +67,9 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _logit_chunks(engine: Engine, ids: np.ndarray, rows: int) -> Iterator[np.ndarray]:
-    pages = np.arange(-(-len(ids) // PAGE_SIZE))
+    pages = list(range(-(-len(ids) // PAGE_SIZE)))
     engine.grow(len(pages))
     for start in range(0, len(ids), rows):
-        step = engine.begin([Chunk(ids[start : start + rows], start, pages)])
+        step = engine.begin([Chunk(ids[start : start + rows].tolist(), start, pages)])
         step.run()
-        yield engine.logits(step.hidden(slice(None)))
+        yield step.logits(slice(None))

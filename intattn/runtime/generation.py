@@ -8,12 +8,13 @@ import numpy as np
 
 from ..calls import Array
 from ..fixed import integer
-from .pages import Past
+from .pages import Past, as_tokens
 from .runner import CHUNK_TOKENS, Flight, Runner
 from .sequence import Sequence, checked_layers
 from .transcript import Generation, Transcript
 
 MAX_BATCH_SIZE = 128
+_NO_LOGITS = np.empty((0, 0), np.int32)
 _RESERVED_TOKENS = 256  # of a reply; reserving them keeps batch mates' pages from interleaving
 
 
@@ -23,7 +24,7 @@ class _Request:
         # A sequence may come from a blob, whose pages no other request should trust.
         self._cached = prefix_cache and sequence is None
         self.past: Past | None = None  # it holds pages only while it runs
-        self.unfed: Array = np.array(transcript.prompt, np.int64)
+        self.unfed = as_tokens(transcript.prompt)
 
     def start(self) -> Past:
         """Takes over what is known of the prompt. Its last token always runs, to give the first logits."""
@@ -31,7 +32,8 @@ class _Request:
         if self._sequence is not None:
             known = self._sequence._past
             length = min(len(known.tokens), len(prompt) - 1)
-            past = known.share(int(np.flatnonzero(known.tokens[:length] != prompt[:length]).min(initial=length)))
+            differing = np.flatnonzero(np.not_equal(known.tokens[:length], prompt[:length]))
+            past = known.share(int(differing.min(initial=length)))
         elif self._cached:
             with runner.lock:
                 past = runner.pages.recall(prompt[:-1])
@@ -48,7 +50,7 @@ class _Request:
             self.past = past
             if not transcript.tokens:
                 self._remember(past)
-            self.unfed = self.unfed[count:] if logits is None else np.array([transcript.advance(logits)], np.int64)
+            self.unfed = self.unfed[count:] if logits is None else as_tokens([transcript.advance(logits)])
         except BaseException:  # it may be between two states, so it cannot go on
             self.cancel()
             raise
@@ -68,6 +70,9 @@ class _Request:
                 self._runner.pages.remember(past)
 
 
+_Share = tuple[_Request, int, bool]  # its tokens in a pass, and whether they are the last that it has to feed
+
+
 class Batch:
     """Requests that share each pass over the weights; none changes another's result. For one thread at a time."""
 
@@ -75,7 +80,7 @@ class Batch:
         self._runner, self._prepare, self._size = runner, prepare, integer(size, "size", 1, MAX_BATCH_SIZE)
         self._waiting: deque[_Request] = deque()
         self._running: list[_Request] = []
-        self._unfinished: tuple[Flight, list[tuple[_Request, int]]] | None = None
+        self._unfinished: tuple[Flight, list[_Share]] | None = None
 
     def __len__(self) -> int:
         """The requests that have not finished."""
@@ -114,16 +119,17 @@ class Batch:
         if flight.layers_left:
             self._unfinished = work
             return
-        rows, end = {}, 0
-        for request, count in shares:
+        rows, end = [], 0
+        for _, count, is_last in shares:
             end += count
-            if count == len(request.unfed):
-                rows[request] = end - 1
-        logits = dict(zip(rows, flight.logits(list(rows.values())), strict=True)) if rows else {}
-        for (request, count), past in zip(shares, flight.pasts, strict=True):
-            request.land(past, count, logits.get(request))
+            if is_last:
+                rows.append(end - 1)
+        logits, row = flight.logits(rows) if rows else _NO_LOGITS, 0
+        for index, (request, count, is_last) in enumerate(shares):
+            request.land(flight.pasts[index], count, logits[row] if is_last else None)
+            row += is_last
 
-    def _plan(self) -> tuple[Flight, list[tuple[_Request, int]]] | None:
+    def _plan(self) -> tuple[Flight, list[_Share]] | None:
         running = self._running = [request for request in self._running if request.transcript.result is None]
         while self._waiting and len(running) < self._size:
             if self._waiting[0].transcript.result is None and self._waiting[0] not in running:
@@ -136,7 +142,7 @@ class Batch:
                 past = request.start() if request.past is None else request.past
                 tokens = request.unfed[:room]
                 feeds.append((past, tokens))
-                shares.append((request, len(tokens)))
+                shares.append((request, len(tokens), len(tokens) == len(request.unfed)))
                 room -= len(tokens)
         return (Flight(self._runner, feeds), shares) if feeds else None
 

@@ -5,11 +5,12 @@ that an interrupt could leave half updated.
 """
 
 import weakref
+from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from blake3 import blake3
@@ -18,6 +19,13 @@ from ..calls import Array
 from .engine import PAGE_SIZE, Engine
 
 PREFIX_CACHE_BYTES = 64 << 20
+
+# Not numpy, whose every operation is slow once a step's weights have emptied the caches. Never changed in place.
+Tokens: TypeAlias = "array[int]"
+
+
+def as_tokens(ids: Iterable[int] = ()) -> Tokens:
+    return array("q", ids)
 
 
 @dataclass(eq=False)
@@ -33,13 +41,13 @@ def pages_for(tokens: int) -> int:
 class Past(NamedTuple):
     """The tokens of a sequence and where their keys and values lie. It is replaced whole, never changed."""
 
-    tokens: Array = np.zeros(0, np.int64)
+    tokens: Tokens = as_tokens()
     pages: tuple[Page, ...] = ()  # may include spare ones for tokens to come
-    table: Array = np.zeros(0, np.int64)  # their numbers
+    table: tuple[int, ...] = ()  # their numbers
 
     def slots(self, start: int = 0) -> Array:
         page, within = np.divmod(np.arange(start, len(self.tokens)), PAGE_SIZE)
-        return self.table[page] * PAGE_SIZE + within
+        return np.array(self.table, np.int64)[page] * PAGE_SIZE + within
 
     def cut(self, length: int) -> "Past":
         count = pages_for(length)
@@ -53,11 +61,11 @@ class Past(NamedTuple):
         return past
 
 
-def _past(tokens: Array, pages: tuple[Page, ...]) -> Past:
-    return Past(tokens, pages, np.array([page.number for page in pages], np.int64))
+def _past(tokens: Tokens, pages: tuple[Page, ...]) -> Past:
+    return Past(tokens, pages, tuple(page.number for page in pages))
 
 
-def _prefix_keys(tokens: Array) -> Iterator[bytes]:
+def _prefix_keys(tokens: Tokens) -> Iterator[bytes]:
     """For each full page, a hash of every token up to its end."""
     hasher = blake3()
     for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
@@ -88,7 +96,7 @@ class Pages:
         missing = pages_for(length) - len(past.pages)
         return _past(past.tokens, past.pages + self._take(missing)) if missing > 0 else past
 
-    def recall(self, tokens: Array) -> Past:
+    def recall(self, tokens: Tokens) -> Past:
         """The longest start of `tokens` that the prefix cache holds."""
         found = []
         for key in _prefix_keys(tokens):

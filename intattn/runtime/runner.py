@@ -12,7 +12,7 @@ import numpy as np
 from .. import floats
 from ..calls import Array
 from .engine import Chunk, Engine
-from .pages import Pages, Past
+from .pages import Pages, Past, Tokens, as_tokens
 
 CHUNK_TOKENS = 192  # this and LOGIT_ROWS are multiples of every tier's tile height
 LOGIT_ROWS = 48
@@ -27,12 +27,15 @@ class Runner:
         with _registry_lock:
             _runners.add(self)
 
-    def checked_ids(self, ids: Any, name: str, *, after: int = 0) -> Array:
-        """A private int64 copy of token ids that are to follow `after` others."""
+    def checked_ids(self, ids: Any, name: str, *, after: int = 0) -> Tokens:
+        """A private copy of token ids that are to follow `after` others."""
         config = self.engine.config
+        is_one_int = type(ids) is list and len(ids) == 1 and type(ids[0]) is int  # as a decoding loop passes
+        if is_one_int and 0 <= ids[0] < config.vocab and after < config.context:
+            return as_tokens(ids)
         if isinstance(ids, str | bytes):
             raise TypeError(f"{name} must be token ids, not {type(ids).__name__}")
-        tokens = floats.as_integers(ids, name).copy()
+        tokens = floats.as_integers(ids, name)
         if tokens.ndim != 1:
             raise ValueError(f"{name} must be a flat list of token ids, not of shape {tokens.shape}")
         if not len(tokens):
@@ -42,13 +45,13 @@ class Runner:
         if tokens.view(np.uint64).max() >= config.vocab:
             bad = tokens[tokens.view(np.uint64) >= config.vocab][0]
             raise ValueError(f"{name} holds token id {bad}, out of range for a vocabulary of {config.vocab}")
-        return tokens
+        return as_tokens(tokens.tobytes())
 
     def reserve(self, past: Past, length: int) -> Past:
         with self.lock:
             return self.pages.reserve(past, length)
 
-    def flights(self, past: Past, tokens: Array) -> Iterator["Flight"]:
+    def flights(self, past: Past, tokens: Tokens) -> Iterator["Flight"]:
         """One for each chunk. The caller lands each before it asks for the next."""
         if len(tokens) > CHUNK_TOKENS:
             past = self.reserve(past, len(past.tokens) + len(tokens))
@@ -57,7 +60,7 @@ class Runner:
             yield flight
             (past,) = flight.pasts
 
-    def logit_rows(self, tokens: Array, first: int = 0) -> Iterator[Array]:
+    def logit_rows(self, tokens: Tokens, first: int = 0) -> Iterator[Array]:
         """The logits of tokens[first:], from a prefill of its own that holds only a few rows at a time."""
         for index, flight in enumerate(self.flights(Past(), tokens)):
             flight.run()
@@ -71,18 +74,17 @@ class Flight:
     It writes only beyond each past's end, so dropping it changes nothing. One that has raised must be dropped.
     """
 
-    def __init__(self, runner: Runner, feeds: list[tuple[Past, Array]]) -> None:
+    def __init__(self, runner: Runner, feeds: list[tuple[Past, Tokens]]) -> None:
         self._runner = runner
         self.pasts: list[Past] = []  # valid once no layer is left
-        self.rows = 0
         chunks = []
         with runner.lock:
             for past, tokens in feeds:
                 before, pages, table = runner.pages.reserve(past, len(past.tokens) + len(tokens))
                 chunks.append(Chunk(tokens, len(before), table))
-                self.pasts.append(Past(np.concatenate((before, tokens)), pages, table))
-                self.rows += len(tokens)
+                self.pasts.append(Past(before + tokens, pages, table))
             self._pass = runner.engine.begin(chunks)
+        self.rows = self._pass.rows
 
     @property
     def layers_left(self) -> int:
@@ -91,7 +93,7 @@ class Flight:
     def run(self, layers: int | None = None) -> int:
         """Advances by up to that many layers, or by all, and returns how many it was."""
         runner = self._runner
-        left = total = self.layers_left if layers is None else min(layers, self.layers_left)
+        left = total = self._pass.layers_left if layers is None else min(layers, self.layers_left)
         while left:
             count = min(max(_SLICE_NANOSECONDS // (runner.pace * self.rows), 1), left)
             with runner.lock:
@@ -103,7 +105,7 @@ class Flight:
 
     def logits(self, rows: slice | list[int]) -> Array:
         with self._runner.lock:
-            return self._runner.engine.logits(self._pass.hidden(rows))
+            return self._pass.logits(rows)
 
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()

@@ -6,7 +6,7 @@ from ..calls import Array
 from ..fixed import integer
 from . import state
 from .identity import Identity
-from .pages import Past
+from .pages import Past, Tokens
 from .runner import Flight, Runner
 
 
@@ -79,7 +79,7 @@ class Sequence:
 class Feed:
     """Tokens that join a sequence once `step` has taken them through every layer."""
 
-    def __init__(self, sequence: Sequence, past: Past, tokens: Array) -> None:
+    def __init__(self, sequence: Sequence, past: Past, tokens: Tokens) -> None:
         self._sequence, self._flights = sequence, sequence._runner.flights(past, tokens)
         self._end = len(past.tokens) + len(tokens)
         self._flight: Flight | None = None

@@ -35,7 +35,7 @@ def _sections(runner: Runner, count: int) -> list[tuple[np.dtype, tuple[int, ...
 
 
 def save(runner: Runner, identity: Identity, past: Past, logits: Array | None) -> bytes:
-    arrays, slots = [past.tokens, np.zeros(0, np.int32) if logits is None else logits], past.slots()
+    arrays, slots = [np.array(past.tokens), np.zeros(0, np.int32) if logits is None else logits], past.slots()
     for store in runner.engine.stores:
         with runner.lock:
             arrays += store.export(slots)
@@ -52,7 +52,7 @@ def restore(runner: Runner, identity: Identity, blob: Any) -> tuple[Past, Array 
     tokens, logits, *rest = _read_arrays(runner, identity, blob)
     if not len(tokens):
         return Past(), None
-    tokens = runner.checked_ids(tokens, "blob")
+    ids = runner.checked_ids(tokens, "blob")
     if not _within(logits, _LOGIT_LIMIT):
         raise ValueError("blob is not a valid saved state: its logits are out of range")
     layers = [(store, Stored(*rest[4 * i : 4 * i + 4])) for i, store in enumerate(runner.engine.stores)]
@@ -63,7 +63,7 @@ def restore(runner: Runner, identity: Identity, blob: Any) -> tuple[Past, Array 
         ):
             if not _is_quantised(codes, steps, store.shape, bits, rotated):
                 raise ValueError(f"blob is not a valid saved state: the {name} of layer {index} are out of range")
-    past = runner.reserve(Past(), len(tokens))._replace(tokens=tokens)
+    past = runner.reserve(Past(), len(ids))._replace(tokens=ids)
     slots = past.slots()
     for store, stored in layers:
         with runner.lock:

@@ -1,16 +1,17 @@
 """One request from logits to result: its tokens, its digest chain and its end. Generating and verifying share it."""
 
 import struct
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from blake3 import blake3
 
 from ..calls import Array
 from ..fixed import ARITHMETIC_VERSION
 from .engine import Engine
 from .identity import Identity
+from .pages import Tokens
 from .reply import Reply, cut_at_stop
 from .sampling import Sampler, log_probability
 from .settings import Settings, counted_ids
@@ -20,7 +21,7 @@ RECEIPT_FORMAT, RECEIPT_VERSION = "intattn receipt", 1
 
 
 def hash_logits(logits: Array) -> bytes:
-    return blake3(logits.astype("<i4", copy=False).view(np.uint8).data).digest()
+    return blake3((logits if sys.byteorder == "little" else logits.byteswap()).data.cast("B")).digest()
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Transcript:
         engine: Engine,
         tokenizer: Tokenizer,
         identity: Identity,
-        prompt: Array,
+        prompt: Tokens,
         settings: Settings,
         logprobs: bool = False,
     ) -> None:

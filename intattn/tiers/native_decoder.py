@@ -4,13 +4,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..calls import ROW_MULTIPLE, STAGES, Array, Layer, Matrix, Network, Rows, Step, Vector, padded_width
+from ..calls import ROW_MULTIPLE, STAGES, Array, Layer, Matrix, Network, Rows, Span, Step, Vector, padded_width
 from ..fixed import scale_pair
-from .binding import check, ffi, lib, page_table, pointer, site_bits
+from .binding import check, ffi, lib, pointer, site_bits
 from .native_store import NativeStore
 
 _NORMS = ("attention_norm", "q_norm", "k_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
 _MATRICES = ("qkv", "out", "gate_up", "down")
+_STEP, _SPANS, _NUMBERS = map(ffi.typeof, ("intattn_step *", "intattn_span *", "int64_t[]"))
 
 
 def _vector(vector: Vector | None) -> tuple[Any, ...]:
@@ -27,7 +28,7 @@ class NativeForward:
         self._tier, self._network, self._clocks = tier, network, pointer(self.nanoseconds)
         self._row_scales: list[Array] = []
         self._stores = [cast(NativeStore, layer.store) for layer in network.layers]
-        self._memories: list[object] = [None] * len(network.layers)
+        self._vocab = len(network.head.row_scales)
         self._layers = ffi.new("intattn_layer[]", [self._layer(layer) for layer in network.layers])
         fields = {
             "hidden": network.hidden,
@@ -61,24 +62,37 @@ class NativeForward:
 
     def _follow_stores(self) -> None:
         """A store that grows moves."""
-        for index, store in enumerate(self._stores):
-            if store.memory is not self._memories[index]:
-                self._memories[index], self._layers[index].store = store.memory, store.memory.struct
+        epoch = NativeStore.epoch
+        self._memories = [store.memory for store in self._stores]
+        for layer, memory in zip(self._layers, self._memories, strict=True):
+            layer.store = memory.struct
+        self._epoch = epoch
 
-    def embed(self, tokens: Array) -> Rows:
+    def _step(self, step: Step) -> Any:
+        if self._epoch is not NativeStore.epoch:
+            self._follow_stores()
+        turns, spans, pages, page_size = step
+        # The struct holds bare addresses. Calls do not overlap, so the arrays of the last one are enough to keep.
+        self._arrays = span_array, page_array = ffi.new(_NUMBERS, spans), ffi.new(_NUMBERS, pages)
+        table = page_array, len(pages), page_size
+        return ffi.new(_STEP, (pointer(turns), ffi.cast(_SPANS, span_array), len(spans) // len(Span._fields), table))
+
+    def embed(self, tokens: list[int]) -> Rows:
         hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))
-        check(lib.intattn_embed(self._tier, self._struct, pointer(tokens), _hidden(hidden), self._clocks))
+        check(lib.intattn_embed(self._tier, self._struct, ffi.new(_NUMBERS, tokens), _hidden(hidden), self._clocks))
         return hidden
 
     def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
-        self._follow_stores()
-        spans = step.layout.spans
-        fields = pointer(step.turns), pointer(spans), len(spans), page_table(step.layout)
-        arguments = ffi.new("intattn_step *", fields), _hidden(hidden), threads, self._clocks
+        arguments = self._step(step), _hidden(hidden), threads, self._clocks
         check(lib.intattn_run_layers(self._tier, self._struct, first, last, *arguments))
 
     def logits(self, hidden: Rows, threads: int) -> Array:
-        out = np.empty((len(hidden.codes), len(self._network.head.row_scales)), np.int32)
-        arguments = _hidden(hidden), pointer(out), threads, self._clocks
-        check(lib.intattn_logits(self._tier, self._struct, *arguments))
+        out = np.empty((len(hidden.codes), self._vocab), np.int32)
+        check(lib.intattn_logits(self._tier, self._struct, _hidden(hidden), pointer(out), threads, self._clocks))
+        return out
+
+    def decode(self, tokens: list[int], step: Step, threads: int) -> Array:
+        out = np.empty((len(tokens), self._vocab), np.int32)
+        arguments = ffi.new(_NUMBERS, tokens), len(tokens), self._step(step), pointer(out), threads, self._clocks
+        check(lib.intattn_decode(self._tier, self._struct, *arguments))
         return out

@@ -21,6 +21,8 @@ class Memory(NamedTuple):
 
 
 class NativeStore:
+    epoch = object()  # replaced whenever any store moves, so that a decoder need not look at each for every token
+
     def __init__(self, tier: Any, shape: StoreShape) -> None:
         self.shape = shape
         self._tier = tier
@@ -45,7 +47,7 @@ class NativeStore:
         larger = self._allocate(slots)
         for old, new in zip(self.memory[:4], larger[:4], strict=True):
             new[:, : old.shape[1]] = old
-        self.memory = larger
+        NativeStore.epoch, self.memory = object(), larger
 
     def write(self, k: Array, v: Array, slots: Array, threads: int) -> None:
         memory, k, v = self.memory, readable(k), readable(v)

@@ -264,6 +264,10 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
                                   int64_t *nanoseconds);
 intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
                               int32_t *logits, int32_t threads, int64_t *nanoseconds);
+/* Those three in turn, through every layer. */
+intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
+                              int64_t count, const intattn_step *step, int32_t *logits, int32_t threads,
+                              int64_t *nanoseconds);
 /* exp((logits - max) * scale) in Q30; `weights` has room for `length` rounded up to 32. Returns their sum. */
 int64_t intattn_token_weights(const intattn_tier *tier, const int32_t *logits, int64_t length, intattn_scale scale,
                               int32_t *weights);

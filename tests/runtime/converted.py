@@ -28,13 +28,13 @@ def tensors_of(source, tier=None, threads=1):
 def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=()):
     """Every token's logits, with a new pass starting at each of `cuts`."""
     engine = Engine(config, tensors.items(), tier, threads)
-    pages = np.arange(len(ids) // PAGE_SIZE + 1)
+    pages = list(range(len(ids) // PAGE_SIZE + 1))
     engine.grow(len(pages))
     logits = []
     for start, tokens in zip((0, *cuts), np.split(np.array(ids, np.int64), cuts), strict=True):
-        step = engine.begin([Chunk(tokens, start, pages)])
+        step = engine.begin([Chunk(tokens.tolist(), start, pages)])
         step.run()
-        logits.append(engine.logits(step.hidden(slice(None))))
+        logits.append(step.logits(slice(None)))
     return np.concatenate(logits)
 
 

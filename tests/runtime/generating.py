@@ -31,7 +31,7 @@ def passes(interrupt_at=None):
         if len(slices) == interrupt_at:
             raise KeyboardInterrupt
         if not self.layers_left:
-            rows.append(len(self.hidden(slice(None)).codes))
+            rows.append(self.rows)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Pass, "run", watched)

@@ -5,7 +5,7 @@ import pytest
 from blake3 import blake3
 
 import intattn
-from intattn.runtime.engine import Engine
+from intattn.runtime.engine import Pass
 from intattn.runtime.receipts import ReceiptError
 from tests.checkpoints import save_llama, token_ids
 from tests.runtime.generating import SAMPLED, opened, passes, scripted
@@ -39,9 +39,9 @@ def test_a_receipt_holds_on_every_tier(tiny, receipt):
 
 
 def test_verifying_and_scoring_are_one_prefill_with_few_logits_at_a_time(tiny, monkeypatch):
-    model, held, logits = opened(tiny), [], Engine.logits
+    model, held, logits = opened(tiny), [], Pass.logits
     out = model.generate(token_ids(200), **SAMPLED | {"max_tokens": 256})
-    monkeypatch.setattr(Engine, "logits", lambda self, hidden: held.append(len(hidden.codes)) or logits(self, hidden))
+    monkeypatch.setattr(Pass, "logits", lambda self, rows: held.append(len(z := logits(self, rows))) or z)
     with passes() as rows:
         assert model.verify(out.receipt) == out
         assert sum(held) == 256
