@@ -51,7 +51,7 @@ endfunction()
 
 include(CheckCCompilerFlag)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512 -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
   add_tier(avx512vnni avx512vnni avx512 INTATTN_CPU_AVX512VNNI VNNI ${avx512} -mavx512vnni)
   check_c_compiler_flag(-mavxvnni has_avxvnni) # GCC 11, Clang 12
   if(has_avxvnni)

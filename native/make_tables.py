@@ -21,6 +21,7 @@ def header() -> str:
         f"#define LOG2E_Q30 {fixed.LOG2E_Q30}",
         f"#define LN2_Q31 {fixed.LN2_Q31}",
         f"#define EXP_DROP_Q16 {fixed.EXP_DROP_Q16}",
+        array("uint16_t EXP_WORDS", fixed.exp_table()),
         array("uint8_t EXP_LOW_BYTES", (entry & 255 for entry in fixed.exp_table())),
         array("uint8_t EXP_HIGH_BYTES", (entry >> 8 for entry in fixed.exp_table())),
         array("uint32_t EXP_POLYNOMIAL", fixed.exp_polynomial()),

@@ -18,6 +18,12 @@ INLINE heavy_key *heavy_of(const tile *t, int r) { return (heavy_key *)dots_of(t
 INLINE int query_pieces(const tile *t) { return t->ratios ? t->plan.pieces : is_wide(t) ? 2 : 1; }
 INLINE int64_t part_start(const tile *t, int64_t part) { return t->blocks * part / t->parts; }
 
+/* A tile's rows lie far apart in the caller's tensors, where nothing else would foresee them. */
+INLINE void prefetch_row(const intattn_tensor *tensor, int64_t batch, int64_t head, int64_t token, int64_t width) {
+    const char *data = tensor_at(tensor, batch, head, token);
+    for (int64_t at = 0; at <= width * (int64_t)sizeof(int32_t); at += 64) prefetch(data, at);
+}
+
 static void place_row(tile *t, int r) {
     const intattn_request *request = t->call->request;
     const intattn_span *span = t->span;
@@ -28,6 +34,7 @@ static void place_row(tile *t, int r) {
         .token = token, .head = head, .index = (span->batch * request->heads + head) * request->queries + token};
     row->served = !(t->call->noisy && is_wide(t)) || t->call->noisy[row->index];
     if (!row->served) return;
+    prefetch_row(&request->q, span->batch, head, token, t->keys.width);
     row->first_key = request->left < 0 ? 0 : max64(span->offset + query - request->left, 0);
     row->end_key = request->right < 0 ? span->keys : min64(span->offset + query + request->right + 1, span->keys);
     if (!request->mask.data) return;
@@ -197,6 +204,7 @@ static void tile_weigh(tile *t, int r, row_scratch *scratch) {
             memset(weights_of(t, piece, r), 0, length * sizeof *t->weights);
         return;
     }
+    prefetch_row(&t->call->request->y, t->span->batch, row->head, row->token, t->values.width);
     value_steps steps = {t->values.steps, t->group, logits.top};
     mass total = wide ? exponentiate(scratch->amounts, length, logits.best_lane, steps, true, true)
                       : exponentiate(scratch->amounts, length, logits.best_lane, steps, true, false);

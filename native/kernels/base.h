@@ -23,7 +23,7 @@ static int64_t peak_of(const int32_t *x, int64_t width) {
         vi32 v = v_load_upto(x + i, width - i);
         low = v_min(low, v), high = v_max(high, v);
     }
-    return max64(v_largest(high), (int64_t)v_largest(~low) + 1);
+    return (int64_t)v_largest(v_max(high - 1, ~low)) + 1;
 }
 
 /* out = rnd(x * factor / 2^shift) */

@@ -6,6 +6,8 @@
 #define LOG2E_Q30 1549082005
 #define LN2_Q31 1488522236
 #define EXP_DROP_Q16 2779
+static const uint16_t EXP_WORDS[] = {
+    16384, 15689, 15024, 14387, 13777, 13193, 12634, 12098, 11585, 11094, 10624, 10173, 9742, 9329, 8933, 8555};
 static const uint8_t EXP_LOW_BYTES[] = {
     0, 73, 176, 51, 209, 137, 90, 66, 65, 86, 128, 189, 14, 113, 229, 107};
 static const uint8_t EXP_HIGH_BYTES[] = {

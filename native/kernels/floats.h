@@ -67,6 +67,22 @@ static void write_doubles(char *data, const int32_t *codes, int exponent, int64_
     }
 }
 
+/* Brings each leading bit to bit 30, and returns the shifts. That of a zero means nothing. */
+INLINE vi32 normalise(vi32 *size) {
+#ifdef v_leading_zeros
+    vi32 shifts = v_leading_zeros(*size) - 1;
+    *size <<= shifts;
+#else
+    vi32 shifts = {0};
+    UNROLLED for (int stage = 4; stage >= 0; stage--) {
+        /* From a select, or a shift by a vector of counts, Clang makes float conversions on SSE2. */
+        vi32 small = *size < 1 << (31 - (1 << stage));
+        *size = (*size ^ (*size & small)) | (*size & small) << (1 << stage), shifts += small & 1 << stage;
+    }
+#endif
+    return shifts;
+}
+
 /* codes * 2^exponent, for codes within 2^30, rounded by rnd and saturated at the largest finite number. */
 static void write_floats(char *data, intattn_dtype dtype, const int32_t *codes, int exponent, int64_t width) {
     if (dtype == INTATTN_FLOAT64) {
@@ -75,13 +91,8 @@ static void write_floats(char *data, intattn_dtype dtype, const int32_t *codes, 
     }
     const int fraction = fraction_bits(dtype), infinite = infinite_field(dtype), bytes = float_bytes(dtype);
     for (int64_t i = 0; i < width; i += LANES) {
-        vi32 v = v_load_upto(codes + i, width - i), size = (vi32)v_abs(v),
-             true_field = v_splat(30 + exponent + (infinite >> 1));
-        UNROLLED for (int stage = 4; stage >= 0; stage--) { /* a binary search brings the leading bit to bit 30 */
-            /* From a select, or a shift by a vector of counts, Clang makes float conversions on SSE2. */
-            vi32 small = size < 1 << (31 - (1 << stage));
-            size = (size ^ (size & small)) | (size & small) << (1 << stage), true_field -= small & 1 << stage;
-        }
+        vi32 v = v_load_upto(codes + i, width - i), size = (vi32)v_abs(v);
+        vi32 true_field = 30 + exponent + (infinite >> 1) - normalise(&size);
         vi32 field = v_max(true_field, v_splat(1)), base = (v_min(field, v_splat(infinite)) - 1) << fraction;
         vi32 significand = (vi32)(v_shift_right((vu32)size, 29 - fraction + field - true_field) + 1) >> 1;
         vi32 bits = (base + v_min(significand, (infinite << fraction) - 1 - base)) & (v != 0);

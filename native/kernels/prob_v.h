@@ -34,8 +34,8 @@ INLINE int64_t split_weights(const int32_t *amounts, int64_t length, int shift, 
             v_store(fractions + j, (vi32)v_pack16(first & mask, second & mask));
             first >>= fraction_bits, second >>= fraction_bits;
         }
-        if (__builtin_expect(v_sign_bits((first | second) > 0x7FFF), 0)) {
-            for (uint32_t lanes = v_sign_bits(first > 0x7FFF) | v_sign_bits(second > 0x7FFF) << LANES; lanes;
+        if (__builtin_expect(v_sign_bits(0x7FFF - (first | second)), 0)) {
+            for (uint32_t lanes = v_sign_bits(0x7FFF - first) | v_sign_bits(0x7FFF - second) << LANES; lanes;
                  lanes &= lanes - 1) {
                 int32_t key = (int32_t)j + __builtin_ctz(lanes);
                 heavy[count++] = (heavy_key){key, (amounts[key] + (1 << shift >> 1)) >> shift >> fraction_bits >> 15};

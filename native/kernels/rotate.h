@@ -2,8 +2,6 @@
 #pragma once
 #include "base.h"
 
-INLINE vi32 v_flip(vi32 v, vi32 mask) { return (v ^ mask) - mask; }
-
 /* One block, held in registers. Signs come before the transform, or after it for the inverse. */
 INLINE void hadamard_block(int32_t *x, const int block, const int32_t *flips, const bool inverse) {
     vi32 v[64 / LANES];
@@ -11,7 +9,7 @@ INLINE void hadamard_block(int32_t *x, const int block, const int32_t *flips, co
         v[i] = v_load(x + i * LANES);
         if (!inverse) v[i] = v_flip(v[i], v_load(flips + i * LANES));
         UNROLLED for (int stage = 0; stage < 4; stage++) {
-            if (1 << stage < LANES) v[i] = v_swap(v[i], 1 << stage) + v_flip(v[i], (v_iota() & 1 << stage) != 0);
+            if (1 << stage < LANES) v[i] = v_butterfly(v[i], 1 << stage);
         }
     }
     UNROLLED for (int stage = 0; stage < 6; stage++) {

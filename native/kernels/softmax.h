@@ -12,7 +12,7 @@ INLINE int64_t exp_mantissa(int64_t gap, bool wide) {
         for (int i = 4; i >= 0; i--) value = EXP_POLYNOMIAL[i] - (value * (gap & 0xFFFFF) >> 20);
         return value;
     }
-    int64_t entry = EXP_HIGH_BYTES[gap >> 8 & 15] << 8 | EXP_LOW_BYTES[gap >> 8 & 15];
+    int64_t entry = EXP_WORDS[gap >> 8 & 15];
     return (entry - (entry * ((gap & 255) * EXP_DROP_Q16 >> 8) >> 16)) << 16;
 }
 
@@ -26,13 +26,18 @@ INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wi
         }
         return;
     }
-    vu16 both = (vu16)((gaps[0] & 0xFFFF) | gaps[1] << 16), index = both >> 8 & 15;
+    vu16 both = (vu16)((gaps[0] & 0xFFFF) | gaps[1] << 16);
+#ifdef v_look_up_words
+    vu16 entry = v_look_up_words(EXP_WORDS, both >> 8); /* which reads the index modulo 16 */
+#else
+    vu16 index = both >> 8 & 15;
     vu16 entry = v_look_up(EXP_LOW_BYTES, index) | v_look_up(EXP_HIGH_BYTES, index) << 8; /* low byte 0 is zero */
+#endif
     vu32 value = (vu32)(entry - v_mul_high16(entry, v_mul_high16(both << 8, (vu16){0} + EXP_DROP_Q16)));
     mantissas[0] = value & 0xFFFF, mantissas[1] = value >> 16;
 }
 
-/* An exact sum of up to 2^16 terms a lane: the wrapped sum and the sum of high halves determine it. */
+/* An exact sum of up to 2^15 terms in all: the wrapped sum and the sum of high halves determine it. */
 typedef struct {
     vu32 wrapped, high;
 } lane_sum;
@@ -41,9 +46,7 @@ INLINE void add_lanes(lane_sum *sum, vu32 terms) { sum->wrapped += terms, sum->h
 
 INLINE int64_t sum_of(lane_sum sum) {
     vu32 low = sum.wrapped - (sum.high << 16);
-    int64_t total = 0;
-    EACH_LANE(i) total += ((int64_t)sum.high[i] << 16) + low[i];
-    return total;
+    return ((int64_t)v_total((vi32)sum.high) << 16) + v_total((vi32)low);
 }
 
 typedef struct {
@@ -86,7 +89,7 @@ INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, value_steps v
                     vu32 weighted = wide ? mantissas[v] : (vu32)v_madd((vi32)mantissas[v], step);
                     amounts[v] = v_shift_right(weighted, whole + values.top - (step >> 16));
                 }
-                count -= (vi32)amounts[v] > 0;
+                count += LANES < 8 ? -((vi32)amounts[v] > 0) : v_min((vi32)amounts[v], v_splat(1));
                 v_store(x + j + v * LANES, (vi32)amounts[v]);
             }
             add_lanes(&exponential_sum, exponentials[0] + exponentials[1]);

@@ -19,7 +19,7 @@
 #define v_abs(a) ((vu32)_mm256_abs_epi32(X(a)))
 #define v_with_sign(size, sign) ((vi32)_mm256_sign_epi32(X(size), X(sign)))
 #define v_mul_even(a, b) ((vu64)_mm256_mul_epu32(X(a), X(b)))
-#define v_interleave(even, odd) ((vu32)_mm256_blend_epi32(X(even), X(odd), 0xAA))
+#define v_interleave(even, odd) ((vu32)_mm256_blend_epi32(X(even), X((odd) << 32), 0xAA))
 #define v_shift_right(a, count) ((vu32)_mm256_srlv_epi32(X(a), X(count)))
 #define v_shift_right_signed(a, count) ((vi32)_mm256_srav_epi32(X(a), X(count)))
 #define v_madd(a, b) ((vi32)_mm256_madd_epi16(X(a), X(b)))

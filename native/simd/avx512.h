@@ -1,4 +1,4 @@
-/* AVX-512 F, BW, DQ and VL, and with TIER_VNNI its dot products. */
+/* AVX-512 F, CD, BW, DQ and VL, and with TIER_VNNI its dot products. */
 #ifdef INTATTN_EMULATE
 #include "emulate.h"
 #else
@@ -18,17 +18,27 @@
 #define v_max(a, b) ((vi32)_mm512_max_epi32(X(a), X(b)))
 #define v_abs(a) ((vu32)_mm512_abs_epi32(X(a)))
 #define v_mul_even(a, b) ((vu64)_mm512_mul_epu32(X(a), X(b)))
-#define v_interleave(even, odd) ((vu32)_mm512_mask_blend_epi32(0xAAAA, X(even), X(odd)))
 #define v_shift_right(a, count) ((vu32)_mm512_srlv_epi32(X(a), X(count)))
 #define v_shift_right_signed(a, count) ((vi32)_mm512_srav_epi32(X(a), X(count)))
 #define v_madd(a, b) ((vi32)_mm512_madd_epi16(X(a), X(b)))
 #define v_mul_high16(a, b) ((vu16)_mm512_mulhi_epu16(X(a), X(b)))
-#define v_look_up(table, index)                                                                                        \
-    ((vu16)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(table))), X(index)))
+#define v_with_sign(size, sign) ((vi32)masked_negation(_mm512_movepi32_mask(X(sign)), X(size)))
+#define v_butterfly(v, distance) ((vi32)masked_butterfly(X(v), X(v_swap(v, distance)), distance))
+#define v_leading_zeros(a) ((vi32)_mm512_lzcnt_epi32(X(a)))
+#define v_look_up_words(table, index)                                                                                  \
+    ((vu16)_mm512_permutexvar_epi16(X(index), _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)(table)))))
+#define v_interleave(even, odd) ((vu32)_mm512_mask_shuffle_epi32(X(even), 0xAAAA, X(odd), 0xA0))
 #define v_pack16(a, b)                                                                                                 \
     ((vu16)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), _mm512_packs_epi32(X(a), X(b))))
 #define v_sign_bits(a) ((uint32_t)_mm512_movepi32_mask(X(a)))
 #define v_load_bytes(p) ((vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p))))
+
+INLINE __m512i masked_negation(__mmask16 mask, __m512i a) { return _mm512_mask_sub_epi32(a, mask, (__m512i){0}, a); }
+
+INLINE __m512i masked_butterfly(__m512i v, __m512i partner, int distance) {
+    const __mmask16 upper = distance == 1 ? 0xAAAA : distance == 2 ? 0xCCCC : distance == 4 ? 0xF0F0 : 0xFF00;
+    return _mm512_mask_sub_epi32(_mm512_add_epi32(partner, v), upper, partner, v);
+}
 
 #ifdef TIER_VNNI
 #define v_madd_add(sum, a, b) ((vi32)_mm512_dpwssd_epi32(X(sum), X(a), X(b)))

@@ -18,12 +18,31 @@ static inline simde__m512i emulated_cvtepi8_epi32(simde__m128i a) {
     return simde_mm512_loadu_si512(halves);
 }
 
+static inline simde__m512i emulated_lzcnt_epi32(simde__m512i a) {
+    uint32_t lanes[16];
+    memcpy(lanes, &a, 64);
+    for (int i = 0; i < 16; i++) lanes[i] = 32 - bit_length(lanes[i]);
+    return simde_mm512_loadu_si512(lanes);
+}
+
+static inline simde__m512i emulated_mask_shuffle_epi32(simde__m512i rest, int mask, simde__m512i a, int order) {
+    uint32_t from[16], lanes[16];
+    memcpy(from, &a, 64), memcpy(lanes, &rest, 64);
+    for (int i = 0; i < 16; i++) lanes[i] = mask >> i & 1 ? from[(i & 12) | (order >> 2 * (i & 3) & 3)] : lanes[i];
+    return simde_mm512_loadu_si512(lanes);
+}
+
+#undef _mm512_lzcnt_epi32
+#undef _mm512_mask_shuffle_epi32
 #undef _mm512_madd_epi16 /* its alias in SIMDe 0.7 takes the wrong arguments */
 #undef _mm512_srav_epi32
 #undef _mm512_mulhi_epu16
 #undef _mm512_cvtepi8_epi32
 #undef _mm256_dpwssd_avx_epi32
 #undef _mm256_dpbusd_avx_epi32
+#define _mm512_lzcnt_epi32 emulated_lzcnt_epi32
+#define _mm512_mask_shuffle_epi32 emulated_mask_shuffle_epi32
+#define __mmask16 simde__mmask16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_srav_epi32 emulated_srav_epi32
 #define _mm512_mulhi_epu16 emulated_mulhi_epu16

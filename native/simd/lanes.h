@@ -29,10 +29,15 @@ INLINE vi32 v_load(const void *p) {
     return memcpy(&v, p, sizeof v), v;
 }
 
-INLINE vi32 v_iota(void) {
-    static const int32_t counts[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return v_load(counts);
-}
+/* i ^ d for each lane i. Only a literal list lets the compiler choose its quickest shuffle. */
+#define PARTNERS_1(d) 0
+#define PARTNERS_4(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d
+#define PARTNERS_8(d) PARTNERS_4(d), 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
+#define PARTNERS_16(d) PARTNERS_8(d), 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d
+#define PARTNERS_OF(lanes, d) PARTNERS_##lanes((d % lanes))
+#define PARTNERS(lanes, d) PARTNERS_OF(lanes, d)
+
+INLINE vi32 v_iota(void) { return (vi32){PARTNERS(LANES, 0)}; }
 
 #ifndef v_load_some
 /* The first `count` lanes, fewer than all: the others read as zero, and are not written. */
@@ -56,16 +61,23 @@ INLINE void v_store_upto(int32_t *p, vi32 v, int64_t left) {
         v_store_some(p, v, (int)left);
 }
 
+#ifdef __clang__
+#define SWAP(v, d) __builtin_shufflevector(v, v, PARTNERS(LANES, d))
+#else
+#define SWAP(v, d) __builtin_shuffle(v, (vi32){PARTNERS(LANES, d)})
+#endif
+
 /* Lane i takes lane i ^ distance. */
 INLINE vi32 v_swap(vi32 v, int distance) {
-#ifdef __clang__
-    vi32 swapped = v;
-    EACH_LANE(i) swapped[i] = v[i ^ distance];
-    return swapped;
-#else
-    return __builtin_shuffle(v, v_iota() ^ distance);
-#endif
+    return distance == 1 ? SWAP(v, 1) : distance == 2 ? SWAP(v, 2) : distance == 4 ? SWAP(v, 4) : SWAP(v, 8);
 }
+
+INLINE vi32 v_flip(vi32 v, vi32 mask) { return (v ^ mask) - mask; }
+
+#ifndef v_butterfly
+/* Of two lanes `distance` apart, the lower takes their sum and the upper their difference. */
+INLINE vi32 v_butterfly(vi32 v, int distance) { return v_swap(v, distance) + v_flip(v, (v_iota() & distance) != 0); }
+#endif
 
 #ifndef v_min
 INLINE vi32 v_min(vi32 a, vi32 b) { return v_select(a < b, a, b); }
@@ -132,14 +144,15 @@ INLINE vi32 v_load_bytes(const int8_t *p) {
 #endif
 
 #if HAS_SIMD && !defined v_interleave
-INLINE vu32 v_interleave(vu64 even, vu64 odd) { return (vu32)((even & 0xFFFFFFFF) | (odd & 0xFFFFFFFF00000000)); }
+/* The low halves of the two. */
+INLINE vu32 v_interleave(vu64 even, vu64 odd) { return (vu32)((even & 0xFFFFFFFF) | odd << 32); }
 #endif
 
 /* The low 32 bits of (a * b + add) >> shift. */
 INLINE vu32 v_mul_shift(vu32 a, vu32 b, uint64_t add, int shift) {
 #if HAS_SIMD
     vu64 even = v_mul_even(a, b) + add, odd = v_mul_even((vu64)a >> 32, (vu64)b >> 32) + add;
-    return v_interleave(even >> shift, odd >> shift << 32);
+    return v_interleave(even >> shift, odd >> shift);
 #else
     return (vu32){(uint32_t)(((uint64_t)a[0] * b[0] + add) >> shift)};
 #endif

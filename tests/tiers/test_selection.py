@@ -13,7 +13,7 @@ native = pytest.importorskip("intattn.tiers.native")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs the x86 tiers in the build")
 
 # CPUID of a CPU that has everything: leaf 1 ECX, leaf 7 EBX and ECX, and leaf 7.1 EAX.
-FULL = {"leaf1": 3 << 27, "leaf7_ebx": 1 << 5 | 3 << 16 | 3 << 30, "leaf7_ecx": 1 << 11, "leaf7_1": 1 << 4}
+FULL = {"leaf1": 3 << 27, "leaf7_ebx": 1 << 5 | 3 << 16 | 1 << 28 | 3 << 30, "leaf7_ecx": 1 << 11, "leaf7_1": 1 << 4}
 
 
 @pytest.fixture
