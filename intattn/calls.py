@@ -1,7 +1,8 @@
 """What the checked Python layer hands to a tier, and what every tier answers to. Nothing here checks sizes."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head"
 SCORE_KINDS = (None, "raw", "capped", "softmax")
 NO_SCORE = -(2**63)  # stands for the score of a key that is not finite
 ROW_MULTIPLE = 32  # of a packed matrix: see native/layout.h
+_HUGE_PAGE = 2 << 20
 
 INPUT_EXPONENT_LIMIT = 256  # attention reads a magnitude of 2^256 or more as infinite
 EXPONENT_LIMIT = 400  # of a stored step
@@ -202,8 +204,10 @@ def padded_width(width: int, multiple: int) -> int:
     return -(-width // multiple) * multiple
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: type) -> Array:
-    """Zeros that start on a cache line."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % 64)
+def aligned_zeros(sizes: Sequence[int]) -> list[Array]:
+    """Runs of zero bytes in one allocation, in order. Each starts on a cache line; large ones get huge pages."""
+    starts = list(accumulate((padded_width(size, 64) for size in sizes), initial=0))
+    alignment = _HUGE_PAGE if starts[-1] >= _HUGE_PAGE else 64  # numpy asks for them from twice that size
+    room = np.zeros(starts[-1] + alignment, np.uint8)
+    room = room[-room.ctypes.data % alignment :]
+    return [room[start : start + size] for start, size in zip(starts, sizes, strict=False)]

@@ -53,13 +53,13 @@ class Engine:
             f"{name}.codes": padded_width(rows, ROW_MULTIPLE) * width
             for name, (rows, width) in matrix_shapes(config).items()
         }
-        # One allocation, in reading order: it can have huge pages, and a prefetch runs on into the next matrix.
-        room = aligned_zeros((sum(sizes.values()),), np.uint8)
-        rooms = dict(zip(sizes, np.split(room, np.cumsum(list(sizes.values()))[:-1]), strict=True))
+        # In reading order, so that the CPU's prefetch runs on into the next matrix.
+        rooms = dict(zip(sizes, aligned_zeros(list(sizes.values())), strict=True))
         self._tensors: dict[str, Any] = {
             name: self.backend.pack(tensor, rooms[name]) if name in rooms else tensor for name, tensor in tensors
         }
-        self.weight_bytes = len(room) - (0 if config.tied_head else sizes["embedding.codes"])  # read for each token
+        # What each token reads.
+        self.weight_bytes = sum(sizes.values()) - (0 if config.tied_head else sizes["embedding.codes"])
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
         layers = tuple(self._layer(index) for index in range(config.layers))
         self.stores = [layer.store for layer in layers]

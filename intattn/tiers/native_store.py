@@ -1,5 +1,6 @@
 """A C tier's keys and values. native/layout.h describes the blocks that these arrays hold."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,12 +33,11 @@ class NativeStore:
     def _allocate(self, slots: int) -> Memory:
         heads, head_dim, v_head_dim, wide, ratios = self.shape
         groups = heads, slots // 16, 3 if wide else 1
-        arrays = (
-            aligned_zeros((*groups, padded_width(head_dim, 16) // 4, 16, 4), np.uint8),
-            aligned_zeros((*groups, padded_width(v_head_dim, 16) // 16, 4, 16, 4), np.uint8),
-            aligned_zeros((heads, slots), np.int32),
-            aligned_zeros((heads, slots), np.int32),
-        )
+        key_shape = *groups, padded_width(head_dim, 16) // 4, 16, 4
+        value_shape = *groups, padded_width(v_head_dim, 16) // 16, 4, 16, 4
+        keys, values, *steps = aligned_zeros([math.prod(key_shape), math.prod(value_shape), *[4 * heads * slots] * 2])
+        key_steps, value_steps = (room.view(np.int32).reshape(heads, slots) for room in steps)
+        arrays = keys.reshape(key_shape), values.reshape(value_shape), key_steps, value_steps
         fields = *map(pointer, arrays), pointer(ratios), slots, heads, head_dim, v_head_dim, wide
         return Memory(*arrays, ffi.new("intattn_store *", fields))
 

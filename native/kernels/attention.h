@@ -120,7 +120,7 @@ static void tile_scores(tile *t, int64_t part) {
                                        .panel_stride = t->keys.group_bytes,
                                        .blocks = t->keys.width / BLOCK,
                                        .block_stride = BLOCK_BYTES,
-                                       .in_order = t->rows <= 2 * TILE_ROWS,
+                                       .at_once = t->rows <= 2 * TILE_ROWS ? 1 : 0,
                                        .prefetch = PREFETCH_BYTES,
                                        .out = dots_of(t, i, 0) + b * BLOCK,
                                        .out_stride = t->stride});

@@ -32,7 +32,7 @@ typedef struct {
     const uint8_t *codes;
     const int64_t *panel_table, *block_table;
     int64_t panels, panel_stride, blocks, block_stride;
-    bool in_order; /* one panel at a time, for so few rows that reading in order matters more than the tile */
+    int at_once; /* panels in a tile, 1 or 2, where reading in order matters more than its size; else 0 */
     int64_t prefetch; /* how far ahead of each block to fetch, in bytes */
     int64_t prefetch_end; /* set for each tile */
     int32_t *out; /* [rows, 16 * panels] */
@@ -146,11 +146,11 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
 INLINE void multiply_rows(const product *shared, int64_t first_row, const int rows, const bool bytes) {
     product p = *shared; /* a copy, which stores cannot alias */
     int64_t column = 0;
-    if (TILE_PANELS == 1 || !p.in_order) {
-        for (; column + TILE_VECTORS * LANES <= p.panels * BLOCK; column += TILE_VECTORS * LANES)
-            multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);
-        if (TILE_PANELS > 2 && p.panels & 2) multiply_tile(&p, first_row, rows, column, 2, bytes), column += 2 * BLOCK;
-    }
+    for (; (TILE_PANELS == 1 || !p.at_once) && column + TILE_VECTORS * LANES <= p.panels * BLOCK;
+         column += TILE_VECTORS * LANES)
+        multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);
+    for (; TILE_PANELS > 2 && p.at_once != 1 && column + 2 * BLOCK <= p.panels * BLOCK; column += 2 * BLOCK)
+        multiply_tile(&p, first_row, rows, column, 2, bytes);
     for (; TILE_PANELS > 1 && column < p.panels * BLOCK; column += BLOCK)
         multiply_tile(&p, first_row, rows, column, 1, bytes);
 }

@@ -5,7 +5,11 @@
 
 #ifdef v_madd_bytes
 #include "byte_dot.h"
+#elif LANES == BLOCK
+#include "stream_dot.h"
 #endif
+
+#define RUN_PANELS 32
 
 static void set_operand(const operand *to, int64_t token, const int32_t *codes) {
     int16_t *out = to->codes + token * to->stride;
@@ -20,53 +24,66 @@ static void set_operand(const operand *to, int64_t token, const int32_t *codes) 
     if (!to->fine[token]) to_byte_operand(out, to->width);
 }
 
-/* Up to a tile's width of panels, for tokens that are all fine, or all not. */
-static void multiply_weights(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *codes,
-                             int64_t panels, const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+/* The rows of some panels, with where each lies in `codes`. */
+typedef struct {
+    const uint8_t *codes;
+    const int64_t *places;
+    const int32_t *row_scales;
+    int64_t panels;
+} weight_run;
+
+/* For tokens that are all fine, or all not. */
+static void multiply_weights(const operand *x, int64_t first_token, int64_t tokens, weight_run run, int32_t *out,
+                             int64_t out_stride) {
 #ifdef v_madd_bytes
     if (takes_bytes(x, first_token)) {
-        for (int64_t panel = 0; panel < panels; panel += STRIP)
-            multiply_bytes(x, first_token, tokens, codes + weight_panel_at(panel, STRIP, x->width),
-                           row_scales + panel * BLOCK, out + panel * BLOCK, out_stride);
+        for (int64_t panel = 0; panel < run.panels; panel += STRIP)
+            multiply_bytes(x, first_token, tokens, run.codes + run.places[panel], run.row_scales + panel * BLOCK,
+                           out + panel * BLOCK, out_stride);
+        return;
+    }
+#elif LANES == BLOCK
+    if (tokens >= MIN_STREAMED_TOKENS && tokens <= MAX_STREAMED_TOKENS) {
+        for (int64_t panel = 0; panel < run.panels; panel += STRIP)
+            multiply_streaming(x, first_token, tokens, run.codes + run.places[panel], run.row_scales + panel * BLOCK,
+                               out + panel * BLOCK, out_stride);
         return;
     }
 #endif
-    int64_t places[TILE_PANELS];
-    for (int panel = 0; panel < TILE_PANELS; panel++) {
-        places[panel] = weight_panel_at(panel, STRIP, x->width);
-        prefetch(row_scales, panel * BLOCK * sizeof *row_scales);
-    }
+    for (int64_t panel = 0; panel < run.panels; panel++) prefetch(run.row_scales + panel * BLOCK, 0);
     multiply_panels(&(product){.operands = x->codes + first_token * x->stride,
                                .operand_stride = x->stride,
                                .rows = tokens,
                                .offsets = x->offsets + first_token,
                                .bytes = !x->fine[first_token],
-                               .codes = codes,
-                               .panel_table = places,
-                               .panels = panels,
+                               .codes = run.codes,
+                               .panel_table = run.places,
+                               .panels = run.panels,
                                .panel_stride = 1,
                                .block_table = x->block_table,
                                .blocks = x->width / BLOCK,
                                .block_stride = 1,
-                               .prefetch = x->few ? 0 : weight_panel_at(panels, STRIP, x->width),
+                               .at_once = tokens <= TILE_ROWS ? STRIP : 0,
                                .out = out,
                                .out_stride = out_stride});
     for (int shift = linear_shift(x, first_token); tokens--; out += out_stride) {
-        for (int64_t i = 0; i < panels * BLOCK; i += LANES)
-            v_store(out + i, v_mul_rnd(v_load(out + i), v_load(row_scales + i), shift));
+        for (int64_t i = 0; i < run.panels * BLOCK; i += LANES)
+            v_store(out + i, v_mul_rnd(v_load(out + i), v_load(run.row_scales + i), shift));
     }
 }
 
 /* Takes whole strips. `out` is token 0, column 0, and has room for the padded rows; so have the row scales. */
 static void linear(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride) {
-    const int64_t end_panel = first_panel + panels, at_once = tokens <= TILE_ROWS ? STRIP : TILE_PANELS;
+    int64_t places[RUN_PANELS];
+    for (int panel = 0; panel < RUN_PANELS; panel++) places[panel] = weight_panel_at(panel, STRIP, x->width);
     for (int64_t token = first_token, end; token < first_token + tokens; token = end) {
         for (end = token + 1; end < first_token + tokens && x->fine[end] == x->fine[token];) end++;
-        for (int64_t panel = first_panel; panel < end_panel; panel += at_once)
-            multiply_weights(x, token, end - token, matrix->panels + weight_panel_at(panel, STRIP, x->width),
-                             min64(at_once, end_panel - panel), matrix->row_scales + panel * BLOCK,
-                             out + token * out_stride + panel * BLOCK, out_stride);
+        for (int64_t panel = first_panel; panel < first_panel + panels; panel += RUN_PANELS) {
+            weight_run run = {matrix->panels + weight_panel_at(panel, STRIP, x->width), places,
+                              matrix->row_scales + panel * BLOCK, min64(RUN_PANELS, first_panel + panels - panel)};
+            multiply_weights(x, token, end - token, run, out + token * out_stride + panel * BLOCK, out_stride);
+        }
     }
 }
 
