@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +31,8 @@ PAGE_SIZE = 16
 LOGIT_SCALE = Fraction(1, 2**16)  # nats
 
 
-class Chunk(NamedTuple):
-    """Tokens that continue one sequence."""
-
-    tokens: Sequence[int]
-    start: int  # how many tokens come before them
-    pages: Sequence[int]  # the sequence's pages, enough for start + len(tokens)
+# Tokens that continue one sequence, how many come before them, and pages enough for both.
+Chunk = tuple[Sequence[int], int, Sequence[int]]
 
 
 class Engine:
@@ -152,7 +148,7 @@ class Pass:
         """`decoding` says that each token is its sequence's only one, and so is likely to be asked for logits."""
         self._engine, self._tokens, self._step, self._decoding = engine, tokens, step, decoding
         self.rows, self.layers_left = len(tokens), engine.config.layers
-        self._logits: Array | None = None
+        self.all_logits: Array | None = None
 
     def run(self, layers: int | None = None) -> None:
         """Advances by that many layers, or by all that are left."""
@@ -160,7 +156,7 @@ class Pass:
         first, count = engine.config.layers - left, left if layers is None else min(layers, left)
         if self._decoding and count == engine.config.layers:
             # One call, since Python starts from cold caches after each that reads weights.
-            self._logits = engine._forward.decode(self._tokens, self._step, engine.threads)
+            self.all_logits = engine._forward.decode(self._tokens, self._step, engine.threads)
         elif count > 0:
             if not first:
                 self._hidden = engine._forward.embed(self._tokens)
@@ -168,8 +164,8 @@ class Pass:
         self.layers_left -= count
 
     def logits(self, rows: slice | list[int]) -> Array:
-        """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left. A list of rows must be rising."""
-        if self._logits is not None:
-            return self._logits if isinstance(rows, list) and len(rows) == self.rows else self._logits[rows]
+        """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left."""
+        if self.all_logits is not None:
+            return self.all_logits[rows]
         hidden = Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))
         return self._engine._forward.logits(hidden, self._engine.threads)

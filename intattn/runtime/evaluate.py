@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..fixed import integer
-from .engine import LOGIT_SCALE, PAGE_SIZE, Chunk, Engine
+from .engine import LOGIT_SCALE, PAGE_SIZE, Engine
 from .float_model import FloatModel
 
 _LOGITS_HELD = 1 << 22  # at a time, on each side
@@ -70,6 +70,6 @@ def _logit_chunks(engine: Engine, ids: np.ndarray, rows: int) -> Iterator[np.nda
     pages = list(range(-(-len(ids) // PAGE_SIZE)))
     engine.grow(len(pages))
     for start in range(0, len(ids), rows):
-        step = engine.begin([Chunk(ids[start : start + rows].tolist(), start, pages)])
+        step = engine.begin([(ids[start : start + rows].tolist(), start, pages)])
         step.run()
         yield step.logits(slice(None))

@@ -124,13 +124,17 @@ class Batch:
             end += count
             if is_last:
                 rows.append(end - 1)
-        logits, row = flight.logits(rows) if rows else _NO_LOGITS, 0
+        logits, row = flight.last_logits(rows) if rows else _NO_LOGITS, 0
         for index, (request, count, is_last) in enumerate(shares):
             request.land(flight.pasts[index], count, logits[row] if is_last else None)
             row += is_last
 
     def _plan(self) -> tuple[Flight, list[_Share]] | None:
-        running = self._running = [request for request in self._running if request.transcript.result is None]
+        running = []
+        for request in self._running:
+            if request.transcript.result is None:
+                running.append(request)
+        self._running = running
         while self._waiting and len(running) < self._size:
             if self._waiting[0].transcript.result is None and self._waiting[0] not in running:
                 running.append(self._waiting[0])

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import floats
 from ..calls import Array
-from .engine import Chunk, Engine
+from .engine import Engine
 from .pages import Pages, Past, Tokens, as_tokens
 
 CHUNK_TOKENS = 192  # this and LOGIT_ROWS are multiples of every tier's tile height
@@ -81,7 +81,7 @@ class Flight:
         with runner.lock:
             for past, tokens in feeds:
                 before, pages, table = runner.pages.reserve(past, len(past.tokens) + len(tokens))
-                chunks.append(Chunk(tokens, len(before), table))
+                chunks.append((tokens, len(before), table))
                 self.pasts.append(Past(before + tokens, pages, table))
             self._pass = runner.engine.begin(chunks)
         self.rows = self._pass.rows
@@ -95,7 +95,8 @@ class Flight:
         runner = self._runner
         left = total = self._pass.layers_left if layers is None else min(layers, self.layers_left)
         while left:
-            count = min(max(_SLICE_NANOSECONDS // (runner.pace * self.rows), 1), left)
+            fitting = _SLICE_NANOSECONDS // (runner.pace * self.rows)
+            count = left if left <= fitting else fitting or 1
             with runner.lock:
                 start = time.monotonic_ns()
                 self._pass.run(count)
@@ -106,6 +107,11 @@ class Flight:
     def logits(self, rows: slice | list[int]) -> Array:
         with self._runner.lock:
             return self._pass.logits(rows)
+
+    def last_logits(self, rows: list[int]) -> Array:
+        """`logits`, which a pass that decodes has at hand if every row is asked for."""
+        ready = self._pass.all_logits
+        return ready if ready is not None and len(rows) == self.rows else self.logits(rows)
 
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()

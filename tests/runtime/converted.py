@@ -5,7 +5,7 @@ import numpy as np
 from intattn import tiers
 from intattn.runtime.checkpoint import Checkpoint
 from intattn.runtime.convert import convert
-from intattn.runtime.engine import PAGE_SIZE, Chunk, Engine
+from intattn.runtime.engine import PAGE_SIZE, Engine
 
 
 class Edited:
@@ -32,7 +32,7 @@ def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=()):
     engine.grow(len(pages))
     logits = []
     for start, tokens in zip((0, *cuts), np.split(np.array(ids, np.int64), cuts), strict=True):
-        step = engine.begin([Chunk(tokens.tolist(), start, pages)])
+        step = engine.begin([(tokens.tolist(), start, pages)])
         step.run()
         logits.append(step.logits(slice(None)))
     return np.concatenate(logits)
