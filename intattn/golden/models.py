@@ -48,7 +48,8 @@ class FormulaWeights:
 
 def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
     model = from_source(FormulaWeights(family), name=family, tier=tier, threads=threads)
-    tokens = Formula("prompt").integers(50, 0, model.config.vocab - 1).tolist()
+    # Passes of 70, 15, 2, 16, 1 and 18 tokens reach each form of the linear layer.
+    tokens = Formula("prompt").integers(70, 0, model.config.vocab - 1).tolist()
     yield model.digest.encode()  # of the converted tensors
     yield model.logits(tokens)
 
