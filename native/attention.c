@@ -5,6 +5,7 @@
 
 #define TILE_BYTES (16 << 20) /* a tile of very long rows has fewer of them */
 #define MIN_SPLIT_KEYS 256 /* a shorter part costs more in hand-overs than it gains */
+#define MIN_SPLIT_ROWS 4 /* fewer would only wait for the same keys */
 #define MIN_PARALLEL_WORK 65536 /* multiply-adds */
 
 typedef struct {
@@ -47,6 +48,12 @@ static void lay_out(schedule *s, arena *memory, int threads) {
 
 static int64_t tiles_per_head(const schedule *s, const intattn_span *span) {
     return ceil_div(span->queries * s->group, s->tile_rows);
+}
+
+static void set_tile_rows(schedule *s, int64_t rows) {
+    s->tile_rows = rows, s->tiles = 0;
+    for (int64_t i = 0; i < s->call.request->span_count; i++)
+        s->tiles += s->call.store->kv_heads * tiles_per_head(s, &s->call.request->spans[i]);
 }
 
 static void begin(const schedule *s, tile *t, int64_t number, int worker) {
@@ -123,12 +130,14 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
         keys = max64(keys, spans[i].keys), rows = max64(rows, spans[i].queries * s.group);
     if (!rows) return INTATTN_OK;
     s.stride = round_up(keys, BLOCK) + 3 * BLOCK;
-    s.tile_rows = clamp64(TILE_BYTES / (s.stride * (call.store->wide ? 20 : 6)), 1, min64(rows, MAX_TILE_ROWS));
-    for (int64_t i = 0; i < request->span_count; i++) s.tiles += call.store->kv_heads * tiles_per_head(&s, &spans[i]);
+    set_tile_rows(&s, clamp64(TILE_BYTES / (s.stride * (call.store->wide ? 20 : 6)), 1, min64(rows, MAX_TILE_ROWS)));
 
     int threads = thread_count(request->threads);
     if (s.tiles * s.tile_rows < MIN_PARALLEL_WORK / (s.stride * (call.store->head_dim + call.store->v_head_dim)))
         threads = 1;
+    /* Threads that take rows hand nothing over, so that comes before splitting the keys. */
+    int64_t sharers = ceil_div(threads, s.tiles);
+    if (s.tile_rows >= sharers * MIN_SPLIT_ROWS) set_tile_rows(&s, ceil_div(s.tile_rows, sharers));
     if (s.tiles < 2 * threads && s.tiles % threads) s.parts = clamp64(keys / MIN_SPLIT_KEYS, 1, threads);
     if (s.parts == 1) threads = (int)min64(threads, s.tiles);
     s.whole = s.parts == 1 ? s.tiles : s.tiles / threads * threads;

@@ -89,7 +89,9 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                                .panel_stride = BLOCK_BYTES,
                                .blocks = blocks,
                                .block_stride = values->group_bytes,
-                               .prefetch = one_pass ? PREFETCH_BYTES : blocks * values->group_bytes,
+                               .prefetch = values->planes > 1 ? 0
+                                           : one_pass         ? PREFETCH_BYTES
+                                                              : blocks * values->group_bytes,
                                .out = lanes,
                                .out_stride = values->width});
 }
