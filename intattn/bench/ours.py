@@ -1,7 +1,6 @@
 """intattn as a contestant, through the calls that its users make."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -51,14 +50,17 @@ class Metered:
         self, engine: Engine, call: Callable[[], object], clock: Callable[[], int] = time.perf_counter_ns
     ) -> None:
         self._engine, self._call, self._clock = engine, call, clock
-        self._nanoseconds: Counter[str] = Counter()
+        self._calls: list[dict[str, int]] = []
 
     def __call__(self) -> None:
         before, start = self._engine.stage_nanoseconds(), self._clock()
         self._call()
         wall = self._clock() - start
         stages = {stage: total - before[stage] for stage, total in self._engine.stage_nanoseconds().items()}
-        self._nanoseconds.update(stages | {OUTSIDE: wall - sum(stages.values())})
+        self._calls.append(stages | {OUTSIDE: wall - sum(stages.values())})
 
     def shares(self) -> dict[str, float]:
-        return {stage: spent / self._nanoseconds.total() for stage, spent in self._nanoseconds.items()}
+        """Over all calls but the first, which may have had to grow the pools."""
+        calls = self._calls[1:] or self._calls
+        spent = {stage: sum(call[stage] for call in calls) for stage in calls[0]}
+        return {stage: nanoseconds / sum(spent.values()) for stage, nanoseconds in spent.items()}

@@ -102,23 +102,26 @@ static void tile_begin(tile *t, row_scratch *scratch) {
     }
 }
 
-/* Products that pass over the same blocks in several strides fetch them far more slowly than this, with or without
- * a software prefetch. */
-static void read_in_order(const head_codes *from, const int64_t *group, int64_t blocks) {
-    for (int64_t b = 0; b < blocks; b++) {
-        const volatile uint8_t *codes = from->codes + group[b] * from->group_bytes;
-        for (int64_t at = 0; at < from->group_bytes; at += BLOCK_BYTES)
-            UNROLLED for (int quad = 0; quad < 4; quad++)(void) codes[at + 64 * quad];
-    }
+INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
+
+/* A short tile waits for memory, so it asks early for what the next stages read first. */
+static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
+    for (const int64_t *group = t->group + first; group < t->group + end; group++)
+        prefetch_far(t->keys.steps + *group * BLOCK, 0), prefetch_far(t->values.steps + *group * BLOCK, 0);
 }
 
-INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
+static void prefetch_first_values(const tile *t, int64_t first, int64_t end) {
+    int64_t bytes = t->values.group_bytes;
+    for (int64_t b = first; b < end && (b - first) * bytes < PREFETCH_BYTES; b++) {
+        for (int64_t at = 0; at < bytes; at += 64) prefetch_far(t->values.codes + t->group[b] * bytes, at);
+    }
+}
 
 static void tile_scores(tile *t, int64_t part) {
     if (!t->fast_scores) return;
     int64_t chunk = round_up(max64(CHUNK_BYTES / t->keys.group_bytes, 1), TILE_PANELS), end = part_start(t, part + 1);
     for (int64_t b = part_start(t, part); b < end; b += chunk) {
-        if (is_short(t) && is_wide(t)) read_in_order(&t->keys, t->group + b, min64(chunk, end - b));
+        if (is_short(t)) prefetch_steps(t, b, min64(b + chunk, end));
         /* Wide: the query's high piece meets all three planes, and its low piece the top one. */
         for (int i = 0; i < (is_wide(t) ? WIDE_PRODUCTS : query_pieces(t)); i++) {
             int piece = is_wide(t) ? i == 3 : i, plane = is_wide(t) ? (int)min64(i, 2) : 0;
@@ -134,11 +137,12 @@ static void tile_scores(tile *t, int64_t part) {
                                        .blocks = t->keys.width / BLOCK,
                                        .block_stride = BLOCK_BYTES,
                                        .at_once = is_short(t) ? 1 : 0,
-                                       .prefetch = is_wide(t) ? 0 : PREFETCH_BYTES,
+                                       .prefetch = is_wide(t) ? chunk * t->keys.group_bytes : PREFETCH_BYTES,
                                        .out = dots_of(t, i, 0) + b * BLOCK,
                                        .out_stride = t->stride});
         }
     }
+    if (is_short(t)) prefetch_first_values(t, part_start(t, part), end);
 }
 
 /* `auto`'s rule, on the product of two steps: its square times the width reaches 2^-14, about 0.1 nat of noise. */
@@ -246,7 +250,6 @@ static void tile_values(tile *t, int64_t part, row_scratch *scratch) {
     if (part) memset(sums_of(t, part, 0), 0, t->rows * width * sizeof *t->sums);
     value_blocks from = {t->values, t->group};
     for (int64_t b = part_start(t, part); t->fast_values && b < end; b += chunk) {
-        if (is_short(t) && is_wide(t)) read_in_order(&t->values, t->group + b, min64(chunk, end - b));
         /* Wide: whole weights meet all three planes, and their fractions the top one. */
         for (int i = 0; i < (is_wide(t) ? WIDE_PRODUCTS : 1); i++) {
             weigh_values(scratch->lanes, weights_of(t, i == 3, 0), t->stride, t->rows, &from, (int)min64(i, 2), b,

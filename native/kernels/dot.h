@@ -2,7 +2,7 @@
 #pragma once
 #include "base.h"
 
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES 8192
 #define TILE_PANELS ((TILE_VECTORS * LANES + BLOCK - 1) / BLOCK)
 #define STRIP (LANES == BLOCK ? 2 : 1) /* see layout.h */
 
@@ -124,9 +124,7 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
     for (int64_t b = 0; b < p->blocks; b++) {
         UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) {
             codes[v] = panels[v] + (p->block_table ? p->block_table[b] : b) * p->block_stride;
-        }
-        for (int64_t ahead = p->prefetch; ahead < p->prefetch_end; ahead += 64) {
-            UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) prefetch(codes[v], ahead);
+            for (int64_t ahead = p->prefetch; ahead < p->prefetch_end; ahead += 64) prefetch_far(codes[v], ahead);
         }
         UNROLLED for (int depth = 0; depth < BLOCK; depth += 2) {
             if (!bytes || depth % 4 == 0) accumulate(sums, rows, vectors, codes, operands, depth, bytes);

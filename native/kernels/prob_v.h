@@ -76,7 +76,7 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                          int plane, int64_t first_block, int64_t blocks) {
     const head_codes *values = &from->values;
     int32_t offsets[MAX_TILE_ROWS];
-    bool one_pass = values->width <= TILE_PANELS * BLOCK;
+    bool one_pass = values->planes == 1 && values->width <= TILE_PANELS * BLOCK;
     weights += first_block * BLOCK;
     for (int r = 0; r < rows; r++) offsets[r] = flip_offset(weights + r * stride, blocks * BLOCK);
     multiply_panels(&(product){.operands = weights,
@@ -89,9 +89,7 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                                .panel_stride = BLOCK_BYTES,
                                .blocks = blocks,
                                .block_stride = values->group_bytes,
-                               .prefetch = values->planes > 1 ? 0
-                                           : one_pass         ? PREFETCH_BYTES
-                                                              : blocks * values->group_bytes,
+                               .prefetch = one_pass ? PREFETCH_BYTES : blocks * values->group_bytes,
                                .out = lanes,
                                .out_stride = values->width});
 }
