@@ -149,7 +149,7 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     s.first_tile[0] = 0;
     for (int64_t i = 0; i < request->span_count; i++)
         s.first_tile[i + 1] = s.first_tile[i] + call.store->kv_heads * tiles_per_head(&s, &spans[i]);
-    parallel_for(threads, s.tiles, tile_task, &s);
+    (s.parts > 1 ? parallel_for : parallel_ranges)(threads, s.tiles, tile_task, &s);
     if (s.parts > 1) finish_split_tiles(&s, threads);
     free(memory.base);
     return (intattn_status)status;

@@ -6,6 +6,7 @@
 #define TOKEN_RUN 4 /* tokens a task, in the steps between products */
 #define OPERAND_PADDING 32 /* rows lie an odd number of cache lines apart, so that they do not collide */
 #define MIN_BYTE_TOKENS 3 /* with fewer, finding patches costs more than byte products save */
+#define MIN_OWNED_TOKENS 40 /* for each thread; fewer would wait for all the weights that they must read */
 #define PRODUCT_BYTES 262144 /* weights a task */
 
 typedef struct pass pass;
@@ -27,6 +28,7 @@ struct pass {
     int64_t *slots; /* [tokens] */
 
     int64_t output_stride, panel_runs, token_runs;
+    int64_t own_runs; /* token runs that share each run of panels while it is in the cache */
     int32_t *attended; /* [tokens, heads, head_dim] */
     scale *query_scales, *attended_scales; /* [tokens, heads] */
     int32_t *scratch; /* [threads, 3, widest] */
@@ -49,7 +51,7 @@ static void token_task(void *context, int64_t task, int worker) {
 
 static void each_token(pass *p, token_step *step, intattn_stage stage) {
     p->current = step;
-    parallel_for(p->threads, ceil_div(p->hidden->tokens, TOKEN_RUN), token_task, p);
+    parallel_ranges(p->threads, ceil_div(p->hidden->tokens, TOKEN_RUN), token_task, p);
     charge(p, stage);
 }
 
@@ -61,7 +63,8 @@ static int64_t run_start(const pass *p, const intattn_matrix *matrix, int64_t ru
 static void product_task(void *context, int64_t task, int worker) {
     pass *p = context;
     (void)worker;
-    int64_t tokens = p->hidden->tokens, token_run = task % p->token_runs, panel_run = task / p->token_runs;
+    int64_t tokens = p->hidden->tokens, panel_run = task / p->own_runs % p->panel_runs;
+    int64_t token_run = task / (p->own_runs * p->panel_runs) * p->own_runs + task % p->own_runs;
     int64_t token = tokens * token_run / p->token_runs, end_token = tokens * (token_run + 1) / p->token_runs;
     int64_t panel = run_start(p, p->matrix, panel_run);
     p->tier->linear(&p->input, token, end_token - token, p->matrix, panel,
@@ -76,9 +79,10 @@ static void step_or_read_ahead(void *context, int64_t task, int worker) {
         atomic_store_explicit(&p->stepped, true, memory_order_relaxed);
         return;
     }
+    int64_t first_run = p->panel_runs * task / min64(p->threads, p->panel_runs);
     int64_t width = p->input.width, stream = stream_bytes(p->next->rows, width, p->tier->strip);
-    int64_t at = weight_panel_at(run_start(p, p->next, task), p->tier->strip, width);
-    int64_t end = weight_panel_at(run_start(p, p->next, task + 1), p->tier->strip, width);
+    int64_t at = weight_panel_at(run_start(p, p->next, first_run), p->tier->strip, width);
+    int64_t end = weight_panel_at(run_start(p, p->next, first_run + 1), p->tier->strip, width);
     for (int streams = streams_of(p->tier->strip); at < end && !atomic_load_explicit(&p->stepped, memory_order_relaxed);
          at += 64) {
         for (int i = 0; i < streams; i++) (void)((const volatile uint8_t *)p->next->panels)[at + i * stream];
@@ -96,17 +100,19 @@ static void multiply(pass *p, token_step *step, intattn_stage step_stage, int64_
             weight_block_at(b, p->tier->strip, stream_bytes(matrix->rows, input->width, p->tier->strip));
     int64_t runs = round_up(ceil_div(panels * BLOCK * input->width, PRODUCT_BYTES), p->threads);
     p->panel_runs = min64(runs, ceil_div(matrix->rows, p->tier->strip * BLOCK));
-    p->token_runs = ceil_div(tokens, PRODUCT_TOKENS);
+    /* With tokens enough, each thread keeps its own from step to step. Else each takes a share of the weights. */
+    int64_t owners = tokens >= MIN_OWNED_TOKENS * p->threads ? p->threads : 1;
+    p->own_runs = ceil_div(tokens, PRODUCT_TOKENS * owners), p->token_runs = p->own_runs * owners;
     if (tokens > TOKEN_RUN) {
         each_token(p, step, step_stage);
     } else {
         p->current = step, p->next = matrix, p->stepped = false;
-        parallel_for(p->threads, min64(p->threads, p->panel_runs), step_or_read_ahead, p);
+        parallel_ranges(p->threads, min64(p->threads, p->panel_runs), step_or_read_ahead, p);
         charge(p, step_stage);
     }
 
     p->matrix = matrix, p->output_stride = (panels | 1) * BLOCK;
-    parallel_for(p->threads, p->panel_runs * p->token_runs, product_task, p);
+    parallel_ranges(p->threads, p->panel_runs * p->token_runs, product_task, p);
     for (int64_t token = 0; token < tokens; token++)
         p->output_scales[token] = scale_shift(input->scales[token], matrix->exponent + linear_shift(input, token));
     charge(p, p->logits ? INTATTN_STAGE_HEAD : INTATTN_STAGE_LINEAR);

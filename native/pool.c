@@ -19,6 +19,11 @@ typedef struct {
     atomic_bool asleep;
 } sleeper;
 
+/* The next task of a worker's own range. */
+typedef struct {
+    _Alignas(64) _Atomic int64_t next;
+} cursor;
+
 static struct {
     /* threads << TASK_BITS | unclaimed tasks. One word, so a claim cannot belong to an earlier region, and while a
      * claim is held the region's other fields stand still. */
@@ -27,6 +32,8 @@ static struct {
     task_function *function;
     void *context;
     int64_t tasks;
+    int ranges; /* 0 if tasks go out in order */
+    cursor cursors[INTATTN_MAX_THREADS];
     _Alignas(64) atomic_bool busy;
     int started; /* workers 1 to this one exist */
     sleeper sleepers[INTATTN_MAX_THREADS];
@@ -62,11 +69,20 @@ static bool offers_work(uint64_t state, int worker) {
     return (state & ((1ull << TASK_BITS) - 1)) && worker < (int)(state >> TASK_BITS);
 }
 
+/* From the worker's own range, else from the next that has one left. Its claim means that some range does. */
+static int64_t take_from_ranges(int worker) {
+    for (int range = worker;; range = (range + 1) % pool.ranges) {
+        int64_t task = atomic_fetch_add(&pool.cursors[range].next, 1);
+        if (task < pool.tasks * (range + 1) / pool.ranges) return task;
+    }
+}
+
 static void drain(int worker) {
     uint64_t state = atomic_load(&pool.unclaimed);
     while (offers_work(state, worker)) {
         if (!atomic_compare_exchange_weak(&pool.unclaimed, &state, state - 1)) continue;
-        pool.function(pool.context, pool.tasks - (int64_t)(state & ((1ull << TASK_BITS) - 1)), worker);
+        int64_t in_order = pool.tasks - (int64_t)(state & ((1ull << TASK_BITS) - 1));
+        pool.function(pool.context, pool.ranges ? take_from_ranges(worker) : in_order, worker);
         atomic_fetch_sub(&pool.unfinished, 1);
         state = atomic_load(&pool.unclaimed);
     }
@@ -129,7 +145,7 @@ static void wake(sleeper *worker) {
     pthread_cond_signal(&worker->wake);
 }
 
-void parallel_for(int threads, int64_t tasks, task_function *function, void *context) {
+static void run_region(int threads, int64_t tasks, task_function *function, void *context, bool ranged) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     threads = (int)min64(threads, tasks);
@@ -139,13 +155,23 @@ void parallel_for(int threads, int64_t tasks, task_function *function, void *con
         return;
     }
     if (pool.started < threads - 1) start_workers(threads - 1);
-    pool.function = function, pool.context = context, pool.tasks = tasks;
+    pool.function = function, pool.context = context, pool.tasks = tasks, pool.ranges = ranged ? threads : 0;
+    for (int range = 0; range < pool.ranges; range++)
+        atomic_store_explicit(&pool.cursors[range].next, tasks * range / threads, memory_order_relaxed);
     atomic_store(&pool.unfinished, tasks);
     atomic_store(&pool.unclaimed, (uint64_t)threads << TASK_BITS | (uint64_t)tasks);
     for (int worker = 1; worker < threads && worker <= pool.started; worker++) wake(&pool.sleepers[worker]);
     drain(0);
     for (unsigned spins = 0; atomic_load(&pool.unfinished); spins++) relax(spins);
     atomic_store(&pool.busy, false);
+}
+
+void parallel_for(int threads, int64_t tasks, task_function *function, void *context) {
+    run_region(threads, tasks, function, context, false);
+}
+
+void parallel_ranges(int threads, int64_t tasks, task_function *function, void *context) {
+    run_region(threads, tasks, function, context, true);
 }
 
 /* The file's first two numbers; those that are missing, or "max", stay as they were. */

@@ -8,6 +8,9 @@ typedef void task_function(void *context, int64_t task, int worker);
 
 /* Runs every task once, and returns when all are done. Workers are numbered below `threads`; the caller is 0. */
 void parallel_for(int threads, int64_t tasks, task_function *function, void *context);
+/* The same, but each worker starts on its own equal range of the tasks. Regions that number their tasks alike then find
+ * their data in the cache of the core that wrote it. */
+void parallel_ranges(int threads, int64_t tasks, task_function *function, void *context);
 int current_worker(void);
 int64_t now_nanoseconds(void);
 
