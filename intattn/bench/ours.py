@@ -47,16 +47,21 @@ class Metered:
     """A call that keeps account of where the engine's time went."""
 
     def __init__(
-        self, engine: Engine, call: Callable[[], object], clock: Callable[[], int] = time.perf_counter_ns
+        self,
+        engine: Engine,
+        call: Callable[[], object],
+        clock: Callable[[], int] = time.perf_counter_ns,
+        others: Callable[[], dict[str, int]] = dict,
     ) -> None:
-        self._engine, self._call, self._clock = engine, call, clock
+        """`others` gives the running totals of native work that is not the engine's."""
+        self._totals, self._call, self._clock = lambda: engine.stage_nanoseconds() | others(), call, clock
         self._calls: list[dict[str, int]] = []
 
     def __call__(self) -> None:
-        before, start = self._engine.stage_nanoseconds(), self._clock()
+        before, start = self._totals(), self._clock()
         self._call()
         wall = self._clock() - start
-        stages = {stage: total - before[stage] for stage, total in self._engine.stage_nanoseconds().items()}
+        stages = {stage: total - before[stage] for stage, total in self._totals().items()}
         self._calls.append(stages | {OUTSIDE: wall - sum(stages.values())})
 
     def shares(self) -> dict[str, float]:

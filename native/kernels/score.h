@@ -73,11 +73,13 @@ INLINE void transpose_words(four_words x[4]) {
 
 /* Up to 16 plain keys as one panel. Their bytes keep their order, so the caller reorders the query instead. */
 static void pack_keys(uint8_t *restrict panel, const int8_t *restrict keys, int64_t count, int64_t dim) {
-    int64_t whole = count == BLOCK ? dim / BLOCK * BLOCK : 0;
-    for (int64_t j = 0; j < count; j += 4) {
+    int64_t whole = dim / BLOCK * BLOCK;
+    for (int64_t j = 0; j < BLOCK; j += 4) {
+        const int8_t *from[4]; /* spare columns repeat the last key */
+        UNROLLED for (int i = 0; i < 4; i++) from[i] = keys + min64(j + i, count - 1) * dim;
         for (int64_t d = 0; d < whole; d += BLOCK) {
             four_words key[4];
-            UNROLLED for (int i = 0; i < 4; i++) memcpy(&key[i], keys + (j + i) * dim + d, 16);
+            UNROLLED for (int i = 0; i < 4; i++) memcpy(&key[i], from[i] + d, 16);
             transpose_words(key);
             UNROLLED for (int quad = 0; quad < 4; quad++) {
                 key[quad] ^= CODE_FLIP;
