@@ -108,9 +108,9 @@ def _seeded_tensor(name, shape, rng, *, gain_offset=False):
     return damping * values / shape[1] ** 0.5
 
 
-def _add_large_biases(attention, size):
+def _add_large_biases(attention, k_size, q_size):
     """As in Qwen2: hundreds in the slowest RoPE pairs. Q and K use different pairs, else attention is one-hot."""
-    for projection, pair in ((attention.k_proj, -1), (attention.q_proj, -2)):
+    for projection, pair, size in ((attention.k_proj, -1, k_size), (attention.q_proj, -2, q_size)):
         projection.bias.view(-1, 2, attention.head_dim // 2)[:, :, pair] += size
 
 
@@ -123,11 +123,11 @@ def _window_settings(family, window):
 
 def save_checkpoint(
     folder, family="llama", *, seed=0, dtype="float32", sharded=False, tied=True, rope="default", window=None,
-    large_biases=0.0, tokenizer=True, template_file=False, **settings,
+    large_biases=None, tokenizer=True, template_file=False, **settings,
 ):  # fmt: skip
     """Save a model through transformers and return its folder; skips the test if transformers is missing.
 
-    `rope` is a key of ROPES or a dict of rope_parameters. `large_biases` is added to some Q and K biases of the
+    `rope` is a key of ROPES or a dict of rope_parameters. `large_biases` are added to some K and Q biases of the
     even layers. `settings` are config.json keys, such as head_dim=48 or **ODD_WIDTHS.
     """
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -144,7 +144,7 @@ def save_checkpoint(
             values = _seeded_tensor(name, tuple(parameter.shape), rng, gain_offset=family.startswith("gemma"))
             parameter.copy_(torch.from_numpy(values))
         for layer in model.model.layers[::2] if large_biases else ():
-            _add_large_biases(layer.self_attn, large_biases)
+            _add_large_biases(layer.self_attn, *large_biases)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="300KB" if sharded else "1GB")
     if tokenizer:
         save_tokenizer(Path(folder), template_file=template_file)

@@ -11,7 +11,8 @@ from tests.runtime.converted import engine_logits, mean_kl, tensors_of
 WINDOW = 24
 CASES = {family: {"family": family, "window": None if family == "llama" else WINDOW} for family in FAMILIES}
 CASES |= {
-    "qwen2, biases in the hundreds": {"family": "qwen2", "large_biases": 300.0},
+    "qwen2, K biases in the hundreds": {"family": "qwen2", "large_biases": (300.0, 0.0)},
+    "qwen2, Q and K biases in the hundreds": {"family": "qwen2", "large_biases": (300.0, 300.0)},
     "llama, odd widths": {"family": "llama", **ODD_WIDTHS},
     "gemma3, odd widths": {"family": "gemma3_text", "window": WINDOW, **ODD_WIDTHS},
     "gemma2, tied": {"family": "gemma2", "window": WINDOW, "tied": True},
@@ -36,7 +37,7 @@ def case(request, tmp_path_factory):
 
 
 def test_close_to_transformers(case, request):
-    if "biases in the hundreds" in request.node.name:
+    if "Q and K biases" in request.node.name:
         reason = "a Q bias of 300 multiplies the int8 K projection's rounding: see docs/accuracy.md"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     folder, logits = case

@@ -47,7 +47,7 @@ def test_layouts_and_options(tmp_path, family, options):
 
 
 def test_biases_in_the_hundreds(tmp_path):
-    assert_matches_transformers(save_checkpoint(tmp_path, "qwen2", large_biases=200.0), tolerance=5e-3)
+    assert_matches_transformers(save_checkpoint(tmp_path, "qwen2", large_biases=(200.0, 200.0)), tolerance=5e-3)
     assert Checkpoint.open(tmp_path).tensor("k_bias", 0).max() > 100
 
 

@@ -40,7 +40,7 @@ def test_bytes_are_the_same_on_every_tier_and_restore_on_any(tiny):
     "settings",
     [{"family": family, "window": 8} for family in FAMILIES[1:]]
     + [ODD_WIDTHS | {"family": family} for family in ("llama", "qwen3")]
-    + [ODD_WIDTHS | {"family": "qwen2", "large_biases": 300.0}],
+    + [ODD_WIDTHS | {"family": "qwen2", "large_biases": (300.0, 300.0)}],
 )
 def test_every_kind_of_store_is_saved_and_forked(tmp_path, settings):
     model = intattn.load(save_checkpoint(tmp_path, **settings))
