@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
@@ -14,7 +15,11 @@ from ..fixed import integer
 from .registry import ATTENTION_SITES, DTYPES, KINDS, MAX_HEAD_DIM, PRECISIONS, PRIORITY, TIERS, Request, Tier
 
 MAX_THREADS = 256
-_NO_LIBRARY = "the C library is missing (intattn was installed without a C compiler or Python's headers)"
+_NO_LIBRARY = "the C library is missing ({})".format(
+    "intattn was imported from a clone: run Python elsewhere to use an install, or pip install -e . with a compiler"
+    if (Path(__file__).parents[2] / "native" / "CMakeLists.txt").exists()
+    else "intattn was installed without a C compiler or Python's headers"
+)
 
 
 @cache
