@@ -63,6 +63,17 @@ def test_same_for_any_threads_and_chunks(case):
         np.testing.assert_array_equal(logits(cuts=cuts), expected, err_msg=f"{len(cuts)} cuts")
 
 
+@pytest.mark.parametrize("tier", [name for name in available_tiers() if tiers.TIERS[name].compiled])
+def test_every_size_of_pass_gives_the_same_logits(tmp_path, tier):
+    """The linear layer changes its form, and the threads their shares, with the number of tokens."""
+    source = Checkpoint.open(save_llama(tmp_path, tied=False, **ODD_WIDTHS))
+    tensors = tensors_of(source)
+    expected = engine_logits(source.config, tensors, IDS, tier="scalar")
+    for size in (*range(1, 51), 79, 80, 81, 96, 97, 119, 120, 121):
+        logits = engine_logits(source.config, tensors, IDS[: size + 1], tier=tier, threads=2 + size % 2, cuts=(1,))
+        np.testing.assert_array_equal(logits, expected[: size + 1], err_msg=f"{size} tokens")
+
+
 def test_the_window_moves_logits_by_more_than_the_tolerance(tmp_path):
     """Else closeness past the window would show nothing."""
     windowed = Checkpoint.open(save_llama(tmp_path / "a", model_type="mistral", tied=False, sliding_window=WINDOW))
