@@ -55,9 +55,13 @@ static void each_token(pass *p, token_step *step, intattn_stage stage) {
     charge(p, stage);
 }
 
+static int64_t strips_of(const pass *p, const intattn_matrix *matrix) {
+    return ceil_div(matrix->rows, p->tier->strip * BLOCK);
+}
+
 /* The first panel of a run. Runs are equal, in whole strips. */
 static int64_t run_start(const pass *p, const intattn_matrix *matrix, int64_t run) {
-    return ceil_div(matrix->rows, p->tier->strip * BLOCK) * run / p->panel_runs * p->tier->strip;
+    return strips_of(p, matrix) * run / p->panel_runs * p->tier->strip;
 }
 
 static void product_task(void *context, int64_t task, int worker) {
@@ -99,7 +103,7 @@ static void multiply(pass *p, token_step *step, intattn_stage step_stage, int64_
         input->block_table[b] =
             weight_block_at(b, p->tier->strip, stream_bytes(matrix->rows, input->width, p->tier->strip));
     int64_t runs = round_up(ceil_div(panels * BLOCK * input->width, PRODUCT_BYTES), p->threads);
-    p->panel_runs = min64(runs, ceil_div(matrix->rows, p->tier->strip * BLOCK));
+    p->panel_runs = min64(runs, strips_of(p, matrix));
     /* With tokens enough, each thread keeps its own from step to step. Else each takes a share of the weights. */
     int64_t owners = tokens >= MIN_OWNED_TOKENS * p->threads ? p->threads : 1;
     p->own_runs = ceil_div(tokens, PRODUCT_TOKENS * owners), p->token_runs = p->own_runs * owners;

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..fixed import integer
-from .engine import LOGIT_SCALE, PAGE_SIZE, Engine
+from .engine import LOGIT_SCALE, Engine
 from .float_model import FloatModel
+from .pages import pages_for
 
 _LOGITS_HELD = 1 << 22  # at a time, on each side
 _MAX_ROWS = 256
@@ -67,7 +68,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _logit_chunks(engine: Engine, ids: np.ndarray, rows: int) -> Iterator[np.ndarray]:
-    pages = list(range(-(-len(ids) // PAGE_SIZE)))
+    pages = list(range(pages_for(len(ids))))
     engine.grow(len(pages))
     for start in range(0, len(ids), rows):
         step = engine.begin([(ids[start : start + rows].tolist(), start, pages)])

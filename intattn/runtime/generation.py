@@ -124,7 +124,7 @@ class Batch:
             end += count
             if is_last:
                 rows.append(end - 1)
-        logits, row = flight.last_logits(rows) if rows else _NO_LOGITS, 0
+        logits, row = flight.logits(rows) if rows else _NO_LOGITS, 0
         for index, (request, count, is_last) in enumerate(shares):
             request.land(flight.pasts[index], count, logits[row] if is_last else None)
             row += is_last

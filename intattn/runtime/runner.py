@@ -65,7 +65,7 @@ class Runner:
         for index, flight in enumerate(self.flights(Past(), tokens)):
             flight.run()
             for row in range(max(first - index * CHUNK_TOKENS, 0), flight.rows, LOGIT_ROWS):
-                yield from flight.logits(slice(row, row + LOGIT_ROWS))
+                yield from flight.logits(list(range(row, min(row + LOGIT_ROWS, flight.rows))))
 
 
 class Flight:
@@ -104,14 +104,13 @@ class Flight:
             left -= count
         return total
 
-    def logits(self, rows: slice | list[int]) -> Array:
+    def logits(self, rows: list[int]) -> Array:
+        """Of some rows, in rising order. A pass that decodes has them all at hand."""
+        ready = self._pass.all_logits
+        if ready is not None and len(rows) == self.rows:
+            return ready
         with self._runner.lock:
             return self._pass.logits(rows)
-
-    def last_logits(self, rows: list[int]) -> Array:
-        """`logits`, which a pass that decodes has at hand if every row is asked for."""
-        ready = self._pass.all_logits
-        return ready if ready is not None and len(rows) == self.rows else self.logits(rows)
 
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()

@@ -99,7 +99,7 @@ class Feed:
             if sequence._writer is not running:
                 raise ValueError("another thread changed this sequence during a feed")
             if not flight.layers_left and len(flight.pasts[0].tokens) == self._end:
-                logits = flight.last_logits([flight.rows - 1])[0]
+                logits = flight.logits([flight.rows - 1])[0]
                 sequence._set(flight.pasts[0], logits)
                 return logits.copy()
             budget = None if budget is None else budget - done

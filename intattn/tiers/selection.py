@@ -15,11 +15,14 @@ from ..fixed import integer
 from .registry import ATTENTION_SITES, DTYPES, KINDS, MAX_HEAD_DIM, PRECISIONS, PRIORITY, TIERS, Request, Tier
 
 MAX_THREADS = 256
-_NO_LIBRARY = "the C library is missing ({})".format(
-    "intattn was imported from a clone: run Python elsewhere to use an install, or pip install -e . with a compiler"
-    if (Path(__file__).parents[2] / "native" / "CMakeLists.txt").exists()
-    else "intattn was installed without a C compiler or Python's headers"
-)
+
+
+def _no_library() -> str:
+    if (Path(__file__).parents[2] / "native" / "CMakeLists.txt").exists():
+        cause = "was imported from a clone: run Python elsewhere to use an install, or pip install -e . with a compiler"
+    else:
+        cause = "was installed without a C compiler or Python's headers"
+    return f"the C library is missing (intattn {cause})"
 
 
 @cache
@@ -43,7 +46,7 @@ def _refusals(tier: Tier) -> list[str]:
     if not tier.compiled:
         return []
     if native is None:
-        return [_NO_LIBRARY]
+        return [_no_library()]
     reasons = [f"this CPU or its system lacks {feature}" for feature in sorted(tier.features - cpu_features())]
     return reasons if native.is_built(tier.name) else [*reasons, "it is not in this build"]
 
@@ -57,7 +60,7 @@ def available_tiers() -> list[str]:
 def _runnable(name: str, source: str) -> str:
     if name == "auto":
         if _native() is None:
-            warnings.warn(f"running on the slow numba tier: {_NO_LIBRARY}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"running on the slow numba tier: {_no_library()}", RuntimeWarning, stacklevel=2)
         return available_tiers()[0]
     if name not in TIERS:
         raise ValueError(f"{source} {name!r} is unknown; this machine runs {', '.join(available_tiers())}")

@@ -8,6 +8,8 @@
 #pragma once
 #include "dot.h"
 
+#define HAS_STRIPS
+
 INLINE bool takes_bytes(const operand *x, int64_t token) { return !x->fine[token] && !x->few; }
 
 /* One token's operands for one block. */
@@ -19,7 +21,7 @@ typedef struct {
 typedef int16_t eight_codes __attribute__((vector_size(16)));
 typedef uint64_t two_quads __attribute__((vector_size(16)));
 
-INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)((quad & 0x00FF00FF) | (quad >> 24 & 0xFF00FF00)); }
+INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)QUAD_BYTES(quad); }
 INLINE eight_codes pair_sums(eight_codes x) { return x + (eight_codes)((two_quads)x >> 32); }
 
 /* The sums of the even and of the odd codes, in the low lanes. */
@@ -84,8 +86,13 @@ static void to_byte_blocks(const operand *to, int64_t token) {
     to->offsets[token] = -128 * sum, to->patch_counts[token] = (int32_t)(next - patches);
 }
 
-/* One strip. A block of their weights stays in registers while every token passes it. */
-static void multiply_bytes(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *panel,
+INLINE bool takes_strips(const operand *x, int64_t first_token, int64_t tokens) {
+    (void)tokens;
+    return takes_bytes(x, first_token);
+}
+
+/* A block of weights stays in registers while every token passes it. */
+static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *panel,
                            const int32_t *row_scales, int32_t *out, int64_t out_stride) {
     const int64_t width = x->width, stride = x->stride * sizeof *x->codes;
     const int64_t apart = LANES == BLOCK ? BLOCK_BYTES : 4 * LANES;

@@ -58,6 +58,9 @@ static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int
     if (LANES == BLOCK && i < count) UNROLLED for (int j = 0; j < BLOCK; j++) out[i + j] = (int16_t)codes[i + j];
 }
 
+/* Four int16 operands as bytes in the order of a stored quad, in the low half of a 64-bit word or lane. */
+#define QUAD_BYTES(quad) (((quad) & 0x00FF00FF) | ((quad) >> 24 & 0xFF00FF00))
+
 /* For a dot instruction, operands within +-127 become bytes, which fill the first half of their row. */
 static void to_byte_operand(int16_t *operands, int64_t count) {
     typedef uint64_t four_quads __attribute__((vector_size(32)));
@@ -65,7 +68,7 @@ static void to_byte_operand(int16_t *operands, int64_t count) {
     for (int64_t i = 0; HAS_DOT4 && i < count; i += BLOCK) {
         four_quads quads;
         memcpy(&quads, operands + i, sizeof quads);
-        four_words words = __builtin_convertvector((quads & 0x00FF00FF) | (quads >> 24 & 0xFF00FF00), four_words);
+        four_words words = __builtin_convertvector(QUAD_BYTES(quads), four_words);
         memcpy(operands + i / 2, &words, sizeof words);
     }
 }

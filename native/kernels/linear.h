@@ -3,6 +3,7 @@
 #include "dot.h"
 #include "softmax.h"
 
+/* Either of these supplies `takes_strips` and `multiply_strip`, which come before the tile. */
 #ifdef v_madd_bytes
 #include "byte_dot.h"
 #elif LANES == BLOCK
@@ -35,18 +36,11 @@ typedef struct {
 /* For tokens that are all fine, or all not. */
 static void multiply_weights(const operand *x, int64_t first_token, int64_t tokens, weight_run run, int32_t *out,
                              int64_t out_stride) {
-#ifdef v_madd_bytes
-    if (takes_bytes(x, first_token)) {
+#ifdef HAS_STRIPS
+    if (takes_strips(x, first_token, tokens)) {
         for (int64_t panel = 0; panel < run.panels; panel += STRIP)
-            multiply_bytes(x, first_token, tokens, run.codes + run.places[panel], run.row_scales + panel * BLOCK,
+            multiply_strip(x, first_token, tokens, run.codes + run.places[panel], run.row_scales + panel * BLOCK,
                            out + panel * BLOCK, out_stride);
-        return;
-    }
-#elif LANES == BLOCK
-    if (tokens >= MIN_STREAMED_TOKENS && tokens <= MAX_STREAMED_TOKENS) {
-        for (int64_t panel = 0; panel < run.panels; panel += STRIP)
-            multiply_streaming(x, first_token, tokens, run.codes + run.places[panel], run.row_scales + panel * BLOCK,
-                               out + panel * BLOCK, out_stride);
         return;
     }
 #endif

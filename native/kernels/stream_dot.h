@@ -3,6 +3,7 @@
 #pragma once
 #include "dot.h"
 
+#define HAS_STRIPS
 #define MIN_STREAMED_TOKENS (4 * STRIP)
 #define MAX_STREAMED_TOKENS 32 /* with more, the tile is as quick */
 #define STREAM_AHEAD 1536 /* bytes */
@@ -49,8 +50,13 @@ INLINE void stream_strip(const operand *x, int64_t first_token, int64_t tokens, 
     }
 }
 
-static void multiply_streaming(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *strip,
-                               const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+INLINE bool takes_strips(const operand *x, int64_t first_token, int64_t tokens) {
+    (void)x, (void)first_token;
+    return tokens >= MIN_STREAMED_TOKENS && tokens <= MAX_STREAMED_TOKENS;
+}
+
+static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *strip,
+                           const int32_t *row_scales, int32_t *out, int64_t out_stride) {
     if (x->fine[first_token])
         stream_strip(x, first_token, tokens, strip, row_scales, out, out_stride, false);
     else
