@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= Explain in three sentences why the sky is blue.
-C_FILES := $(wildcard native/*.[ch] native/*/*.[ch])
+C_FILES := $(wildcard native/*/*.[ch] native/*/*/*.[ch])
 
 .PHONY: demo test lint legs installs golden clean
 .NOTPARALLEL:
@@ -37,7 +37,7 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.package: pyproject.toml native/CMakeLists.txt native/binding.py $(C_FILES) | $(BIN)/python
+$(VENV)/.package: pyproject.toml native/CMakeLists.txt native/tools/binding.py $(C_FILES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	touch $@
 

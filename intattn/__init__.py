@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from .attend import attention
     from .cache import KVCache, PagePool
     from .fixed import ARITHMETIC_VERSION
-    from .runtime.generation import Batch, Stream
+    from .runtime.decoding.generation import Generation
+    from .runtime.decoding.scheduler import Batch, Stream
+    from .runtime.decoding.sequence import Sequence
+    from .runtime.decoding.verify import ReceiptError
     from .runtime.loading import DEFAULT_MODEL, load
     from .runtime.model import Model
-    from .runtime.receipts import ReceiptError
-    from .runtime.sequence import Sequence
-    from .runtime.transcript import Generation
     from .tiers import available_tiers, explain
 
     __version__: str
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that attention does not pay for the runtime, nor `--help` for numpy.
 _HOMES = {
     "ARITHMETIC_VERSION": "fixed",
-    "Batch": "runtime.generation",
+    "Batch": "runtime.decoding.scheduler",
     "DEFAULT_MODEL": "runtime.loading",
-    "Generation": "runtime.transcript",
+    "Generation": "runtime.decoding.generation",
     "KVCache": "cache",
     "Model": "runtime.model",
     "PagePool": "cache",
-    "ReceiptError": "runtime.receipts",
-    "Sequence": "runtime.sequence",
-    "Stream": "runtime.generation",
+    "ReceiptError": "runtime.decoding.verify",
+    "Sequence": "runtime.decoding.sequence",
+    "Stream": "runtime.decoding.scheduler",
     "attention": "attend",
     "available_tiers": "tiers",
     "explain": "tiers",

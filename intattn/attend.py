@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import floats, tiers
-from .calls import NO_SCORE, Array, Options, Span
-from .fixed import integer
+from .backend import NO_SCORE, Array, Options, Span
+from .checks import integer
 from .options import MAX_KEYS, MAX_POSITION, check_heads, make_options, window
 from .tiers.registry import MAX_HEAD_DIM
 

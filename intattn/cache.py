@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from . import floats, tiers
-from .calls import Array, Layout, Options, StoreShape
-from .fixed import integer
+from .backend import Array, Layout, Options, StoreShape
+from .checks import integer
 from .options import MAX_KEYS, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
 from .tiers.selection import check_page_size

@@ -6,8 +6,9 @@ from functools import cache, lru_cache
 import numpy as np
 
 from . import floats
-from .calls import Array, Options
-from .fixed import Scale, exact, integer, square_root
+from .backend import Array, Options
+from .checks import exact, integer
+from .fixed import Scale, square_root
 from .tiers.registry import Request, Tier
 
 MAX_KEYS = 2**26

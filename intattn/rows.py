@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from . import floats, tiers
-from .calls import SITES, Array, Rows
-from .fixed import MAX_SCALE_EXPONENT, Scale, exact, integer
+from .backend import SITES, Array, Rows
+from .checks import exact, integer
+from .fixed import MAX_SCALE_EXPONENT, Scale
 
 __all__ = [
     "Row",

@@ -28,7 +28,7 @@ find_package(Threads REQUIRED)
 
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE include)
-target_compile_definitions(settings INTERFACE INTATTN_INTERNAL $<$<BOOL:${INTATTN_EMULATE}>:INTATTN_EMULATE>)
+target_compile_definitions(settings INTERFACE $<$<BOOL:${INTATTN_EMULATE}>:INTATTN_EMULATE>)
 target_compile_options(settings INTERFACE -Wall -Wextra $<$<BOOL:${INTATTN_WERROR}>:-Werror>)
 
 # add_tier(object, name, header, features, [VNNI or DOTPROD], flags...), best first. Its flags reach only tier.c.
@@ -36,7 +36,7 @@ function(add_tier object name header features variant)
   if(INTATTN_TIERS AND NOT name IN_LIST INTATTN_TIERS)
     return()
   endif()
-  add_library(tier_${object} OBJECT tier.c)
+  add_library(tier_${object} OBJECT src/tier.c)
   target_link_libraries(tier_${object} PRIVATE settings)
   target_compile_definitions(tier_${object} PRIVATE TIER_SYMBOL=tier_${object} TIER_NAME="${name}"
                              TIER_HEADER="${header}.h" TIER_FEATURES=${features} TIER_${variant})
@@ -66,9 +66,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 add_tier(scalar scalar scalar 0 PLAIN -fno-tree-vectorize -fno-tree-slp-vectorize)
 
-add_library(core OBJECT attention.c cpu.c decoder.c dispatch.c pool.c probe.c rows.c store.c weights.c)
+add_library(core OBJECT src/attention.c src/cpu.c src/dispatch.c src/pool.c src/probe.c src/rows.c src/store.c
+                        src/model/decoder.c src/model/weights.c)
 target_link_libraries(core PRIVATE settings)
-set_source_files_properties(dispatch.c PROPERTIES COMPILE_DEFINITIONS "TIER_LIST=${tier_list}")
+set_source_files_properties(src/dispatch.c PROPERTIES COMPILE_DEFINITIONS "TIER_LIST=${tier_list}")
 
 if(INTATTN_PYTHON)
   find_package(Python COMPONENTS Interpreter Development.SABIModule)
@@ -76,11 +77,10 @@ if(INTATTN_PYTHON)
     message(WARNING "No Python headers: intattn will run on its numba tier, with the same bits but far slower.")
     return()
   endif()
-  add_custom_command(OUTPUT binding.c DEPENDS binding.py include/intattn.h
-    COMMAND Python::Interpreter -m cffi.gen_src exec-python ${CMAKE_CURRENT_SOURCE_DIR}/binding.py binding.c)
+  add_custom_command(OUTPUT binding.c DEPENDS tools/binding.py include/intattn.h include/intattn_internal.h
+    COMMAND Python::Interpreter -m cffi.gen_src exec-python ${CMAKE_CURRENT_SOURCE_DIR}/tools/binding.py binding.c)
   python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI binding.c $<TARGET_OBJECTS:core> ${tier_objects})
   target_include_directories(_native PRIVATE include)
-  target_compile_definitions(_native PRIVATE INTATTN_INTERNAL)
   target_link_libraries(_native PRIVATE Threads::Threads)
   install(TARGETS _native DESTINATION intattn)
 else()

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from intattn.runtime.checkpoint import stored_name, tensor_shapes
-from intattn.runtime.families import read_config
+from intattn.runtime.checkpoint.families import read_config, stored_name
+from intattn.runtime.checkpoint.weights import tensor_shapes
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..attend import attention
+from ..backend import Array
 from ..cache import KVCache
-from ..calls import Array
-from ..runtime.checkpoint import Checkpoint
+from ..files import one_line
+from ..runtime.accuracy.float_model import FloatModel
+from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.config import Config
-from ..runtime.float_model import FloatModel
-from ..runtime.text import Tokenizer
-from ..runtime.textfile import one_line
+from ..runtime.text.tokenizer import Tokenizer
 from .attention_peers import BFLOAT16, PEERS, relative_error
 from .report import OURS, Report
 from .timing import Contestant, wait_until_idle

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ..calls import Array
+from ..backend import Array
 from .timing import Contestant, wait_until_idle
 
 BFLOAT16 = "torch bfloat16"

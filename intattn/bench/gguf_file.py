@@ -6,9 +6,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ..runtime.checkpoint import Checkpoint
+from ..runtime.checkpoint.reader import Checkpoint
+from ..runtime.checkpoint.weights import tensor_shapes
 from ..runtime.loading import cache_folder
-from ..runtime.weights import tensor_shapes
 
 _NAMES = {
     "embedding": "token_embd",

@@ -5,10 +5,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ..calls import padded_width
+from ..backend import padded_width
 from ..runtime.config import Config
-from ..runtime.engine import Engine
-from ..runtime.schema import matrix_shapes
+from ..runtime.engine.engine import Engine
+from ..runtime.formats.tensors import matrix_shapes
 from ..tiers.native import NativeBackend
 from .timing import Contestant
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..calls import Array
+from ..backend import Array
 from .session import CHUNK, Session
 from .timing import wait_until_idle
 

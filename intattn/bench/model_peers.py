@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..calls import Array
-from ..runtime.checkpoint import Checkpoint
+from ..backend import Array
+from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.loading import converted_file
 from .gguf_file import q8_file
 from .llama import MODULES, SETTINGS, Llama

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..calls import Array
-from ..runtime.engine import Engine
+from ..backend import Array
+from ..runtime.engine.engine import Engine
 from ..runtime.identity import Identity
 from ..runtime.loading import load_parts
 from ..runtime.model import Model
-from ..runtime.text import TextAssets
+from ..runtime.text.assets import TextAssets
 from .session import Session
 from .shapes import SHAPES, synthetic_tensors
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ..runtime.textfile import one_line
+from ..files import one_line
 
 
 class RemoteError(OSError):

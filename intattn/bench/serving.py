@@ -6,7 +6,7 @@ from unittest import mock
 
 from blake3 import blake3
 
-from ..runtime import transcript
+from ..runtime.decoding import transcript
 from .ours import OUTSIDE, Metered, Ours
 from .report import Report
 from .timing import Contestant

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from ..calls import Array
+from ..backend import Array
 
 CHUNK = 512  # the most tokens that an engine is handed at once
 

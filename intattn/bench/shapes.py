@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..calls import Array
+from ..backend import Array
 from ..runtime.config import Config, Rope
-from ..runtime.schema import schema
+from ..runtime.formats.tensors import schema
 
 
 def _qwen(family: str, layers: int, head_dim: int, **settings: Any) -> Config:

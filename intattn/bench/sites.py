@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import tiers
-from ..calls import Array, Backend, Rows
+from ..backend import Array, Backend, Rows
 from ..runtime.config import Config
 from .report import Record, Report
 from .timing import Contestant

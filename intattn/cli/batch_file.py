@@ -6,13 +6,13 @@ import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from ..runtime.settings import NAMES
-from ..runtime.textfile import decode_text
+from ..files import decode_text
+from ..runtime.decoding.settings import NAMES
 from .common import print_json
 from .prompting import check_prompt, json_object, prompt_for, result_fields
 
 if TYPE_CHECKING:
-    from ..runtime.generation import Batch, Stream
+    from ..runtime.decoding.scheduler import Batch, Stream
     from ..runtime.model import Model
 
 _RUNNING = 16

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _settle(args: argparse.Namespace) -> None:
     """Fills in the benchmark's defaults, and refuses what would fail after minutes of work."""
-    from ..fixed import integer
+    from ..checks import integer
 
     is_model = args.benchmark == "model"
     if args.full and not is_model:
@@ -112,7 +112,7 @@ def run(args: argparse.Namespace) -> int:
     from .. import tiers
     from ..bench import render
     from ..bench.report import Report
-    from ..runtime.modelfile import replacing
+    from ..files import replacing
 
     _settle(args)
     tier, start = tiers.select(args.tier), time.monotonic()

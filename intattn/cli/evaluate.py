@@ -2,13 +2,13 @@
 
 import argparse
 
-from ..runtime.checkpoint import Checkpoint
-from ..runtime.evaluate import evaluate, split_windows
-from ..runtime.float_model import FloatModel
+from ..files import read_text
+from ..runtime.accuracy.evaluate import evaluate, split_windows
+from ..runtime.accuracy.float_model import FloatModel
+from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.loading import converted_file, load_parts
 from ..runtime.progress import progress
-from ..runtime.text import Tokenizer
-from ..runtime.textfile import read_text
+from ..runtime.text.tokenizer import Tokenizer
 from .common import add_engine_arguments, print_fields, print_json
 
 _WINDOW = 512

@@ -7,8 +7,7 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from ..runtime.modelfile import replacing
-from ..runtime.textfile import MAX_BYTES, decode_text
+from ..files import MAX_BYTES, decode_text, replacing
 from .batch_file import numbered_lines, run_lines
 from .common import add_engine_arguments, load_model, print_json
 from .prompting import add_sampling_arguments, check_prompt, print_stream, prompt_for, result_fields, sampling_options

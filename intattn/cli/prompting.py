@@ -6,13 +6,13 @@ import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from ..runtime.settings import NAMES, Settings
-from ..runtime.textfile import one_line
+from ..files import one_line
+from ..runtime.decoding.settings import NAMES, Settings
 
 if TYPE_CHECKING:
-    from ..runtime.generation import Stream
+    from ..runtime.decoding.generation import Generation
+    from ..runtime.decoding.scheduler import Stream
     from ..runtime.model import Model
-    from ..runtime.transcript import Generation
 
 _FLAGS = {
     "max_tokens": "the longest reply",

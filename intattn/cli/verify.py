@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
-from ..runtime.receipts import ReceiptError, check_form
-from ..runtime.textfile import read_text
+from ..files import read_text
+from ..runtime.decoding.verify import ReceiptError, check_form
 from .common import add_engine_arguments, load_model, print_json
 from .prompting import json_object
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import floats
 from ..attend import SCORES, attention
+from ..backend import Array
 from ..cache import KVCache, PagePool
-from ..calls import Array
 from .formula import Formula, around
 
 Case = tuple[tuple[Array, Array, Array], dict[str, Any]]

@@ -10,9 +10,9 @@ from typing import Any
 
 from .. import tiers
 from ..attend import PRECISIONS
-from ..calls import Array
+from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
-from ..runtime.families import FAMILIES
+from ..runtime.checkpoint.families import FAMILIES
 from . import attention, models, sites
 
 # A section takes a tier and a thread count.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import floats
-from ..calls import Array
+from ..backend import Array
 from ..fixed import Scale
 
 Shape = int | tuple[int, ...]

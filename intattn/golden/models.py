@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..calls import Array
+from ..backend import Array
 from ..floats import bfloat16
-from ..runtime.families import read_config
+from ..runtime.checkpoint.families import read_config
+from ..runtime.checkpoint.weights import tensor_shapes
 from ..runtime.loading import from_source
 from ..runtime.model import Model
-from ..runtime.weights import tensor_shapes
 from .formula import Formula
 
 _SHAPE = dict(

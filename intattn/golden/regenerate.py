@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fixed import ARITHMETIC_VERSION
-from ..runtime.checkpoint import Checkpoint
+from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.loading import DEFAULT_MODEL, from_source
 from ..runtime.model import Model
 from .digest import global_digest, section_digests, sha256

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import rows
-from ..calls import Array
+from ..backend import Array
 from ..rows import Row
 from .formula import Formula, around
 

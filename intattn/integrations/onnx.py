@@ -4,8 +4,8 @@ import numpy as np
 from onnx.reference.op_run import OpRun
 
 from ..attend import attention
-from ..calls import Array
-from ..fixed import integer
+from ..backend import Array
+from ..checks import integer
 
 __all__ = ["Attention"]
 

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from ..attend import attention
-from ..calls import Array
+from ..backend import Array
 from ..floats import bfloat16
 
 __all__: list[str] = []

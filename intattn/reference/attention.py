@@ -3,7 +3,7 @@
 import numpy as np
 
 from .. import fixed
-from ..calls import EXPONENT_LIMIT
+from ..backend import EXPONENT_LIMIT
 from .base import (
     Array,
     Pair,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..calls import SITES, Array, Layout, Network, Options, Packed, Pair, Rows, StoreShape
+from ..backend import SITES, Array, Layout, Network, Options, Packed, Pair, Rows, StoreShape
 from ..fixed import scale_pair
 from .base import Row, power_of_two
 from .decoder import ReferenceForward, row_at, stack

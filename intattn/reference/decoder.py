@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..calls import STAGES, Array, Layer, Matrix, Network, Rows, Span, Step, Vector
+from ..backend import STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector
 from ..fixed import scale_pair
 from .base import Row, bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
 from .linear import linear
@@ -50,15 +50,15 @@ class ReferenceForward:
             rows.append((unrotate(table.packed.codes[token].astype(np.int64))[: network.hidden], scale))
         return stack(rows, np.int32)
 
-    def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
+    def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None:
         rows = [row_at(hidden, token) for token in range(len(hidden.codes))]
-        openers = {span.first_query for span in map(Span._make, step.layout.spans.tolist()) if span.offset == 0}
+        openers = {span.first_query for span in map(Span._make, placement.layout.spans.tolist()) if span.offset == 0}
         for layer in self._network.layers[first:last]:
             # Nothing averages the noise of the last layer, nor that of a first token, on which all later ones lean.
             # A wide layer's biases multiply it.
             all_fine = layer is self._network.layers[-1] or layer.store.shape.wide
             fine = [all_fine or token in openers for token in range(len(rows))]
-            attended = self._attend(layer, rows, fine, step)
+            attended = self._attend(layer, rows, fine, placement)
             rows = [self._mlp(layer, residual(*x, *y), f) for x, y, f in zip(rows, attended, fine, strict=True)]
         hidden.codes[:], hidden.scales[:] = stack(rows, np.int32)
 
@@ -72,20 +72,20 @@ class ReferenceForward:
             out[token] = softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits
         return out
 
-    def decode(self, tokens: list[int], step: Step, threads: int) -> Array:
+    def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
         hidden = self.embed(tokens)
-        self.run(hidden, step, 0, len(self._network.layers), threads)
+        self.run(hidden, placement, 0, len(self._network.layers), threads)
         return self.logits(hidden, threads)
 
     def _norm(self, x: Row, gain: Vector | None) -> Row:
         return x if gain is None else rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)
 
-    def _attend(self, layer: Layer, rows: list[Row], fine: list[bool], step: Step) -> list[Row]:
+    def _attend(self, layer: Layer, rows: list[Row], fine: list[bool], placement: Placement) -> list[Row]:
         network, store = self._network, layer.store
         assert isinstance(store, ReferenceStore)
         heads, kv_heads = network.heads, store.shape.kv_heads
-        turns = step.turns[layer.rope * len(rows) : (layer.rope + 1) * len(rows)].astype(np.int64)
-        queries, all_places = [], list(places(step.layout, heads, kv_heads))
+        turns = placement.turns[layer.rope * len(rows) : (layer.rope + 1) * len(rows)].astype(np.int64)
+        queries, all_places = [], list(places(placement.layout, heads, kv_heads))
         slots = [place.slots[place.span.offset + place.query] for place in all_places if place.head == 0]
         for x, is_fine, slot, turn in zip(rows, fine, slots, turns, strict=True):
             codes, scale = _project(self._norm(x, layer.attention_norm), layer.qkv, is_fine)

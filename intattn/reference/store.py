@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import calls, floats
-from ..calls import STEP_BIAS, Array, Layout, Options, Pair, Span, Stored, StoreShape, padded_width
+from .. import backend, floats
+from ..backend import STEP_BIAS, Array, Layout, Options, Pair, Span, Stored, StoreShape, padded_width
 from ..fixed import scale_pair
 from . import attention as row
 from .base import Row, bit_length, land, power_of_two, scale_mul
@@ -41,7 +41,7 @@ def places(layout: Layout, heads: int, kv_heads: int) -> Iterator[Place]:
 def read_heads(x: Array) -> tuple[Array, Array, Array]:
     """Floats as codes and exponents, and which vectors are usable (the others read as zeros)."""
     codes, exponents, finite = floats.to_codes(x)
-    usable = finite & (exponents + 30 <= calls.INPUT_EXPONENT_LIMIT)
+    usable = finite & (exponents + 30 <= backend.INPUT_EXPONENT_LIMIT)
     return np.multiply(codes, usable[..., None], dtype=np.int64, order="C"), exponents, usable
 
 
@@ -91,7 +91,9 @@ class ReferenceStore:
             if slot >= 0:
                 key = (k[at].astype(np.int64), None) if coded else (keys[at], power_of_two(key_exponents[at]))
                 self.put(slot, head, key, (values[at], power_of_two(value_exponents[at])))
-                self._data.key_steps[slot, head] |= calls.BAD_KEY * ~good_keys[at] | calls.BAD_VALUE * ~good_values[at]
+                self._data.key_steps[slot, head] |= (
+                    backend.BAD_KEY * ~good_keys[at] | backend.BAD_VALUE * ~good_values[at]
+                )
 
     def attend(self, q: Array, layout: Layout, options: Options, threads: int) -> Array:
         y = np.zeros((*q.shape[:2], self.shape.v_head_dim), q.dtype)
@@ -110,7 +112,7 @@ class ReferenceStore:
         """Tensors are [batch, heads, tokens, ...]. An int8 store marks `noisy` rows; a wide one serves only those."""
         codes, exponents, usable = read_heads(q)
         if not usable.all():
-            raise ValueError(calls.QUERY_NOT_FINITE)
+            raise ValueError(backend.QUERY_NOT_FINITE)
         for place in places(layout, q.shape[1], self.shape.kv_heads):
             at = (place.span.batch, place.head, place.token)
             if noisy is not None and self.shape.wide and not noisy[at]:
@@ -142,23 +144,23 @@ class ReferenceStore:
         sight = sight_of(place.span, place.query, place.head, options)
         slots = place.slots[sight.keys]
         coarsest = int(data.key_steps[slots, kv_head].max(initial=0))
-        if coarsest >= calls.BAD_VALUE:
-            raise ValueError(calls.KEY_NOT_FINITE if coarsest >= calls.BAD_KEY else calls.VALUE_NOT_FINITE)
+        if coarsest >= backend.BAD_VALUE:
+            raise ValueError(backend.KEY_NOT_FINITE if coarsest >= backend.BAD_KEY else backend.VALUE_NOT_FINITE)
         noise = query[1] * (coarsest & 0xFFFF), query[2] + (coarsest >> 16) - STEP_BIAS
         if watch_noise and len(slots) and row.is_noisy(*noise, len(query[0])):
             return None
         if scores is not None and options.scores != "softmax":
             cap = options.softcap if options.scores == "capped" else 0.0
             nats = row.logits_to_nats(self._logits(query, place.slots, kv_head, cap), wide)
-            bad = data.key_steps[place.slots, kv_head] >= calls.BAD_KEY
-            scores[: len(nats)] = np.where(bad, calls.NO_SCORE, nats)
+            bad = data.key_steps[place.slots, kv_head] >= backend.BAD_KEY
+            scores[: len(nats)] = np.where(bad, backend.NO_SCORE, nats)
         if not len(slots):
             return np.zeros(self.shape.v_head_dim, np.int64), power_of_two(0)
 
         logits = row.biased(self._logits(query, slots, kv_head, options.softcap), sight.biases, wide)
         best = int(logits.max())
         if abs(best) >= 1 << (35 + logit_bits(wide)):
-            raise ValueError(calls.SCORE_OUT_OF_RANGE)
+            raise ValueError(backend.SCORE_OUT_OF_RANGE)
         sink_gaps = []
         if options.sinks is not None and options.sinks[place.head] != -np.inf:
             sink = int(floats.to_q24(options.sinks)[place.head]) - sight.largest

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import floats
-from ..calls import Array, Options, Span
+from ..backend import Array, Options, Span
 
 HIDING_GAP = 1 << 48  # 2^24 nats in Q24
 

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import tiers
+from ..files import replacing
 from ..fixed import ARITHMETIC_VERSION
-from .checkpoint import Checkpoint
+from .checkpoint.convert import convert
+from .checkpoint.reader import Checkpoint
+from .checkpoint.weights import WeightSource
 from .config import Config
-from .convert import convert
-from .engine import Engine
-from .model import Identity, Model
-from .modelfile import FORMAT_VERSION, ModelReader, is_model_file, model_digest, replacing, write_model
+from .engine.engine import Engine
+from .formats.model_file import FORMAT_VERSION, ModelReader, is_model_file, model_digest, write_model
+from .formats.tensors import Tensors, check_ranges
+from .identity import Identity
+from .model import Model
 from .progress import progress
-from .schema import Tensors, check_ranges
-from .text import TextAssets
-from .weights import WeightSource
+from .text.assets import TextAssets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

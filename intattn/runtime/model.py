@@ -7,21 +7,22 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from .. import tiers
-from ..calls import Array
-from . import receipts, state
+from ..backend import Array
 from .config import Config
-from .engine import LOGIT_SCALE, Engine
-from .generation import Batch, Stream
+from .decoding import verify
+from .decoding.generation import Generation
+from .decoding.sampling import log_probability
+from .decoding.scheduler import Batch, Stream
+from .decoding.sequence import Sequence
+from .decoding.settings import Settings
+from .decoding.transcript import Transcript
+from .engine.engine import LOGIT_SCALE, Engine
+from .engine.pages import Past
+from .engine.runner import Runner
+from .formats import saved_state
 from .identity import Identity
-from .pages import Past
-from .runner import Runner
-from .sampling import log_probability
-from .sequence import Sequence
-from .settings import Settings
-from .text import TextAssets, Tokenizer
-from .transcript import Generation, Transcript
-
-__all__ = ["Identity", "Model"]
+from .text.assets import TextAssets
+from .text.tokenizer import Tokenizer
 
 # For each token of the context. Tokenizing a far longer text only to refuse it would take minutes.
 MAX_CHARACTERS = 64
@@ -107,7 +108,7 @@ class Model:
 
     def restore(self, blob: bytes) -> Sequence:
         """The sequence that `Sequence.save` wrote, on any machine."""
-        return Sequence(self._runner, self._identity, *state.restore(self._runner, self._identity, blob))
+        return Sequence(self._runner, self._identity, *saved_state.restore(self._runner, self._identity, blob))
 
     @overload
     def generate(self, prompt: Any, *, stream: Literal[False] = False, **options: Any) -> Generation: ...
@@ -147,7 +148,7 @@ class Model:
 
     def verify(self, receipt: Mapping[str, Any]) -> Generation:
         """The generation that a receipt records, checked by one prefill. Raises ReceiptError if it is not true."""
-        return receipts.verify(self._runner, self._identity, self._prepare, receipt)
+        return verify.verify(self._runner, self._identity, self._prepare, receipt)
 
     def _prepare(self, prompt: Any, given: dict[str, Any], logprobs: bool) -> Transcript:
         settings = Settings.checked(given, vocab=self.config.vocab, stop_tokens=self.config.stop_tokens)

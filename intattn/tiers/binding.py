@@ -7,7 +7,7 @@ import numpy as np
 
 from intattn._native import ffi, lib
 
-from ..calls import SITES, Array, Layout, Options, Rows
+from ..backend import SITES, Array, Layout, Options, Rows
 
 __all__ = ["ffi", "lib"]
 

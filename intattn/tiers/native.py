@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calls import SCORE_KINDS, SITES, Array, Network, Options, Packed, Pair, Rows, StoreShape, padded_width
+from ..backend import SCORE_KINDS, SITES, Array, Network, Options, Packed, Pair, Rows, StoreShape, padded_width
 from ..fixed import scale_pair
 from .binding import check, ffi, lib, pointer, readable, request, rows, tensor, token_tensor
 from .native_decoder import NativeForward

@@ -4,14 +4,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..calls import ROW_MULTIPLE, STAGES, Array, Layer, Matrix, Network, Rows, Span, Step, Vector, padded_width
+from ..backend import ROW_MULTIPLE, STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector, padded_width
 from ..fixed import scale_pair
 from .binding import check, ffi, lib, pointer, site_bits
 from .native_store import NativeStore
 
 _NORMS = ("attention_norm", "q_norm", "k_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
 _MATRICES = ("qkv", "out", "gate_up", "down")
-_STEP, _SPANS, _NUMBERS = map(ffi.typeof, ("intattn_step *", "intattn_span *", "int64_t[]"))
+_PLACEMENT, _SPANS, _NUMBERS = map(ffi.typeof, ("intattn_placement *", "intattn_span *", "int64_t[]"))
 
 
 def _vector(vector: Vector | None) -> tuple[Any, ...]:
@@ -68,22 +68,24 @@ class NativeForward:
             layer.store = memory.struct
         self._epoch = epoch
 
-    def _step(self, step: Step) -> Any:
+    def _placement(self, placement: Placement) -> Any:
         if self._epoch is not NativeStore.epoch:
             self._follow_stores()
-        turns, spans, pages, page_size = step
+        turns, spans, pages, page_size = placement
         # The struct holds bare addresses. Calls do not overlap, so the arrays of the last one are enough to keep.
         self._arrays = span_array, page_array = ffi.new(_NUMBERS, spans), ffi.new(_NUMBERS, pages)
         table = page_array, len(pages), page_size
-        return ffi.new(_STEP, (pointer(turns), ffi.cast(_SPANS, span_array), len(spans) // len(Span._fields), table))
+        return ffi.new(
+            _PLACEMENT, (pointer(turns), ffi.cast(_SPANS, span_array), len(spans) // len(Span._fields), table)
+        )
 
     def embed(self, tokens: list[int]) -> Rows:
         hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))
         check(lib.intattn_embed(self._tier, self._struct, ffi.new(_NUMBERS, tokens), _hidden(hidden), self._clocks))
         return hidden
 
-    def run(self, hidden: Rows, step: Step, first: int, last: int, threads: int) -> None:
-        arguments = self._step(step), _hidden(hidden), threads, self._clocks
+    def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None:
+        arguments = self._placement(placement), _hidden(hidden), threads, self._clocks
         check(lib.intattn_run_layers(self._tier, self._struct, first, last, *arguments))
 
     def logits(self, hidden: Rows, threads: int) -> Array:
@@ -91,8 +93,15 @@ class NativeForward:
         check(lib.intattn_logits(self._tier, self._struct, _hidden(hidden), pointer(out), threads, self._clocks))
         return out
 
-    def decode(self, tokens: list[int], step: Step, threads: int) -> Array:
+    def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
         out = np.empty((len(tokens), self._vocab), np.int32)
-        arguments = ffi.new(_NUMBERS, tokens), len(tokens), self._step(step), pointer(out), threads, self._clocks
+        arguments = (
+            ffi.new(_NUMBERS, tokens),
+            len(tokens),
+            self._placement(placement),
+            pointer(out),
+            threads,
+            self._clocks,
+        )
         check(lib.intattn_decode(self._tier, self._struct, *arguments))
         return out

@@ -1,11 +1,11 @@
-"""A C tier's keys and values. native/layout.h describes the blocks that these arrays hold."""
+"""A C tier's keys and values. native/src/layout.h describes the blocks that these arrays hold."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..calls import Array, Layout, Options, Stored, StoreShape, aligned_zeros, padded_width
+from ..backend import Array, Layout, Options, Stored, StoreShape, aligned_zeros, padded_width
 from .binding import check, ffi, lib, page_table, pointer, readable, request, token_tensor
 
 _QUAD_BYTES = np.array([0, 2, 1, 3])  # where each depth of a quad lies; its own inverse

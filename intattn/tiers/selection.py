@@ -10,8 +10,8 @@ from types import ModuleType
 
 import numpy as np
 
-from ..calls import Backend
-from ..fixed import integer
+from ..backend import Backend
+from ..checks import integer
 from .registry import ATTENTION_SITES, DTYPES, KINDS, MAX_HEAD_DIM, PRECISIONS, PRIORITY, TIERS, Request, Tier
 
 MAX_THREADS = 256

@@ -116,7 +116,7 @@ def _refusals(build: Build) -> str:
 
 
 def _stale_constants() -> list[str]:
-    fresh = run(sys.executable, NATIVE / "make_tables.py") == (NATIVE / "kernels/constants.h").read_text()
+    fresh = run(sys.executable, NATIVE / "tools/make_tables.py") == (NATIVE / "src/kernels/constants.h").read_text()
     return [] if fresh else ["kernels/constants.h is not what make_tables.py prints"]
 
 

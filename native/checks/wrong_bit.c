@@ -1,9 +1,8 @@
 /* Stands before the library and flips one bit of its logits. The digest must notice, or the legs prove nothing. */
 #define _GNU_SOURCE
-#define INTATTN_INTERNAL
 #include <dlfcn.h>
 
-#include <intattn.h>
+#include <intattn_internal.h>
 
 intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
                               int32_t *logits, int32_t threads, int64_t *nanoseconds) {

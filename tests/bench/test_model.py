@@ -15,7 +15,7 @@ from intattn.bench import gguf_file, limits, llama, model, threads
 from intattn.bench.ours import Metered, Ours, Source
 from intattn.bench.remote import Remote, RemoteError
 from intattn.bench.shapes import SHAPES, synthetic_tensors
-from intattn.runtime.schema import check_ranges, schema
+from intattn.runtime.formats.tensors import check_ranges, schema
 from tests.bench.fakes import needs_library, scripted_report
 
 pytestmark = needs_library

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from intattn import ARITHMETIC_VERSION, available_tiers, golden, rows, tiers
-from intattn.calls import SITES
+from intattn.backend import SITES
 from intattn.cli import main
 from intattn.golden import digest
 from intattn.golden.formula import Formula
 from intattn.golden.models import FormulaWeights
 from intattn.golden.regenerate import real_model_sections
-from intattn.runtime.convert import convert
-from intattn.runtime.families import FAMILIES
+from intattn.runtime.checkpoint.convert import convert
+from intattn.runtime.checkpoint.families import FAMILIES
 
 SIMD_TIERS = [name for name in available_tiers() if tiers.TIERS[name].fast_paths]
 QUICK = ("rows.requant", "rows.softmax")

@@ -3,9 +3,9 @@
 import numpy as np
 
 from intattn import tiers
-from intattn.runtime.checkpoint import Checkpoint
-from intattn.runtime.convert import convert
-from intattn.runtime.engine import PAGE_SIZE, Engine
+from intattn.runtime.checkpoint.convert import convert
+from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.runtime.engine.engine import PAGE_SIZE, Engine
 
 
 class Edited:

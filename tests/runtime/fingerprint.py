@@ -25,9 +25,9 @@ def fingerprint(folders, tier):
     # Imported here, so that tables built on import are built after the flush is on.
     import numpy as np
 
-    from intattn.runtime.checkpoint import Checkpoint
-    from intattn.runtime.modelfile import model_digest
-    from intattn.runtime.rope import RopeTable
+    from intattn.runtime.checkpoint.reader import Checkpoint
+    from intattn.runtime.engine.rope import RopeTable
+    from intattn.runtime.formats.model_file import model_digest
     from tests.runtime.converted import engine_logits, tensors_of
 
     digests = {}

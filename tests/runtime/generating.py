@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.engine import Pass
+from intattn.runtime.engine.engine import Pass
 
 # Hot, since the tiny model would otherwise repeat one token.
 SAMPLED = {"temperature": 6.0, "top_k": 100, "top_p": 0.95, "min_p": 0.001, "repetition_penalty": 1.1, "seed": 7}
@@ -43,5 +43,5 @@ def scripted(tokens):
     """The sampler chooses these tokens, so that a test can spell out a reply."""
     script = iter(tokens)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("intattn.runtime.sampling.Sampler.next_token", lambda *_: next(script))
+        patch.setattr("intattn.runtime.decoding.sampling.Sampler.next_token", lambda *_: next(script))
         yield

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from intattn.runtime.checkpoint.families import FAMILIES, read_config
 from intattn.runtime.config import Config, Rope
-from intattn.runtime.families import FAMILIES, read_config
 
 LLAMA = read_config({"model_type": "llama"})
 

@@ -9,7 +9,7 @@ import pytest
 
 import intattn
 from intattn.runtime import loading
-from intattn.runtime.checkpoint import Checkpoint
+from intattn.runtime.checkpoint.reader import Checkpoint
 from tests.checkpoints import edit_json, save_llama, token_ids
 
 IDS = token_ids(20)

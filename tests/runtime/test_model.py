@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import intattn
-from intattn.runtime.checkpoint import Checkpoint
+from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.loading import from_source
 from tests.checkpoints import BOS, VOCAB, save_llama, token_ids
 from tests.runtime.generating import SAMPLED, opened

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from intattn import PagePool, attention, explain, options, tiers
-from intattn.calls import SITES
+from intattn.backend import SITES
 from intattn.tiers import TIERS, Request
 from intattn.tiers.registry import ATTENTION_SITES, DTYPES, KINDS, MAX_HEAD_DIM, PRECISIONS
 

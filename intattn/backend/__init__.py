@@ -1,0 +1,63 @@
+"""What the checked Python layer hands to a tier, and what every tier answers to. Nothing here checks sizes."""
+
+from .memory import aligned_zeros, padded_width
+from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
+from .protocol import Backend, Forward
+from .store import Store, Stored, StoreShape
+from .types import (
+    BAD_KEY,
+    BAD_VALUE,
+    EXPONENT_LIMIT,
+    INPUT_EXPONENT_LIMIT,
+    KEY_NOT_FINITE,
+    NO_SCORE,
+    QUERY_NOT_FINITE,
+    SCORE_KINDS,
+    SCORE_OUT_OF_RANGE,
+    SITES,
+    STEP_BIAS,
+    VALUE_NOT_FINITE,
+    Array,
+    Layout,
+    Options,
+    Pair,
+    Rows,
+    Span,
+    Vector,
+)
+
+__all__ = [
+    "BAD_KEY",
+    "BAD_VALUE",
+    "EXPONENT_LIMIT",
+    "INPUT_EXPONENT_LIMIT",
+    "KEY_NOT_FINITE",
+    "NO_SCORE",
+    "QUERY_NOT_FINITE",
+    "ROW_MULTIPLE",
+    "SCORE_KINDS",
+    "SCORE_OUT_OF_RANGE",
+    "SITES",
+    "STAGES",
+    "STEP_BIAS",
+    "VALUE_NOT_FINITE",
+    "Array",
+    "Backend",
+    "Forward",
+    "Layer",
+    "Layout",
+    "Matrix",
+    "Network",
+    "Options",
+    "Packed",
+    "Pair",
+    "Placement",
+    "Rows",
+    "Span",
+    "Store",
+    "StoreShape",
+    "Stored",
+    "Vector",
+    "aligned_zeros",
+    "padded_width",
+]

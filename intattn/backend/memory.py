@@ -1,0 +1,23 @@
+"""Room for codes, padded and aligned as the kernels read it."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from .types import Array
+
+_HUGE_PAGE = 2 << 20
+
+
+def padded_width(width: int, multiple: int) -> int:
+    return -(-width // multiple) * multiple
+
+
+def aligned_zeros(sizes: Sequence[int]) -> list[Array]:
+    """Runs of zero bytes in one allocation, in order. Each starts on a cache line; large ones get huge pages."""
+    starts = list(accumulate((padded_width(size, 64) for size in sizes), initial=0))
+    alignment = _HUGE_PAGE if starts[-1] >= _HUGE_PAGE else 64  # numpy asks for them from twice that size
+    room = np.zeros(starts[-1] + alignment, np.uint8)
+    room = room[-room.ctypes.data % alignment :]
+    return [room[start : start + size] for start, size in zip(starts, sizes, strict=False)]

@@ -1,0 +1,71 @@
+"""A decoder as a tier runs it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .store import Store
+from .types import Array, Layout, Options, Pair, Vector
+
+STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head")
+ROW_MULTIPLE = 32  # of a packed matrix: see native/src/layout.h
+
+
+class Packed(NamedTuple):
+    """Rotated int8 weights, as a tier lays them out."""
+
+    codes: Array
+    energy: int = 0  # a bound that the C kernels' guard needs: see intattn_pack
+
+
+class Matrix(NamedTuple):
+    packed: Packed
+    row_scales: Array  # int32 [rows], up to 2^30
+    exponent: int
+    bias: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Vector
+    qkv: Matrix
+    out: Matrix
+    mlp_norm: Vector
+    gate_up: Matrix
+    down: Matrix
+    store: Store
+    options: Options
+    rope: int  # which of a Placement's turns it uses
+    q_norm: Vector | None = None
+    k_norm: Vector | None = None
+    attention_output_norm: Vector | None = None
+    mlp_output_norm: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Network:
+    hidden: int
+    mlp: int
+    heads: int
+    embedding: Matrix
+    embedding_scale: Pair
+    layers: tuple[Layer, ...]
+    final_norm: Vector
+    head: Matrix
+    eps: float
+    activation: str
+    logit_softcap: float
+
+
+class Placement(NamedTuple):
+    """Where the tokens of one forward pass belong."""
+
+    turns: Array  # int32 [ropes * tokens, head_dim]
+    spans: list[int]  # the fields of each Span in turn
+    pages: list[int]
+    page_size: int
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(np.array(self.spans, np.int64).reshape(-1, 6), np.array(self.pages, np.int64), self.page_size)

@@ -1,0 +1,51 @@
+"""What every tier answers to."""
+
+from typing import Protocol
+
+from .network import Network, Packed, Placement
+from .store import Store, StoreShape
+from .types import Array, Options, Pair, Rows
+
+
+class Forward(Protocol):
+    nanoseconds: Array  # int64, by STAGES: where the time has gone so far
+
+    def embed(self, tokens: list[int]) -> Rows: ...
+    def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None: ...
+    def logits(self, hidden: Rows, threads: int) -> Array: ...
+    def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
+        """The other three in turn, through every layer."""
+
+
+class Backend(Protocol):
+    """One tier's kernels. Row kernels take C-contiguous arrays with one leading batch axis."""
+
+    name: str
+
+    def score_rows(self, q: Array, keys: Array, ratios: Array) -> Array: ...
+    def softmax_rows(self, scores: Array, scales: Array) -> tuple[Array, Array]: ...
+    def prob_v_rows(self, p: Array, values: Array) -> Array: ...
+    def requant_rows(self, x: Rows) -> Rows: ...
+    def rmsnorm_rows(self, x: Rows, gain: Rows, eps: float) -> Rows: ...
+    def swiglu_rows(self, gate: Rows, up: Rows) -> Rows: ...
+    def residual_rows(self, a: Rows, b: Rows) -> Rows: ...
+    def counters(self) -> Array:
+        """int64 [sites, 2]: rows taken and skipped."""
+
+    def attention(
+        self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
+    ) -> tuple[Array, Array | None, Array]:
+        """The output, the int64 scores if asked for (Q24 nats, or Q60 shares), and which rows were wide."""
+
+    def store(self, shape: StoreShape) -> Store: ...
+
+    def quantise_weights(self, weights: Array, threads: int) -> Rows:
+        """Float rows, rotated and requantised to int8."""
+
+    def pack(self, codes: Array, room: Array) -> Packed:
+        """Lays int8 rows out in `room`: zeroed bytes for the rows rounded up to ROW_MULTIPLE."""
+
+    def forward(self, network: Network) -> Forward: ...
+
+    def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
+        """exp((logits - max) * scale) as int32 in Q30, and the sum."""

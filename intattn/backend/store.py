@@ -1,0 +1,34 @@
+"""A tier's keys and values."""
+
+from typing import NamedTuple, Protocol
+
+from .types import Array, Layout, Options
+
+
+class StoreShape(NamedTuple):
+    kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    wide: bool
+    ratios: Array | None = None  # int64 [kv_heads, head_dim]
+
+
+class Stored(NamedTuple):
+    """Tokens of a store in tier-neutral form. Codes are int8, or int32 if wide, and padded to a multiple of 16."""
+
+    keys: Array  # [tokens, kv_heads, dim]
+    values: Array
+    key_steps: Array  # int32 [tokens, kv_heads]
+    value_steps: Array
+
+
+class Store(Protocol):
+    """Quantised keys and values by slot. Tensors are [tokens, heads, dim]."""
+
+    shape: StoreShape
+
+    def grow(self, slots: int) -> None: ...
+    def write(self, k: Array, v: Array, slots: Array, threads: int) -> None: ...
+    def attend(self, q: Array, layout: Layout, options: Options, threads: int) -> Array: ...
+    def export(self, slots: Array) -> Stored: ...
+    def restore(self, slots: Array, stored: Stored) -> None: ...

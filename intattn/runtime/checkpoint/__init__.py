@@ -1,0 +1,1 @@
+"""From a float checkpoint, wherever it is kept, to integer tensors."""

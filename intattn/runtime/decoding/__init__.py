@@ -1,0 +1,1 @@
+"""From requests to results: sequences, batches, sampling and verifying."""

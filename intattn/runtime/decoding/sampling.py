@@ -1,0 +1,108 @@
+"""Choosing a token from logits, and its log-probability, in integers. docs/generation.md specifies both."""
+
+import math
+import struct
+from fractions import Fraction
+
+import numpy as np
+from blake3 import blake3
+
+from ...backend import Array, Backend
+from ...fixed import LN2_Q31, rnd, scale_pair
+from ..engine.engine import LOGIT_SCALE
+from .settings import Settings
+
+_ONE = 1 << 16  # of the repetition penalty
+_LOGIT_LIMIT = 1 << 30
+_NATS = scale_pair(LOGIT_SCALE)
+_COLDEST = Fraction(64)  # nats for one unit of a logit: only the best tokens have any weight left
+_BLOCK = 256
+
+
+def draw(seed: int, position: int) -> int:
+    """64 random bits for the token at a position, whatever was drawn before it."""
+    return int.from_bytes(blake3(b"intattn draw" + struct.pack("<QQ", seed, position)).digest(8), "little")
+
+
+def log_probability(backend: Backend, logits: Array, token: int) -> float:
+    """In nats: a multiple of LOGIT_SCALE, which the float holds exactly."""
+    total = backend.token_weights(logits, _NATS)[1]
+    log2 = total.bit_length() - 31
+    mantissa = total >> log2  # Q30 in [1, 2): each squaring gives one more bit of the logarithm
+    for _ in range(24):
+        mantissa = mantissa * mantissa >> 30
+        bit = mantissa >> 31
+        log2, mantissa = 2 * log2 + bit, mantissa >> bit
+    return math.ldexp(int(logits[token]) - int(logits.max()) - ((log2 * LN2_Q31 + (1 << 38)) >> 39), -16)
+
+
+class Sampler:
+    def __init__(self, backend: Backend, settings: Settings, prompt: list[int]) -> None:
+        self._backend, self._settings = backend, settings
+        self._position = len(prompt)
+        self._penalty = rnd(Fraction(settings.repetition_penalty) * _ONE)
+        self._seen = np.unique(prompt) if self._penalty != _ONE else None
+        temperature = Fraction(settings.temperature)
+        self._scale = scale_pair(min(LOGIT_SCALE / temperature, _COLDEST)) if temperature else None
+        self._top_p = rnd(Fraction(settings.top_p) * 2**30)
+        self._min_weight = rnd(Fraction(settings.min_p) * 2**30)
+
+    def next_token(self, logits: Array) -> int:
+        """Chooses the next token, and counts it as part of the sequence."""
+        token = self._choose(logits if self._seen is None else self._penalised(logits, self._seen))
+        self._position += 1
+        if self._seen is not None and token not in self._seen:
+            self._seen = np.append(self._seen, token)
+        return token
+
+    def _penalised(self, logits: Array, seen: Array) -> Array:
+        z, penalty = logits[seen].astype(np.int64), self._penalty
+        z = np.where(z > 0, (2 * _ONE * z + penalty) // (2 * penalty), -((_ONE // 2 - z * penalty) // _ONE))
+        logits = logits.copy()
+        logits[seen] = z.clip(-_LOGIT_LIMIT, _LOGIT_LIMIT)
+        return logits
+
+    def _choose(self, logits: Array) -> int:
+        if self._scale is None:
+            return int(logits.argmax())
+        top_k, ids = self._settings.top_k, None
+        if 0 < top_k < len(logits):
+            ids = _largest(logits, top_k, np.partition(logits, -top_k)[-top_k])
+            logits = logits[ids]
+        weights, total = self._backend.token_weights(logits, self._scale)
+        bits = draw(self._settings.seed, self._position)
+        if self._top_p < 2**30 or self._min_weight:
+            kept = self._kept(weights, total)
+            index = int(kept[_pick(weights[kept], bits)])
+        else:
+            index = _pick(weights, bits)
+        return index if ids is None else int(ids[index])
+
+    def _kept(self, weights: Array, total: int) -> Array:
+        """The indices that pass top-p and min-p, in rising order."""
+        needed = -(-total * self._top_p >> 30)
+        # Weights below this floor sum to no more than top-p leaves out, so they need no sorting.
+        floor = min((total - needed) // len(weights), 2**30)
+        kept = np.flatnonzero(weights >= max(floor, self._min_weight))
+        if needed == total:
+            return kept
+        weights = weights[kept]
+        falling = np.sort(weights)[::-1]
+        count = min(int(falling.cumsum(dtype=np.int64).searchsorted(needed)) + 1, len(kept))
+        return kept[_largest(weights, count, falling[count - 1])]
+
+
+def _largest(values: Array, count: int, least: int) -> Array:
+    """The rising indices of the `count` largest values, of which `least` is the last. Lower indices win ties."""
+    indices = np.flatnonzero(values >= least)
+    surplus = len(indices) - count
+    return np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:]) if surplus else indices
+
+
+def _pick(weights: Array, bits: int) -> int:
+    """The first index whose running sum passes the share bits / 2^64 of the total. Block sums find it sooner."""
+    ends = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK), dtype=np.int64).cumsum()
+    target = bits * int(ends[-1]) >> 64
+    block = int(ends.searchsorted(target, "right"))
+    sums = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.int64)
+    return block * _BLOCK + int(sums.searchsorted(target - ends[block] + sums[-1], "right"))

@@ -1,0 +1,196 @@
+"""The converted model on disk: a safetensors file with one fixed layout. docs/model-file.md specifies it.
+
+The safetensors library can open the file, but is not used here: it maps files, which keeps their pages resident beside
+the packed weights, and it does not promise the same bytes from one version to the next.
+"""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ...fixed import ARITHMETIC_VERSION
+from ..config import Config
+from ..text.assets import TextAssets
+from .tensors import Tensors, check_ranges, schema
+
+FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 1 << 24
+
+_SIGNATURE = b'{"__metadata__":{"intattn":'  # follows the header's length
+_DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}  # in file order, which aligns every tensor
+_NUMPY_DTYPES = {code: np.dtype(name).newbyteorder("<") for name, code in _DTYPES.items()}
+_TEXT = "text"
+_FIELDS = {"arithmetic": int, "checksum": str, "config": dict, "digest": str, "format": int, "name": str}
+
+
+class DamagedFileError(ValueError):
+    """The file is not what its writer wrote, or not what the format allows."""
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def _sha256(data: Any) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _stored(tensor: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data
+
+
+def _table(config: Config, text_bytes: int) -> dict[str, dict[str, Any]]:
+    """The safetensors entry of each tensor, in file order."""
+    tensors = schema(config) | {_TEXT: ("uint8", (text_bytes,))}
+    table, end = {}, 0
+    for name in sorted(tensors, key=lambda name: (list(_DTYPES).index(tensors[name][0]), name)):
+        dtype, shape = tensors[name]
+        start, end = end, end + np.dtype(dtype).itemsize * math.prod(shape)
+        table[name] = {"dtype": _DTYPES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+    return table
+
+
+def _header(fields: dict[str, Any], table: dict[str, Any]) -> bytes:
+    """With its length and padding. The checksum covers all the rest of it, and through the digest, the tensors."""
+
+    def encode(checksum: str) -> bytes:
+        text = _canonical({"__metadata__": {"intattn": _canonical(fields | {"checksum": checksum})}} | table)
+        text += " " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text.encode()
+
+    return encode(_sha256(encode("0" * 64)))
+
+
+def _digest(config: Config, hashes: dict[str, str]) -> str:
+    parts = {"arithmetic": ARITHMETIC_VERSION, "config": json.loads(config.to_json()), "tensors": hashes}
+    return _sha256(_canonical(parts).encode())
+
+
+def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
+    return tensors | {_TEXT: np.frombuffer(text.to_bytes(), np.uint8)}
+
+
+def model_digest(config: Config, tensors: Tensors, text: TextAssets) -> str:
+    """Covers all that decides a result, and so neither the model's name nor where it is kept."""
+    return _digest(config, {name: _sha256(_stored(tensor)) for name, tensor in _with_text(tensors, text).items()})
+
+
+def write_model(
+    file: BinaryIO, config: Config, tensors: Tensors, text: TextAssets, *, name: str, revision: str | None
+) -> str:
+    """Returns the model's digest."""
+    digest, tensors = model_digest(config, tensors, text), _with_text(tensors, text)
+    fields = {"format": FORMAT_VERSION, "arithmetic": ARITHMETIC_VERSION, "config": json.loads(config.to_json())}
+    table = _table(config, len(tensors[_TEXT]))
+    file.write(_header(fields | {"name": name, "revision": revision, "digest": digest}, table))
+    for key in table:
+        file.write(_stored(tensors[key]))
+    return digest
+
+
+def is_model_file(path: Path) -> bool:
+    """Whether it starts as one, whatever its version or condition."""
+    with path.open("rb") as file:
+        return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
+
+
+class ModelReader:
+    """Checks the header on creation, and the rest as `tensors` streams it. `text` is set once that has ended."""
+
+    text: TextAssets
+
+    def __init__(self, file: BinaryIO, path: str) -> None:
+        self._file, self._path = file, path
+        self._size = os.fstat(file.fileno()).st_size
+        header = self._read_header()
+        fields, table = self._parse(header)
+        if _header(fields, table) != header:
+            raise self._corrupted("its header does not match its checksum")
+        self.name: str = fields["name"]
+        self.revision: str | None = fields["revision"]
+        self.digest: str = fields["digest"]
+        try:
+            self.config = Config.from_json(json.dumps(fields["config"]))
+        except ValueError as error:
+            raise self._corrupted(error) from None
+        self._table = self._checked(table)
+        expected = len(header) + self._table[_TEXT]["data_offsets"][1]
+        self._require(expected)
+        if self._size > expected:
+            raise self._corrupted(f"it has {self._size} bytes, but should end after {expected}")
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each is within the kernels' bounds when it is given. The digest is checked after the last."""
+        hashes = {}
+        for name, entry in self._table.items():
+            tensor = np.empty(entry["shape"], _NUMPY_DTYPES[entry["dtype"]])
+            if self._file.readinto(tensor.data) != tensor.nbytes:  # type: ignore[attr-defined]
+                raise DamagedFileError(f"{self._path} is truncated: it shrank while it was read")
+            hashes[name] = _sha256(tensor.data)
+            if name != _TEXT:
+                try:
+                    check_ranges(name, tensor)
+                except ValueError as error:
+                    raise self._corrupted(error) from None
+                yield name, tensor.astype(tensor.dtype.name, copy=False)
+        if _digest(self.config, hashes) != self.digest:
+            raise self._corrupted("its tensors do not match its digest")
+        try:
+            self.text = TextAssets.from_bytes(tensor.tobytes())  # the text comes last
+        except ValueError as error:
+            raise self._corrupted(error) from None
+
+    def _corrupted(self, cause: object) -> DamagedFileError:
+        return DamagedFileError(f"{self._path} is corrupted: {cause}")
+
+    def _require(self, size: int) -> None:
+        if self._size < size:
+            raise DamagedFileError(f"{self._path} is truncated: it has {self._size} bytes, and needs at least {size}")
+
+    def _read_header(self) -> bytes:
+        start = self._file.read(8 + len(_SIGNATURE))
+        if not _SIGNATURE.startswith(start[8:]):
+            raise DamagedFileError(
+                f"{self._path} is not an intattn model file, or its start is corrupted (load a checkpoint by folder)"
+            )
+        self._require(8 + len(_SIGNATURE))
+        length = int.from_bytes(start[:8], "little")
+        if not len(_SIGNATURE) < length <= MAX_HEADER_BYTES:
+            raise self._corrupted(f"its header claims {length} bytes")
+        self._require(8 + length)
+        return start + self._file.read(length - len(_SIGNATURE))
+
+    def _parse(self, header: bytes) -> tuple[dict[str, Any], dict[str, Any]]:
+        try:
+            table = json.loads(header[8:])
+            fields = dict(json.loads(table.pop("__metadata__")["intattn"]))
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise self._corrupted("its header is not valid JSON") from None
+        # Versions come first, since a newer format may change all the rest.
+        for kind, known in (("format", FORMAT_VERSION), ("arithmetic", ARITHMETIC_VERSION)):
+            if type(fields.get(kind)) is int and fields[kind] != known:
+                raise ValueError(
+                    f"{self._path} has {kind} version {fields[kind]}, and this intattn reads only version {known}: "
+                    "upgrade intattn, or convert the checkpoint again"
+                )
+        for name, kinds in (_FIELDS | {"revision": str | None}).items():
+            if not isinstance(fields.get(name, ...), kinds):
+                raise self._corrupted(f"its header has no valid {name}")
+        return fields, table
+
+    def _checked(self, table: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        match table.get(_TEXT):
+            case {"shape": [int(text_bytes)]} if text_bytes > 1:
+                expected = _table(self.config, text_bytes)
+            case _:
+                raise self._corrupted("it has no text tensor")
+        for name in (*expected, *table):
+            if table.get(name) != expected.get(name):
+                raise self._corrupted(f"tensor {name!r:.60} does not have the type, shape or place its config implies")
+        return expected

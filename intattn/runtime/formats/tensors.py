@@ -1,0 +1,67 @@
+"""The integer tensors of a converted model: their names, dtypes and shapes follow from the config."""
+
+import numpy as np
+
+from ...backend import padded_width
+from ..config import Config
+
+Tensors = dict[str, np.ndarray]
+
+# The checkpoint's matrices that each of ours stacks.
+MATRICES = {"qkv": ("q", "k", "v"), "out": ("out",), "gate_up": ("gate", "up"), "down": ("down",)}
+
+
+def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
+    """Rows, and the width rounded up to 64."""
+    query_width = config.heads * config.head_dim
+    per_layer = {
+        "qkv": (query_width + 2 * config.kv_heads * config.head_dim, config.hidden),
+        "out": (config.hidden, query_width),
+        "gate_up": (2 * config.mlp, config.hidden),
+        "down": (config.hidden, config.mlp),
+    }
+    shapes = dict.fromkeys(["embedding"] if config.tied_head else ["embedding", "head"], (config.vocab, config.hidden))
+    shapes |= {f"layers.{i}.{name}": shape for i in range(config.layers) for name, shape in per_layer.items()}
+    return {name: (rows, padded_width(width, 64)) for name, (rows, width) in shapes.items()}
+
+
+def layer_norms(config: Config) -> dict[str, int]:
+    widths = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden)
+    if config.output_norms:
+        widths |= dict.fromkeys(("attention_output_norm", "mlp_output_norm"), config.hidden)
+    return widths | (dict.fromkeys(("q_norm", "k_norm"), config.head_dim) if config.qk_norm else {})
+
+
+def biased_matrices(config: Config) -> list[str]:
+    present = {"qkv": config.qkv_bias, "out": config.out_bias, "gate_up": config.mlp_bias, "down": config.mlp_bias}
+    return [name for name, there in present.items() if there]
+
+
+def schema(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Every tensor's dtype and shape."""
+    matrices = matrix_shapes(config)
+    vectors = {"final_norm": config.hidden}
+    tensors: dict[str, tuple[str, tuple[int, ...]]] = {"wide_layers": ("int8", (config.layers,))}
+    for layer in (f"layers.{i}" for i in range(config.layers)):
+        vectors |= {f"{layer}.{name}": width for name, width in layer_norms(config).items()}
+        vectors |= {f"{layer}.{name}_bias": matrices[f"{layer}.{name}"][0] for name in biased_matrices(config)}
+        if config.qk_norm:
+            tensors[f"{layer}.ratios"] = "int64", (config.head_dim,)
+    for name, shape in matrices.items():
+        tensors |= {f"{name}.codes": ("int8", shape), f"{name}.row_scales": ("int32", shape[:1])}
+        tensors[f"{name}.exponent"] = "int32", (1,)
+    for name, width in vectors.items():
+        tensors |= {f"{name}.codes": ("int32", (width,)), f"{name}.exponent": ("int32", (1,))}
+    return tensors
+
+
+def check_ranges(name: str, tensor: np.ndarray) -> None:
+    """The kernels' bounds rest on these, and a file with a right checksum may still come from another writer."""
+    if name.endswith(".codes"):
+        limit = 127 if tensor.dtype == np.int8 else 2**30
+        low, high = -limit, limit
+    else:
+        ranges = {"row_scales": (1, 2**30), "exponent": (-400, 400), "ratios": (0, 2**31), "wide_layers": (0, 1)}
+        low, high = ranges[name.rpartition(".")[2]]
+    if tensor.min() < low or tensor.max() > high:
+        raise ValueError(f"tensor {name} has values outside {low} to {high}")

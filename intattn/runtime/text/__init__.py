@@ -1,0 +1,1 @@
+"""Text to token ids and back: the tokenizer, the chat template and a reply's text."""

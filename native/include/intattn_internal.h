@@ -1,0 +1,108 @@
+/* For the Python package alone, and not installed. These check less, and may change in any release. */
+#pragma once
+#include "intattn.h"
+
+#pragma GCC visibility push(default)
+
+enum {
+    INTATTN_CPU_SSE2 = 1,
+    INTATTN_CPU_AVX2 = 2,
+    INTATTN_CPU_AVXVNNI = 4,
+    INTATTN_CPU_AVX512 = 8,
+    INTATTN_CPU_AVX512VNNI = 16,
+    INTATTN_CPU_NEON = 32,
+    INTATTN_CPU_DOTPROD = 64
+};
+
+uint32_t intattn_cpu_features(void);
+uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t leaf7_ecx, uint32_t leaf7_1_eax,
+                              uint64_t xcr0);
+/* What the tier XORs onto each four stored codes. */
+uint32_t intattn_tier_flip(const intattn_tier *tier);
+
+typedef struct {
+    const int32_t *codes; /* null if the model has none */
+    intattn_scale scale;
+} intattn_vector;
+
+typedef struct {
+    const uint8_t *panels;
+    const int32_t *row_scales;
+    int64_t rows;
+    int32_t exponent, energy;
+    intattn_vector bias;
+} intattn_matrix;
+
+typedef struct {
+    intattn_vector attention_norm, q_norm, k_norm, attention_output_norm, mlp_norm, mlp_output_norm;
+    intattn_matrix qkv, out, gate_up, down;
+    const intattn_store *store;
+    double score_scale, softcap;
+    int64_t window, rope;
+    uint32_t scalar_sites;
+} intattn_layer;
+
+typedef struct {
+    int64_t hidden, mlp, heads, layer_count;
+    intattn_matrix embedding, head;
+    intattn_scale embedding_scale, eps;
+    intattn_vector final_norm;
+    const intattn_layer *layers;
+    int32_t gelu;
+    double logit_softcap;
+} intattn_network;
+
+typedef struct {
+    int32_t *codes; /* [tokens, hidden] */
+    intattn_scale *scales;
+    int64_t tokens;
+} intattn_hidden;
+
+typedef enum {
+    INTATTN_STAGE_EMBED,
+    INTATTN_STAGE_NORM,
+    INTATTN_STAGE_LINEAR,
+    INTATTN_STAGE_ROPE,
+    INTATTN_STAGE_ATTENTION,
+    INTATTN_STAGE_JOIN,
+    INTATTN_STAGE_GATE,
+    INTATTN_STAGE_HEAD,
+    INTATTN_STAGES
+} intattn_stage;
+
+/* Where the tokens of one pass belong. */
+typedef struct {
+    const int32_t *turns; /* [ropes, tokens, head_dim] */
+    const intattn_span *spans;
+    int64_t span_count;
+    intattn_page_table table;
+} intattn_placement;
+
+/* Float rows [rows, width] to rotated int8 rows [rows, width rounded up to 64]. */
+intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_tensor *weights, int64_t rows,
+                                        int64_t width, int8_t *codes, intattn_scale *scales, int32_t threads);
+/* int8 [rows, width] to zeroed room for the rows rounded up to 32. Returns the energy: the largest sum of squares over
+ * the even, or the odd, codes of any 16. */
+int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels);
+/* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */
+intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
+                             const intattn_hidden *hidden, int64_t *nanoseconds);
+intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_network *network, int64_t first, int64_t last,
+                                  const intattn_placement *placement, const intattn_hidden *hidden, int32_t threads,
+                                  int64_t *nanoseconds);
+intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
+                              int32_t *logits, int32_t threads, int64_t *nanoseconds);
+/* Those three in turn, through every layer. */
+intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
+                              int64_t count, const intattn_placement *placement, int32_t *logits, int32_t threads,
+                              int64_t *nanoseconds);
+/* exp((logits - max) * scale) in Q30; `weights` has room for `length` rounded up to 32. Returns their sum. */
+int64_t intattn_token_weights(const intattn_tier *tier, const int32_t *logits, int64_t length, intattn_scale scale,
+                              int32_t *weights);
+
+/* For benchmarks: the multiply-adds that `rounds` of the tier's instruction do in registers on each thread, and a
+ * sum over a buffer, read as decoding reads weights. */
+int64_t intattn_probe_multiply(const intattn_tier *tier, int64_t rounds, int32_t threads);
+int64_t intattn_probe_read(const intattn_tier *tier, const uint8_t *data, int64_t bytes, int32_t threads);
+
+#pragma GCC visibility pop

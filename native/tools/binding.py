@@ -1,0 +1,14 @@
+"""cffi's declarations, taken from the C headers. The build runs this through cffi-gen-src."""
+
+import re
+from pathlib import Path
+
+from cffi import FFI
+
+include = Path(__file__).parents[1] / "include"
+header = "".join((include / name).read_text() for name in ("intattn.h", "intattn_internal.h"))
+header = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
+
+ffibuilder = FFI()
+ffibuilder.cdef(re.sub(r"^#.*$", "", header, flags=re.MULTILINE))
+ffibuilder.set_source("intattn._native", '#include "intattn_internal.h"')

@@ -1,0 +1,101 @@
+import json
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.runtime.checkpoint.weights import tensor_shapes
+from tests.checkpoints import DTYPES, edit_json, save_llama
+
+NORM, SHARD, INDEX = "model.norm.weight", "model-00002-of-00002.safetensors", "model.safetensors.index.json"
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+
+
+def assert_refused(source, cause):
+    with pytest.raises(ValueError, match=cause) as caught:
+        Checkpoint.open(source)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tied", [False, True])
+def test_shards_give_the_same_tensors(tmp_path, dtype, tied):
+    whole, split = (Checkpoint.open(save_llama(tmp_path / str(n), dtype=dtype, tied=tied, shards=n)) for n in (1, 3))
+    for key, shape in tensor_shapes(whole.config).items():
+        tensor = split.tensor(*key)
+        assert (tensor.shape, tensor.dtype) == (shape, DTYPES[dtype])
+        assert tensor.tobytes() == whole.tensor(*key).tobytes()
+    assert np.array_equal(split.tensor("head"), split.tensor("embedding")) == tied
+
+
+def test_a_config_may_start_with_a_bom(tmp_path):
+    expected, path = Checkpoint.open(save_llama(tmp_path)).config, tmp_path / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig")
+    assert Checkpoint.open(tmp_path).config == expected
+
+
+def test_generation_config_adds_stop_tokens(tmp_path):
+    (save_llama(tmp_path, eos_token_id=2) / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    assert Checkpoint.open(tmp_path).config.stop_tokens == (2, 7)
+
+
+@pytest.mark.parametrize("filename", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_fingerprint_follows_the_files(tmp_path, filename):
+    before = Checkpoint.open(save_llama(tmp_path)).fingerprint
+    assert Checkpoint.open(tmp_path).fingerprint == before
+    os.utime(tmp_path / filename, (1, 1))
+    assert Checkpoint.open(tmp_path).fingerprint != before
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda folder: (folder / "config.json").write_text("[]"), "JSON object"),
+        (lambda folder: edit_json(folder / "config.json", model_type="bert"), "bert"),
+        (lambda folder: edit_json(folder / "config.json", tie_word_embeddings=False), "lacks tensor lm_head"),
+        (lambda folder: (folder / SHARD).unlink(), f"no {SHARD}"),
+        (lambda folder: os.truncate(folder / SHARD, 50_000), f"{SHARD} is truncated"),
+        (lambda folder: os.truncate(folder / SHARD, 0), f"{SHARD} is truncated"),
+        (lambda folder: (folder / INDEX).unlink(), "no model.safetensors"),
+        (lambda folder: (folder / INDEX).write_text("{}"), "weight_map"),
+        (lambda folder: (folder / INDEX).write_text(json.dumps({"weight_map": {NORM: f"../{SHARD}"}})), "beside it"),
+    ],
+)
+def test_damaged_files_are_named(tmp_path, damage, cause):
+    damage(save_llama(tmp_path, shards=2))
+    assert_refused(tmp_path, cause)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [(None, f"lacks tensor {NORM}"), (np.ones(5, np.float32), r"shape \(5,\)"), (np.ones(128, np.int8), "dtype I8")],
+)
+def test_bad_tensors_are_named(tmp_path, tensor, cause):
+    edit_tensors(save_llama(tmp_path), {NORM: tensor})
+    assert_refused(tmp_path, cause)
+
+
+def test_a_stored_head_must_agree_with_the_tie(tmp_path):
+    embedding = Checkpoint.open(save_llama(tmp_path)).tensor("embedding")
+    edit_tensors(tmp_path, {"lm_head.weight": embedding})
+    np.testing.assert_array_equal(Checkpoint.open(tmp_path).tensor("head"), embedding)
+    edit_tensors(tmp_path, {"lm_head.weight": -embedding})
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        Checkpoint.open(tmp_path).tensor("embedding")
+
+
+def test_what_is_not_a_checkpoint_is_refused(tmp_path):
+    assert_refused(tmp_path / "absent", "no such folder")
+    assert_refused(save_llama(tmp_path) / "config.json", "is a file")
+    with pytest.raises(ValueError, match="revision"):
+        Checkpoint.open(tmp_path, "main")
+    with pytest.raises(ValueError, match="q_bias"):
+        Checkpoint.open(tmp_path).tensor("q_bias", 0)

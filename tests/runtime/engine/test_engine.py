@@ -1,0 +1,96 @@
+"""Every family through conversion and the engine: close to transformers, and the same bits however it is run."""
+
+import numpy as np
+import pytest
+
+from intattn import available_tiers, rows, tiers
+from intattn.runtime.checkpoint.reader import Checkpoint
+from tests.checkpoints import FAMILIES, ODD_WIDTHS, save_checkpoint, save_llama, token_ids, transformers_logits
+from tests.runtime.converted import engine_logits, mean_kl, tensors_of
+
+WINDOW = 24
+CASES = {family: {"family": family, "window": None if family == "llama" else WINDOW} for family in FAMILIES}
+CASES |= {
+    "qwen2, K biases in the hundreds": {"family": "qwen2", "large_biases": (300.0, 0.0)},
+    "qwen2, Q and K biases in the hundreds": {"family": "qwen2", "large_biases": (300.0, 300.0)},
+    "llama, odd widths": {"family": "llama", **ODD_WIDTHS},
+    "gemma3, odd widths": {"family": "gemma3_text", "window": WINDOW, **ODD_WIDTHS},
+    "gemma2, tied": {"family": "gemma2", "window": WINDOW, "tied": True},
+    "llama, tied and sharded bf16": {"family": "llama", "tied": True, "sharded": True, "dtype": "bfloat16"},
+    "llama, every bias": {"family": "llama", "attention_bias": True, "mlp_bias": True, "dtype": "float16"},
+    "llama, wide heads": {"family": "llama", "hidden_size": 64, "head_dim": 32},
+    "llama, linear rope": {"family": "llama", "rope": "linear"},
+    "llama, llama3 rope": {"family": "llama", "rope": "llama3"},
+    "qwen3, yarn and biases": {"family": "qwen3", "rope": "yarn", "attention_bias": True, "head_dim": 128},
+}
+IDS = token_ids(130)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    # Untied unless a case says so: a seeded tied model is all but sure of repeating its input, which hides any KL.
+    settings = {"tied": False, "tokenizer": False} | CASES[request.param]
+    folder = save_checkpoint(tmp_path_factory.mktemp("family"), **settings)
+    checkpoint = Checkpoint.open(folder)
+    tensors = tensors_of(checkpoint)
+    return folder, lambda ids=IDS, **how: engine_logits(checkpoint.config, tensors, ids, **how)
+
+
+def test_close_to_transformers(case, request):
+    if "Q and K biases" in request.node.name:
+        reason = "a Q bias of 300 multiplies the int8 K projection's rounding: see docs/accuracy.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    folder, logits = case
+    expected, got = transformers_logits(folder, IDS), logits()
+    assert mean_kl(expected, got) < 0.005
+    assert mean_kl(expected[2 * WINDOW :], got[2 * WINDOW :]) < 0.005
+    assert np.linalg.norm(got / 2**16 - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_same_on_every_tier(case):
+    _, logits = case
+    expected = logits()
+    for tier in available_tiers():
+        np.testing.assert_array_equal(logits(IDS[:70], tier=tier, threads=2), expected[:70], err_msg=tier)
+
+
+def test_same_for_any_threads_and_chunks(case):
+    _, logits = case
+    expected = logits()
+    for threads in (2, 3, 8):
+        np.testing.assert_array_equal(logits(threads=threads), expected, err_msg=f"{threads} threads")
+    for cuts in ((63,), (1, 16, 17, 49, 128), tuple(range(1, len(IDS)))):
+        np.testing.assert_array_equal(logits(cuts=cuts), expected, err_msg=f"{len(cuts)} cuts")
+
+
+@pytest.mark.parametrize("tier", [name for name in available_tiers() if tiers.TIERS[name].compiled])
+def test_every_size_of_pass_gives_the_same_logits(tmp_path, tier):
+    """The linear layer changes its form, and the threads their shares, with the number of tokens."""
+    source = Checkpoint.open(save_llama(tmp_path, tied=False, **ODD_WIDTHS))
+    tensors = tensors_of(source)
+    expected = engine_logits(source.config, tensors, IDS, tier="scalar")
+    for size in (*range(1, 51), 79, 80, 81, 96, 97, 119, 120, 121):
+        logits = engine_logits(source.config, tensors, IDS[: size + 1], tier=tier, threads=2 + size % 2, cuts=(1,))
+        np.testing.assert_array_equal(logits, expected[: size + 1], err_msg=f"{size} tokens")
+
+
+def test_the_window_moves_logits_by_more_than_the_tolerance(tmp_path):
+    """Else closeness past the window would show nothing."""
+    windowed = Checkpoint.open(save_llama(tmp_path / "a", model_type="mistral", tied=False, sliding_window=WINDOW))
+    whole = Checkpoint.open(save_llama(tmp_path / "b", model_type="mistral", tied=False, sliding_window=None))
+    a, b = (engine_logits(source.config, tensors_of(source), IDS) for source in (windowed, whole))
+    np.testing.assert_array_equal(a[:WINDOW], b[:WINDOW])
+    assert (a[WINDOW] != b[WINDOW]).any()
+    assert mean_kl(a[2 * WINDOW :] / 2**16, b[2 * WINDOW :]) > 0.05
+
+
+@pytest.mark.parametrize("tier", [name for name in available_tiers() if tiers.TIERS[name].fast_paths])
+def test_qk_norm_scores_take_the_fast_path(tmp_path, tier):
+    source = Checkpoint.open(save_llama(tmp_path, model_type="qwen3", head_dim=32))
+    config, tensors = source.config, tensors_of(source)
+    assert len(set(tensors["layers.0.ratios"].tolist())) > 4
+    before = rows.counters()["score"][tier]
+    engine_logits(config, tensors, IDS, tier=tier)
+    after = rows.counters()["score"][tier]
+    assert after["taken"] - before["taken"] == len(IDS) * config.heads * config.layers
+    assert after["skipped"] == before["skipped"]
