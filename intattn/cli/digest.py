@@ -2,8 +2,12 @@
 
 import argparse
 import sys
+from typing import TYPE_CHECKING
 
 from .common import add_engine_arguments, print_fields, print_json
+
+if TYPE_CHECKING:
+    from ..golden import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,15 +21,11 @@ def run(args: argparse.Namespace) -> int:
 
     if args.all_tiers and args.tier is not None:
         raise ValueError("--tier and --all-tiers cannot be given together")
-    reports: list[golden.Report] = []
+    reports: list[Report] = []
     for tier in available_tiers() if args.all_tiers else [args.tier]:
         report = golden.check(tier=tier, threads=args.threads)
         if not args.json:
-            # Later tiers show only what is news.
-            shown = [name for name in report.sections if not reports or name in report.differing]
-            fields = {name: _line(report.sections[name], name in report.differing) for name in shown}
-            whole = _line(report.summary()["global"], bool(report.differing))
-            print_fields(fields | {f"GLOBAL {report.tier}".ljust(max(map(len, report.sections))): whole})
+            _print_report(report, all_sections=not reports)  # later tiers show only what is news
         reports.append(report)
     failed = [report for report in reports if report.differing]
     if args.json:
@@ -36,6 +36,18 @@ def run(args: argparse.Namespace) -> int:
             f"intattn: on {report.tier}, these differ from their pins: {', '.join(report.differing)}", file=sys.stderr
         )
     return 1 if failed else 0
+
+
+def _print_report(report: "Report", *, all_sections: bool) -> None:
+    groups = {"GLOBAL": report.first, "ADDED": report.added}
+    width = max(len(name) for group in groups.values() for name in group.sections)
+    fields = {}
+    for label, group in groups.items():
+        for name, digest in group.sections.items():
+            if all_sections or name in group.differing:
+                fields[name] = _line(digest, name in group.differing)
+        fields[f"{label} {report.tier}".ljust(width)] = _line(group.total, bool(group.differing))
+    print_fields(fields)
 
 
 def _line(digest: str, differs: bool) -> str:

@@ -9,23 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from .. import tiers
-from ..attend import PRECISIONS
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
-from ..runtime.checkpoint.families import FAMILIES
 from . import attention, models, sites
 
-# A section takes a tier and a thread count.
-SECTIONS: dict[str, Callable[[str, int], Iterable[Array | bytes]]] = {
+Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
+
+_FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+
+# The first release's. GLOBAL is the total of exactly these, so none is ever added here.
+SECTIONS: dict[str, Section] = {
     "rows.tables": sites.tables,
     "rows.prob_v": sites.prob_v,
     "rows.requant": sites.requant,
     "rows.softmax": sites.softmax,
     "rows.score": sites.score,
-    **{f"attention.{precision}": partial(attention.tensors, precision) for precision in PRECISIONS},
+    **{f"attention.{precision}": partial(attention.tensors, precision) for precision in ("auto", "int8", "wide")},
     "attention.caches": attention.caches,
     "attention.ratios": attention.ratios,
-    **{f"model.{family}": partial(models.small_model, family) for family in FAMILIES},
+    **{f"model.{family}": partial(models.small_model, family) for family in _FIRST_FAMILIES},
+}
+# Those that came later, whose total is ADDED.
+ADDED_SECTIONS: dict[str, Section] = {
+    "model.long_pass": models.long_pass,
 }
 
 # A wheel carries the pins; a checkout has them at its top.
@@ -45,11 +51,11 @@ def sha256(results: Iterable[Array | bytes]) -> str:
     return hasher.hexdigest()
 
 
-def section_digests(tier: str, threads: int) -> dict[str, str]:
-    return {name: sha256(section(tier, threads)) for name, section in SECTIONS.items()}
+def section_digests(sections: dict[str, Section], tier: str, threads: int) -> dict[str, str]:
+    return {name: sha256(section(tier, threads)) for name, section in sections.items()}
 
 
-def global_digest(sections: dict[str, str]) -> str:
+def total_digest(sections: dict[str, str]) -> str:
     return sha256(f"{name} {digest}".encode() for name, digest in sorted(sections.items()))
 
 
@@ -66,21 +72,45 @@ def read_pins(name: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Report:
-    tier: str
+class Group:
+    """Sections that have one total."""
+
     sections: dict[str, str]
     pinned: dict[str, str]
+
+    @property
+    def total(self) -> str:
+        return total_digest(self.sections)
 
     @property
     def differing(self) -> list[str]:
         """A section that only one side has differs too."""
         return [name for name in self.sections | self.pinned if self.sections.get(name) != self.pinned.get(name)]
 
+
+@dataclass(frozen=True)
+class Report:
+    tier: str
+    first: Group
+    added: Group
+
+    @property
+    def differing(self) -> list[str]:
+        return self.first.differing + self.added.differing
+
     def summary(self) -> dict[str, Any]:
-        whole = global_digest(self.sections)
-        return {"tier": self.tier, "sections": self.sections, "global": whole, "differing": self.differing}
+        return {
+            "tier": self.tier,
+            "sections": self.first.sections,
+            "global": self.first.total,
+            "added_sections": self.added.sections,
+            "added": self.added.total,
+            "differing": self.differing,
+        }
 
 
 def check(*, tier: str | None = None, threads: int | None = None) -> Report:
-    tier, threads, pinned = tiers.select(tier).name, tiers.thread_count(threads), read_pins("digest")["sections"]
-    return Report(tier, section_digests(tier, threads), pinned)
+    tier, threads = tiers.select(tier).name, tiers.thread_count(threads)
+    first_pins, added_pins = read_pins("digest")["sections"], read_pins("digest-added")["sections"]
+    first = Group(section_digests(SECTIONS, tier, threads), first_pins)
+    return Report(tier, first, Group(section_digests(ADDED_SECTIONS, tier, threads), added_pins))

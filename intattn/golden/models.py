@@ -66,5 +66,11 @@ def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]
         yield result.digest.encode()
 
 
+def long_pass(tier: str, threads: int) -> Iterator[Array]:
+    """A whole chunk and then 8 tokens. The chunk is long enough for up to four threads to own their tokens."""
+    model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
+    yield model.logits(Formula("long prompt").integers(200, 0, model.config.vocab - 1))
+
+
 def real_model_logits(model: Model) -> Array:
     return model.logits(model.encode(_REAL_PROMPT))

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..fixed import ARITHMETIC_VERSION
 from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.loading import DEFAULT_MODEL, from_source
 from ..runtime.model import Model
-from .digest import global_digest, section_digests, sha256
+from .digest import ADDED_SECTIONS, SECTIONS, Section, section_digests, sha256, total_digest
 from .models import real_model_logits
 
 REFERENCE = "numba"
@@ -20,9 +21,9 @@ def real_model_sections(model: Model) -> dict[str, str]:
     return {"converted": model.digest, "logits": sha256([real_model_logits(model)])}
 
 
-def _digest() -> dict[str, Any]:
-    sections = section_digests(REFERENCE, 1)
-    return {"sections": sections, "global": global_digest(sections)}
+def _digest(sections: dict[str, Section], total: str) -> dict[str, Any]:
+    digests = section_digests(sections, REFERENCE, 1)
+    return {"sections": digests, total: total_digest(digests)}
 
 
 def _real_model() -> dict[str, Any]:
@@ -32,7 +33,11 @@ def _real_model() -> dict[str, Any]:
     return {"model": source.name, "revision": source.revision, "sections": real_model_sections(model)}
 
 
-FILES: dict[str, Callable[[], dict[str, Any]]] = {"digest": _digest, "real-model": _real_model}
+FILES: dict[str, Callable[[], dict[str, Any]]] = {
+    "digest": partial(_digest, SECTIONS, "global"),
+    "digest-added": partial(_digest, ADDED_SECTIONS, "added"),
+    "real-model": _real_model,
+}
 
 
 def regenerate(folder: str, *names: str) -> None:

@@ -66,7 +66,7 @@ def _can_run(*command: str) -> bool:
 def _verdict(report: dict) -> str:
     if report["differing"]:
         raise CheckFailed(f"{report['global']} on {report['tier']}: {', '.join(report['differing'])} differ")
-    return f"{report['global']}  {report['tier']}"
+    return f"{report['global']}  {report['added'][:16]}  {report['tier']}"
 
 
 def _remote_report(leg: Leg, library: Path) -> dict:
@@ -78,7 +78,7 @@ def _remote_report(leg: Leg, library: Path) -> dict:
 def _wrong_bit_missed(build: Build) -> list[str]:
     faulty = build.program("checks/wrong_bit.c", "-shared", "-fPIC", "-Wl,--no-as-needed")
     report = _remote_report(Leg(build, "auto"), faulty)
-    models = [name for name in report["sections"] if name.startswith("model.")]
+    models = [name for name in report["sections"] | report["added_sections"] if name.startswith("model.")]
     return [] if report["differing"] == models else [f"{report['differing']} differ, not {models}"]
 
 
@@ -176,7 +176,7 @@ def main() -> int:
     parser.add_argument("--strict", action="store_true", help="fail, instead of skipping, where a tool is missing")
     args = parser.parse_args()
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
-    print(f"{'build':<12} {'check':<35} GLOBAL digest and tier, or result", flush=True)
+    print(f"{'build':<12} {'check':<35} GLOBAL, the start of ADDED and the tier, or result", flush=True)
     for build_name in args.only:
         for name, outcome, text in _rows(builds[build_name], args.strict):
             counts[outcome] += 1

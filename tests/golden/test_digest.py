@@ -18,14 +18,17 @@ from intattn.runtime.checkpoint.families import FAMILIES
 
 SIMD_TIERS = [name for name in available_tiers() if tiers.TIERS[name].fast_paths]
 QUICK = ("rows.requant", "rows.softmax")
+ADDED_PINS = {"model.long_pass": golden.read_pins("digest-added")["sections"]["model.long_pass"]}
 
 
 @pytest.fixture
 def pins(tmp_path, monkeypatch):
-    """Cuts the digest to two sections, and gives their pins to edit and a function that writes them."""
+    """Cuts the digest to three sections, and gives the first two's pins to edit and a function that writes them."""
     values = golden.read_pins("digest")
     values["sections"] = {name: values["sections"][name] for name in QUICK}
     monkeypatch.setattr(digest, "SECTIONS", {name: digest.SECTIONS[name] for name in QUICK})
+    (tmp_path / "digest-added.json").write_text(json.dumps(values | {"sections": ADDED_PINS}))
+    monkeypatch.setattr(digest, "ADDED_SECTIONS", {name: digest.ADDED_SECTIONS[name] for name in ADDED_PINS})
     monkeypatch.setattr(digest, "PINS", tmp_path)
 
     def write():
@@ -47,6 +50,7 @@ def test_every_tier_gives_the_pins(tier):
     summary = golden.check(tier=tier, threads=3).summary()
     assert summary["differing"] == []
     assert summary["global"] == golden.read_pins("digest")["global"]
+    assert summary["added"] == golden.read_pins("digest-added")["added"]
 
 
 def test_numpy_s_own_simd_changes_nothing():
@@ -98,8 +102,9 @@ def test_the_command_prints_each_section_and_each_tier(pins, capsys):
     assert main(["digest", "--all-tiers"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert lines[:2] == [[name, pins[0]["sections"][name], "ok"] for name in QUICK]
-    whole = digest.global_digest(pins[0]["sections"])
-    assert lines[2:] == [["GLOBAL", tier, whole, "ok"] for tier in available_tiers()]
+    assert lines.pop(3) == ["model.long_pass", ADDED_PINS["model.long_pass"], "ok"]
+    totals = {"GLOBAL": digest.total_digest(pins[0]["sections"]), "ADDED": digest.total_digest(ADDED_PINS)}
+    assert lines[2:] == [[label, tier, total, "ok"] for tier in available_tiers() for label, total in totals.items()]
 
 
 def test_one_wrong_bit_from_a_kernel_names_its_section(pins, monkeypatch, capsys):
