@@ -22,7 +22,7 @@ static intattn_status check_rows(const intattn_rows *x, int64_t count, intattn_d
 
 /* int8 codes are widened into `room`. */
 static row row_at(const intattn_tier *tier, const intattn_rows *x, int64_t i, int64_t width, int32_t *room) {
-    if (x->dtype == INTATTN_INT32) return wide_row((const int32_t *)x->codes + i * width, x->scales[i]);
+    if (x->dtype == INTATTN_INT32) return int32_row((const int32_t *)x->codes + i * width, x->scales[i]);
     tier->widen(room, (const int8_t *)x->codes + i * width, width);
     return (row){room, x->scales[i], true};
 }

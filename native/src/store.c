@@ -71,11 +71,11 @@ typedef struct {
 
 static row read_head(const writing *w, int32_t *codes, const char *data, intattn_dtype dtype, int64_t dim, int32_t bad,
                      int32_t *flags) {
-    if (dtype == INTATTN_INT8) return w->tier->widen(codes, (const int8_t *)data, dim), wide_row(codes, (scale){0, 0});
+    if (dtype == INTATTN_INT8) return w->tier->widen(codes, (const int8_t *)data, dim), int32_row(codes, (scale){0, 0});
     scale unit = w->tier->read_floats(codes, data, dtype, dim);
-    if (unit.mantissa) return wide_row(codes, unit);
+    if (unit.mantissa) return int32_row(codes, unit);
     *flags |= bad; /* refused only if a query sees it */
-    return wide_row(memset(codes, 0, dim * sizeof *codes), power_of_two(0));
+    return int32_row(memset(codes, 0, dim * sizeof *codes), power_of_two(0));
 }
 
 static void write_run(void *context, int64_t task, int worker) {

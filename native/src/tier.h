@@ -16,7 +16,7 @@ typedef struct {
     bool narrow; /* the codes fit int8, so they can be tabulated */
 } row;
 
-INLINE row wide_row(const int32_t *codes, scale unit) { return (row){codes, unit, false}; }
+INLINE row int32_row(const int32_t *codes, scale unit) { return (row){codes, unit, false}; }
 
 /* A quad of operands that byte_dot.h adds on its own, and where its weights are in a panel. */
 typedef struct {

@@ -50,11 +50,11 @@ static void quantise_query(tile *t, int r, int32_t *scratch) {
     int32_t *codes = t->query + r * width;
     const char *data = tensor_at(&call->request->q, t->span->batch, place->head, place->token);
     row q = call->q_scales
-                ? wide_row((const int32_t *)data, call->q_scales[place->token * call->request->heads + place->head])
-                : wide_row(scratch, read_floats(scratch, data, call->request->q.dtype, dim));
+                ? int32_row((const int32_t *)data, call->q_scales[place->token * call->request->heads + place->head])
+                : int32_row(scratch, read_floats(scratch, data, call->request->q.dtype, dim));
     if (!q.scale.mantissa) refuse(call->status, INTATTN_QUERY_NOT_FINITE);
     if (!q.scale.mantissa || !call->score_scale.mantissa)
-        q = wide_row(memset(scratch, 0, dim * sizeof *scratch), LOG2E);
+        q = int32_row(memset(scratch, 0, dim * sizeof *scratch), LOG2E);
     else
         q.scale =
             scale_mul(q.scale, (scale){(int32_t)magnitude(call->score_scale.mantissa), call->score_scale.exponent});
@@ -293,6 +293,6 @@ static void tile_finish(tile *t, int r, row_scratch *scratch) {
         memcpy(out, codes, dim * sizeof *codes);
         call->y_scales[row->token * call->request->heads + row->head] = unit;
     } else {
-        write_floats(out, call->request->y.dtype, codes, land(codes, wide_row(codes, unit), dim, dim, 30), dim);
+        write_floats(out, call->request->y.dtype, codes, land(codes, int32_row(codes, unit), dim, dim, 30), dim);
     }
 }

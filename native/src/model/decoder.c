@@ -122,30 +122,30 @@ static void multiply(pass *p, token_step *step, intattn_stage step_stage, int64_
     charge(p, p->logits ? INTATTN_STAGE_HEAD : INTATTN_STAGE_LINEAR);
 }
 
-static row vector_row(intattn_vector vector) { return wide_row(vector.codes, vector.scale); }
+static row vector_row(intattn_vector vector) { return int32_row(vector.codes, vector.scale); }
 static int32_t *output_at(const pass *p, int64_t token) { return p->output + token * p->output_stride; }
 
 /* The last product's row, with its bias. */
 static row take_output(const pass *p, int64_t token) {
-    row y = wide_row(output_at(p, token), p->output_scales[token]);
+    row y = int32_row(output_at(p, token), p->output_scales[token]);
     if (p->matrix->bias.codes)
         y.scale = p->tier->residual(output_at(p, token), y, vector_row(p->matrix->bias), p->matrix->rows);
     return y;
 }
 
 static row normed(const pass *p, int32_t *out, row x, intattn_vector gain, int64_t width) {
-    return gain.codes ? wide_row(out, p->tier->rmsnorm(out, x, vector_row(gain), p->network->eps, width)) : x;
+    return gain.codes ? int32_row(out, p->tier->rmsnorm(out, x, vector_row(gain), p->network->eps, width)) : x;
 }
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
     scale unit = p->tier->rotate(scratch, x, width);
     p->input.scales[token] =
-        p->tier->requant(scratch, wide_row(scratch, unit), p->input.width, limit_of(&p->input, token));
+        p->tier->requant(scratch, int32_row(scratch, unit), p->input.width, limit_of(&p->input, token));
     p->tier->set_operand(&p->input, token, scratch);
 }
 
 static row hidden_row(const pass *p, int64_t token) {
-    return wide_row(p->hidden->codes + token * p->network->hidden, p->hidden->scales[token]);
+    return int32_row(p->hidden->codes + token * p->network->hidden, p->hidden->scales[token]);
 }
 
 static void add_output(pass *p, int64_t token, intattn_vector norm) {
@@ -167,7 +167,7 @@ static void enter_layer(pass *p, int64_t token, int32_t *scratch) {
 static scale turn_head(const pass *p, int64_t token, int32_t *codes, scale unit, intattn_vector gain) {
     int64_t dim = p->layer->store->head_dim;
     const int32_t *turn = p->placement->turns + (p->layer->rope * p->hidden->tokens + token) * dim;
-    return p->tier->rope(codes, normed(p, codes, wide_row(codes, unit), gain, dim).scale, turn, dim);
+    return p->tier->rope(codes, normed(p, codes, int32_row(codes, unit), gain, dim).scale, turn, dim);
 }
 
 static void place_heads(pass *p, int64_t token, int32_t *scratch) {
@@ -178,8 +178,8 @@ static void place_heads(pass *p, int64_t token, int32_t *scratch) {
     for (int64_t head = 0; head < heads; head++)
         p->query_scales[token * heads + head] = turn_head(p, token, q + head * dim, unit, p->layer->q_norm);
     for (int64_t head = 0; head < store->kv_heads; head++) {
-        row key = wide_row(k + head * dim, turn_head(p, token, k + head * dim, unit, p->layer->k_norm));
-        p->tier->store_token(store, p->slots[token], head, key, wide_row(v + head * dim, unit), 0, 0, scratch);
+        row key = int32_row(k + head * dim, turn_head(p, token, k + head * dim, unit, p->layer->k_norm));
+        p->tier->store_token(store, p->slots[token], head, key, int32_row(v + head * dim, unit), 0, 0, scratch);
     }
 }
 
@@ -212,7 +212,7 @@ static void join(pass *p, int64_t token, int32_t *scratch) {
     int64_t heads = p->network->heads, dim = p->layer->store->head_dim;
     int32_t *codes = p->attended + token * heads * dim;
     scale unit = p->tier->join_heads(codes, p->attended_scales + token * heads, heads, dim);
-    set_input(p, token, wide_row(codes, unit), heads * dim, scratch);
+    set_input(p, token, int32_row(codes, unit), heads * dim, scratch);
 }
 
 static void enter_mlp(pass *p, int64_t token, int32_t *scratch) {
@@ -224,8 +224,8 @@ static void gate(pass *p, int64_t token, int32_t *scratch) {
     int64_t width = p->network->mlp;
     row both = take_output(p, token);
     scale unit =
-        p->tier->swiglu(output_at(p, token), both, wide_row(both.codes + width, both.scale), p->network->gelu, width);
-    set_input(p, token, wide_row(both.codes, unit), width, scratch);
+        p->tier->swiglu(output_at(p, token), both, int32_row(both.codes + width, both.scale), p->network->gelu, width);
+    set_input(p, token, int32_row(both.codes, unit), width, scratch);
 }
 
 /* Products take finer inputs where nothing averages their noise: in the last layer and the head, and for a sequence's

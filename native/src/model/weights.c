@@ -24,8 +24,8 @@ static void convert_run(void *context, int64_t task, int worker) {
             refuse(&c->status, INTATTN_WEIGHT_NOT_FINITE);
             return;
         }
-        unit = c->tier->rotate(rotated, wide_row(plain, unit), c->width);
-        c->scales[r] = c->tier->requant(rotated, wide_row(rotated, unit), c->padded, 127);
+        unit = c->tier->rotate(rotated, int32_row(plain, unit), c->width);
+        c->scales[r] = c->tier->requant(rotated, int32_row(rotated, unit), c->padded, 127);
         c->tier->narrow(c->codes + r * c->padded, rotated, c->padded);
     }
 }
