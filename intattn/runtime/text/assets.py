@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ...files import one_line, read_json_object, read_text
 
@@ -18,6 +19,8 @@ class TextAssets:
     tokenizer_json: str | None = field(default=None, repr=False)
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # such as "eos_token": "</s>"
+    # What else it takes to read text rightly, as JSON data. The model's digest covers only the fields above.
+    amendments: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("tokenizer_json", "chat_template"):
@@ -26,6 +29,8 @@ class TextAssets:
         tokens = self.special_tokens
         if not isinstance(tokens, dict) or not all(isinstance(token, str) for token in tokens.values()):
             raise ValueError("special_tokens must map names to strings")
+        if not isinstance(self.amendments, dict):
+            raise ValueError("amendments must be a JSON object")
 
     @classmethod
     def from_files(cls, files: Mapping[str, Path]) -> "TextAssets":
@@ -48,14 +53,19 @@ class TextAssets:
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then tokenizer.json as it is: megabytes that need no escaping or second parse."""
-        header = asdict(self) | {"tokenizer_json": self.tokenizer_json is not None}
+        header = {
+            "tokenizer_json": self.tokenizer_json is not None,
+            "chat_template": self.chat_template,
+            "special_tokens": self.special_tokens,
+        }
         return f"{json.dumps(header, sort_keys=True)}\n{self.tokenizer_json or ''}".encode()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "TextAssets":
+    def from_bytes(cls, data: bytes, amendments: dict[str, Any] | None = None) -> "TextAssets":
         try:
             line, tokenizer = str(data, "utf-8").split("\n", 1)
             header = json.loads(line)
-            return cls(**(header | {"tokenizer_json": tokenizer if header["tokenizer_json"] else None}))
+            header["tokenizer_json"] = tokenizer if header["tokenizer_json"] else None
+            return cls(**header, amendments={} if amendments is None else amendments)
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"invalid tokenizer data: {one_line(error)}") from None

@@ -1,10 +1,14 @@
 """The text of a reply as its tokens arrive, cut at the first stop string."""
 
+from collections.abc import Sequence
+
 from .tokenizer import TextStream, Tokenizer
 
 
 class Reply:
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...], prompt: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self.pieces: list[str] = []  # what no later token can change
         self._stream, self._stops = TextStream(tokenizer), stops
         self._count = 0  # tokens seen
         self._held = ""  # the end of the text, which may yet become a stop string
@@ -17,12 +21,18 @@ class Reply:
             self._add(self._stream.push(tokens[self._count]))
             self._count += 1
 
+    def final(self, spoken: list[int]) -> tuple[str, bool]:
+        """The whole text of the finished tokens, cut at the earliest stop string, and whether there was one."""
+        return cut_at_stop(self._tokenizer.decode(spoken), self._stops)
+
     def _add(self, piece: str) -> None:
         tail = self._held + piece
         settled, self.stopped = cut_at_stop(tail, self._stops)
         if self._stops and not self.stopped:
             open_ends = (i for i in range(len(tail)) if any(stop.startswith(tail[i:]) for stop in self._stops))
             settled = tail[: next(open_ends, len(tail))]
+        if settled:
+            self.pieces.append(settled)
         self.text, self._held = self.text + settled, tail[len(settled) :]
 
 

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -36,24 +37,56 @@ class Tokenizer:
             backend.model.dropout = None
         return backend
 
-    def encode(self, text: str) -> list[int]:
-        """With the tokens that the tokenizer adds to any text (often a BOS), and no chat template."""
-        return self._encode(text, "text", add_special_tokens=True)
+    @cached_property
+    def unamended(self) -> "Tokenizer":
+        """The tokenizer that version 1 of the receipt format speaks of."""
+        return Tokenizer(replace(self.assets, amendments={})) if self.assets.amendments else self
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    @cached_property
+    def opening_tokens(self) -> tuple[int, ...]:
+        """What `encode` puts before any text, often a BOS."""
+        encoding = self._backend.encode("a")
+        return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
+
+    @cached_property
+    def turn_end_tokens(self) -> tuple[int, ...]:
+        """The tokens that end a chat turn, according to the tokenizer's config."""
+        name = self.assets.special_tokens.get("eos_token")
+        token = self._backend.token_to_id(name) if name and self.assets.tokenizer_json else None
+        return () if token is None else (token,)
+
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+        """With the tokens that the tokenizer adds to any text (often a BOS), and no chat template."""
+        return self._encode(text, "text", limit, add_special_tokens=True)
+
+    def encode_start(self, text: str, tokens: int) -> list[int]:
+        """The first ids of `encode(text)`."""
+        return self.encode(text)[:tokens]
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        template_args: Mapping[str, Any] | None = None,
+        continue_last: bool = False,
+        control_tokens: bool = False,
+        limit: int | None = None,
+    ) -> list[int]:
         """The conversation through the chat template, ending where the assistant's reply starts."""
         if self._backend and self.assets.chat_template is None:  # a missing tokenizer is the first thing to report
             raise ValueError("this model has no chat template; give it raw text instead")
         text = render_chat(self.assets.chat_template or "", messages, self.assets.special_tokens)
-        return self._encode(text, "messages", add_special_tokens=False)
+        return self._encode(text, "messages", limit, add_special_tokens=False)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         """Ids that the tokenizer lacks give no text: many models pad their vocabulary."""
         return self._backend.decode(_token_ids(ids), skip_special_tokens=skip_special)
 
-    def _encode(self, text: str, argument: str, *, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, argument: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
         if not isinstance(text, str):
             raise TypeError(f"{argument} must be a str, not {type(text).__name__}")
+        if limit is not None and len(text) > 64 * limit:
+            raise ValueError(f"{argument} has {len(text)} characters, too long for the context of {limit} tokens")
         try:
             text.encode()
         except UnicodeEncodeError as error:
