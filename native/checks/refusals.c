@@ -84,11 +84,17 @@ static intattn_tensor tensor(float *data) { return (intattn_tensor){data, INTATT
 
 static void reset(void) {
     memset(&s, 0, sizeof s);
-    for (int i = 0; i < N * N; i++) s.q[i] = s.k[i] = s.v[i] = 1, s.slots[i % N] = i % N;
+    for (int i = 0; i < N * N; i++) s.q[i] = s.k[i] = s.v[i] = 1;
+    for (int i = 0; i < N; i++) s.slots[i] = i;
     s.span = (intattn_span){.queries = N, .keys = N};
     s.request = (intattn_request){.q = tensor(s.q), .y = tensor(s.y), .batch = 1, .heads = 1, .queries = N};
-    s.request.spans = &s.span, s.request.span_count = 1, s.request.left = -1, s.request.scale = 1;
-    s.request.mask = (intattn_tensor){.data = s.mask}, s.request.mask_keys = N, s.request.sinks = &s.sink;
+    s.request.spans = &s.span;
+    s.request.span_count = 1;
+    s.request.left = -1;
+    s.request.scale = 1;
+    s.request.mask = (intattn_tensor){.data = s.mask};
+    s.request.mask_keys = N;
+    s.request.sinks = &s.sink;
     s.operands = (intattn_operands){.k = tensor(s.k), .v = tensor(s.v), .kv_heads = 1, .keys = N};
     s.operands.head_dim = s.operands.v_head_dim = N;
     s.store = (intattn_store){s.codes[0], s.codes[1], s.steps[0], s.steps[1], NULL, N, 1, N, N, 0};
@@ -141,7 +147,9 @@ static void attention(void) {
 }
 
 int main(void) {
-    tiers(), row_kernels(), attention();
+    tiers();
+    row_kernels();
+    attention();
     printf("%d calls\n", cases);
     return failures > 0;
 }

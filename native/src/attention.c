@@ -18,23 +18,29 @@ typedef struct {
     row_scratch *scratch; /* one a worker */
 } schedule;
 
+/* The dot products that a row and a key take. */
+static int products_of(const intattn_store *store) {
+    if (store->wide) return WIDE_PRODUCTS;
+    return store->ratios ? QUERY_PIECES : 1;
+}
+
 static void lay_out(schedule *s, arena *memory, int threads) {
     const intattn_store *store = s->call.store;
     int64_t rows = s->tile_rows, blocks = s->stride / BLOCK, count = s->parts > 1 ? s->tiles : threads;
     int64_t key_width = round_up(store->head_dim, BLOCK), value_width = round_up(store->v_head_dim, BLOCK);
-    int products = store->wide ? WIDE_PRODUCTS : store->ratios ? QUERY_PIECES : 1;
     s->first_tile = carve(memory, s->call.request->span_count + 1, sizeof *s->first_tile);
     s->workspaces = carve(memory, count, sizeof *s->workspaces);
     s->scratch = carve(memory, threads, sizeof *s->scratch);
     for (int64_t i = 0; i < count; i++) {
         tile measuring, *t = memory->base ? &s->workspaces[i] : &measuring;
-        t->call = &s->call, t->parts = i < s->whole ? 1 : s->parts;
+        t->call = &s->call;
+        t->parts = i < s->whole ? 1 : s->parts;
         t->position = carve(memory, blocks, sizeof *t->position);
         t->group = carve(memory, blocks, sizeof *t->group);
         t->seen = carve(memory, rows * blocks, sizeof *t->seen);
         t->query = carve(memory, rows * key_width, sizeof *t->query);
         t->operands = carve(memory, QUERY_PIECES * rows * key_width, sizeof *t->operands);
-        t->dots = carve(memory, products * rows * s->stride, sizeof *t->dots);
+        t->dots = carve(memory, products_of(store) * rows * s->stride, sizeof *t->dots);
         t->weights = carve(memory, (store->wide ? 2 : 1) * rows * s->stride, sizeof *t->weights);
         t->sums = carve(memory, s->parts * rows * value_width, sizeof *t->sums);
     }
@@ -51,21 +57,31 @@ static int64_t tiles_per_head(const schedule *s, const intattn_span *span) {
 }
 
 static void set_tile_rows(schedule *s, int64_t rows) {
-    s->tile_rows = rows, s->tiles = 0;
+    s->tile_rows = rows;
+    s->tiles = 0;
     for (int64_t i = 0; i < s->call.request->span_count; i++)
         s->tiles += s->call.store->kv_heads * tiles_per_head(s, &s->call.request->spans[i]);
 }
 
-static void begin(const schedule *s, tile *t, int64_t number, int worker) {
+static int64_t span_of_tile(const schedule *s, int64_t number) {
     int64_t low = 0, high = s->call.request->span_count;
     while (high - low > 1) {
         int64_t middle = (low + high) / 2;
-        *(s->first_tile[middle] <= number ? &low : &high) = middle;
+        if (s->first_tile[middle] <= number)
+            low = middle;
+        else
+            high = middle;
     }
-    t->span = &s->call.request->spans[low];
-    int64_t per_head = tiles_per_head(s, t->span), within = number - s->first_tile[low];
+    return low;
+}
+
+static void begin(const schedule *s, tile *t, int64_t number, int worker) {
+    int64_t span = span_of_tile(s, number);
+    t->span = &s->call.request->spans[span];
+    int64_t per_head = tiles_per_head(s, t->span), within = number - s->first_tile[span];
+    t->kv_head = within / per_head;
     /* Late queries see the most keys, so they go first and the short tiles even out the threads. */
-    t->kv_head = within / per_head, t->first_row = (per_head - 1 - within % per_head) * s->tile_rows;
+    t->first_row = (per_head - 1 - within % per_head) * s->tile_rows;
     t->rows = (int)min64(s->tile_rows, t->span->queries * s->group - t->first_row);
     s->tier->tile_begin(t, &s->scratch[worker]);
 }
@@ -91,7 +107,8 @@ static void scores_task(void *context, int64_t task, int worker) {
 static void weigh_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
     tile *t = &s->workspaces[s->whole + task / s->tile_rows];
-    if (task % s->tile_rows < t->rows) s->tier->tile_weigh(t, (int)(task % s->tile_rows), &s->scratch[worker]);
+    int r = (int)(task % s->tile_rows);
+    if (r < t->rows) s->tier->tile_weigh(t, r, &s->scratch[worker]);
 }
 
 static void values_task(void *context, int64_t task, int worker) {
@@ -110,37 +127,50 @@ static void finish_split_tiles(schedule *s, int threads) {
     }
 }
 
+/* A signed setting, from nats to doublings. */
+static scale in_doublings(const double *setting) {
+    scale nats = signed_scale(setting);
+    if (!nats.mantissa) return nats;
+    scale size = scale_mul((scale){(int32_t)magnitude(nats.mantissa), nats.exponent}, LOG2E);
+    return (scale){(int32_t)with_sign(size.mantissa, nats.mantissa), size.exponent};
+}
+
+/* Sizes the tiles for spans of up to `rows` rows and `keys` keys. Returns how many threads they keep busy. */
+static int plan_tiles(schedule *s, int64_t rows, int64_t keys) {
+    const intattn_store *store = s->call.store;
+    s->stride = round_up(keys, BLOCK) + 3 * BLOCK;
+    int64_t row_bytes = s->stride * (store->wide ? 20 : 6);
+    set_tile_rows(s, clamp64(TILE_BYTES / row_bytes, 1, min64(rows, MAX_TILE_ROWS)));
+
+    int threads = thread_count(s->call.request->threads);
+    int64_t row_work = s->stride * (store->head_dim + store->v_head_dim);
+    if (s->tiles * s->tile_rows < MIN_PARALLEL_WORK / row_work) threads = 1;
+    /* Threads that take rows hand nothing over, so that comes before splitting the keys. */
+    int64_t sharers = ceil_div(threads, s->tiles);
+    if (s->tile_rows >= sharers * MIN_SPLIT_ROWS) set_tile_rows(s, ceil_div(s->tile_rows, sharers));
+    bool uneven = s->tiles < 2 * threads && s->tiles % threads;
+    s->parts = uneven ? clamp64(keys / MIN_SPLIT_KEYS, 1, threads) : 1;
+    s->whole = s->parts == 1 ? s->tiles : s->tiles / threads * threads;
+    return s->parts == 1 ? (int)min64(threads, s->tiles) : threads;
+}
+
 intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     const intattn_request *request = call.request;
     const intattn_span *spans = request->spans;
     _Atomic int status = INTATTN_OK;
     call.status = &status;
-    call.score_scale = signed_scale(&request->scale);
-    if (call.score_scale.mantissa) {
-        scale size =
-            scale_mul((scale){(int32_t)magnitude(call.score_scale.mantissa), call.score_scale.exponent}, LOG2E);
-        call.score_scale = (scale){(int32_t)with_sign(size.mantissa, call.score_scale.mantissa), size.exponent};
-    }
-    scale cap = signed_scale(&request->softcap);
-    call.softcap = cap.mantissa ? cap_in_units(scale_mul(cap, LOG2E), logit_bits(call.store->wide)) : 0;
+    call.score_scale = in_doublings(&request->scale);
+    scale cap = in_doublings(&request->softcap);
+    call.softcap = cap.mantissa ? cap_in_units(cap, logit_bits(call.store->wide)) : 0;
 
-    schedule s = {.tier = tier, .call = call, .group = request->heads / call.store->kv_heads, .parts = 1};
+    schedule s = {.tier = tier, .call = call, .group = request->heads / call.store->kv_heads};
     int64_t keys = 0, rows = 0;
-    for (int64_t i = 0; i < request->span_count; i++)
-        keys = max64(keys, spans[i].keys), rows = max64(rows, spans[i].queries * s.group);
+    for (int64_t i = 0; i < request->span_count; i++) {
+        keys = max64(keys, spans[i].keys);
+        rows = max64(rows, spans[i].queries * s.group);
+    }
     if (!rows) return INTATTN_OK;
-    s.stride = round_up(keys, BLOCK) + 3 * BLOCK;
-    set_tile_rows(&s, clamp64(TILE_BYTES / (s.stride * (call.store->wide ? 20 : 6)), 1, min64(rows, MAX_TILE_ROWS)));
-
-    int threads = thread_count(request->threads);
-    if (s.tiles * s.tile_rows < MIN_PARALLEL_WORK / (s.stride * (call.store->head_dim + call.store->v_head_dim)))
-        threads = 1;
-    /* Threads that take rows hand nothing over, so that comes before splitting the keys. */
-    int64_t sharers = ceil_div(threads, s.tiles);
-    if (s.tile_rows >= sharers * MIN_SPLIT_ROWS) set_tile_rows(&s, ceil_div(s.tile_rows, sharers));
-    if (s.tiles < 2 * threads && s.tiles % threads) s.parts = clamp64(keys / MIN_SPLIT_KEYS, 1, threads);
-    if (s.parts == 1) threads = (int)min64(threads, s.tiles);
-    s.whole = s.parts == 1 ? s.tiles : s.tiles / threads * threads;
+    int threads = plan_tiles(&s, rows, keys);
 
     arena memory = {0};
     lay_out(&s, &memory, threads);
@@ -149,8 +179,12 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     s.first_tile[0] = 0;
     for (int64_t i = 0; i < request->span_count; i++)
         s.first_tile[i + 1] = s.first_tile[i] + call.store->kv_heads * tiles_per_head(&s, &spans[i]);
-    (s.parts > 1 ? parallel_for : parallel_ranges)(threads, s.tiles, tile_task, &s);
-    if (s.parts > 1) finish_split_tiles(&s, threads);
+    if (s.parts == 1) {
+        parallel_ranges(threads, s.tiles, tile_task, &s);
+    } else {
+        parallel_for(threads, s.tiles, tile_task, &s);
+        finish_split_tiles(&s, threads);
+    }
     free(memory.base);
     return (intattn_status)status;
 }

@@ -5,6 +5,8 @@
 
 #define MAX_EXTENT (1ll << 31)
 #define MAX_POSITION (1ll << 61) /* so that a position and a window add up without overflow */
+#define MAX_SINK (1ull << (23 + 24)) /* in Q24 */
+#define MAX_SOFTCAP (1ll << (30 + 24))
 #define WRITE_RUN 32 /* tokens a task: whole blocks, so that threads seldom share a cache line */
 
 static bool within(int64_t value, int64_t low, int64_t high) { return value >= low && value <= high; }
@@ -26,18 +28,26 @@ static bool store_is_valid(const intattn_store *store) {
     return true;
 }
 
-static bool settings_are_valid(const intattn_request *request) {
-    unpacked cap = unpack_float(&request->softcap, 0, INTATTN_FLOAT64);
+static bool sinks_are_valid(const intattn_request *request) {
     for (int64_t head = 0; request->sinks && head < request->heads; head++) {
         unpacked sink = unpack_float(request->sinks, head, INTATTN_FLOAT64);
-        if (magnitude(to_q24(sink)) > 1ull << (23 + 24) && !is_minus_infinity(sink, INTATTN_FLOAT64)) return false;
+        if (magnitude(to_q24(sink)) > MAX_SINK && !is_minus_infinity(sink, INTATTN_FLOAT64)) return false;
     }
-    intattn_dtype mask = request->mask.dtype;
-    return unpack_float(&request->scale, 0, INTATTN_FLOAT64).finite && cap.significand >= 0 &&
-           to_q24(cap) <= 1ll << (30 + 24) && within(request->left, -1, MAX_POSITION) &&
-           within(request->right, -1, MAX_POSITION) && within(request->threads, 0, INTATTN_MAX_THREADS) &&
-           (!request->mask.data ||
-            (request->mask_keys >= 0 && (mask == INTATTN_BOOL || mask == INTATTN_FLOAT32 || mask == INTATTN_FLOAT64)));
+    return true;
+}
+
+static bool mask_is_valid(const intattn_request *request) {
+    intattn_dtype dtype = request->mask.dtype;
+    bool readable = dtype == INTATTN_BOOL || dtype == INTATTN_FLOAT32 || dtype == INTATTN_FLOAT64;
+    return !request->mask.data || (readable && request->mask_keys >= 0);
+}
+
+static bool settings_are_valid(const intattn_request *request) {
+    unpacked cap = unpack_float(&request->softcap, 0, INTATTN_FLOAT64);
+    if (cap.significand < 0 || to_q24(cap) > MAX_SOFTCAP) return false;
+    if (!unpack_float(&request->scale, 0, INTATTN_FLOAT64).finite) return false;
+    if (!within(request->left, -1, MAX_POSITION) || !within(request->right, -1, MAX_POSITION)) return false;
+    return within(request->threads, 0, INTATTN_MAX_THREADS) && sinks_are_valid(request) && mask_is_valid(request);
 }
 
 static bool request_is_valid(const intattn_request *request, int64_t kv_heads, int64_t max_keys) {
@@ -71,19 +81,23 @@ typedef struct {
 
 static row read_head(const writing *w, int32_t *codes, const char *data, intattn_dtype dtype, int64_t dim, int32_t bad,
                      int32_t *flags) {
-    if (dtype == INTATTN_INT8) return w->tier->widen(codes, (const int8_t *)data, dim), int32_row(codes, (scale){0, 0});
+    if (dtype == INTATTN_INT8) {
+        w->tier->widen(codes, (const int8_t *)data, dim);
+        return int32_row(codes, (scale){0, 0});
+    }
     scale unit = w->tier->read_floats(codes, data, dtype, dim);
     if (unit.mantissa) return int32_row(codes, unit);
     *flags |= bad; /* refused only if a query sees it */
-    return int32_row(memset(codes, 0, dim * sizeof *codes), power_of_two(0));
+    memset(codes, 0, dim * sizeof *codes);
+    return int32_row(codes, power_of_two(0));
 }
 
 static void write_run(void *context, int64_t task, int worker) {
     const writing *w = context;
     const intattn_store *store = w->store;
     int32_t *scratch = w->scratch + worker * 3 * w->width;
-    int64_t runs = ceil_div(w->tokens, WRITE_RUN), head = task / runs % store->kv_heads,
-            batch = task / runs / store->kv_heads;
+    int64_t runs = ceil_div(w->tokens, WRITE_RUN);
+    int64_t head = task / runs % store->kv_heads, batch = task / runs / store->kv_heads;
     int64_t first = task % runs * WRITE_RUN, end = min64(first + WRITE_RUN, w->slots ? w->tokens : w->lengths[batch]);
     for (int64_t token = first; token < end; token++) {
         int64_t slot = w->slots ? w->slots[token] : batch * w->page_size + token;
@@ -112,13 +126,13 @@ intattn_status intattn_store_write(const intattn_tier *tier, const intattn_store
     if (!tier || !store_is_valid(store) || !k || !v || !slots || !within(tokens, 0, MAX_EXTENT) ||
         !within(threads, 0, INTATTN_MAX_THREADS))
         return INTATTN_BAD_ARGUMENT;
-    if (!holds_floats(v) || !(store->ratios ? k->data && k->dtype == INTATTN_INT8 : holds_floats(k)))
-        return INTATTN_BAD_ARGUMENT;
+    bool keys_suit = store->ratios ? k->data && k->dtype == INTATTN_INT8 : holds_floats(k);
+    if (!keys_suit || !holds_floats(v)) return INTATTN_BAD_ARGUMENT;
     for (int64_t token = 0; token < tokens; token++) {
         if (!within(slots[token], -1, store->slots - 1)) return INTATTN_BAD_SLOT;
     }
-    return write_all(&(writing){.tier = tier, .store = store, .k = k, .v = v, .slots = slots, .tokens = tokens}, 1,
-                     threads);
+    writing w = {.tier = tier, .store = store, .k = k, .v = v, .slots = slots, .tokens = tokens};
+    return write_all(&w, 1, threads);
 }
 
 intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_store *store,
@@ -138,6 +152,22 @@ intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_stor
     return run_attention(tier, (attention_call){.request = request, .store = store, .table = table});
 }
 
+/* Gives a store its zeroed arrays, in one block for the caller to free. Returns null if there is no room. */
+static void *allocate_store(intattn_store *store) {
+    int planes = store->wide ? 3 : 1;
+    int64_t key_bytes = planes * round_up(store->head_dim, BLOCK);
+    int64_t value_bytes = planes * round_up(store->v_head_dim, BLOCK);
+    size_t vectors;
+    if (__builtin_mul_overflow(store->slots, store->kv_heads, &vectors) || vectors >> 40) return NULL;
+    uint8_t *memory = calloc(vectors * (key_bytes + value_bytes + 2 * sizeof(int32_t)) + 64, 1);
+    if (!memory) return NULL;
+    store->keys = memory + (-(uintptr_t)memory & 63);
+    store->values = store->keys + vectors * key_bytes;
+    store->key_steps = (int32_t *)(store->values + vectors * value_bytes);
+    store->value_steps = store->key_steps + vectors;
+    return memory;
+}
+
 static intattn_status attend_at(const intattn_tier *tier, attention_call call, const intattn_operands *operands,
                                 const int64_t *lengths, bool wide) {
     const intattn_request *request = call.request;
@@ -146,14 +176,8 @@ static intattn_status attend_at(const intattn_tier *tier, attention_call call, c
                            .head_dim = operands->head_dim,
                            .v_head_dim = operands->v_head_dim,
                            .wide = wide};
-    int64_t key_bytes = (wide ? 3 : 1) * round_up(store.head_dim, BLOCK),
-            value_bytes = (wide ? 3 : 1) * round_up(store.v_head_dim, BLOCK);
-    size_t heads;
-    if (__builtin_mul_overflow(store.slots, store.kv_heads, &heads) || heads >> 40) return INTATTN_NO_MEMORY;
-    uint8_t *memory = calloc(heads * (key_bytes + value_bytes + 8) + 64, 1);
+    void *memory = allocate_store(&store);
     if (!memory) return INTATTN_NO_MEMORY;
-    store.keys = memory + (-(uintptr_t)memory & 63), store.values = store.keys + heads * key_bytes;
-    store.key_steps = (int32_t *)(store.values + heads * value_bytes), store.value_steps = store.key_steps + heads;
     call.store = &store;
     writing w = {.tier = tier,
                  .store = &store,
@@ -181,13 +205,16 @@ intattn_status intattn_attention(const intattn_tier *tier, const intattn_request
     size_t rows;
     if (__builtin_mul_overflow(request->batch * request->heads, request->queries, &rows)) return INTATTN_BAD_ARGUMENT;
     intattn_span *spans = calloc(request->span_count + 1, sizeof *spans);
-    int64_t *pages = calloc(2 * request->batch + 1, sizeof *pages), *lengths = pages ? pages + request->batch : NULL;
+    int64_t *pages = calloc(2 * request->batch + 1, sizeof *pages);
+    int64_t *lengths = pages ? pages + request->batch : NULL;
     uint8_t *noisy = calloc(rows + 1, 1);
     intattn_status status = spans && pages && noisy ? INTATTN_OK : INTATTN_NO_MEMORY;
     for (int64_t i = 0; !status && i < request->span_count; i++) {
         spans[i] = request->spans[i];
-        int64_t batch = spans[i].first_page = spans[i].batch;
-        pages[batch] = batch, lengths[batch] = max64(lengths[batch], spans[i].keys);
+        int64_t batch = spans[i].batch;
+        spans[i].first_page = batch;
+        pages[batch] = batch;
+        lengths[batch] = max64(lengths[batch], spans[i].keys);
     }
     intattn_request paged = *request;
     paged.spans = spans;
@@ -204,6 +231,8 @@ intattn_status intattn_attention(const intattn_tier *tier, const intattn_request
         status = attend_at(tier, call, operands, lengths, false);
     if (!status && memchr(noisy, 1, rows)) status = attend_at(tier, call, operands, lengths, true);
     if (!status && operands->wide_rows) memcpy(operands->wide_rows, noisy, rows);
-    free(spans), free(pages), free(noisy);
+    free(spans);
+    free(pages);
+    free(noisy);
     return status;
 }

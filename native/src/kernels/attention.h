@@ -7,7 +7,6 @@
 
 #define CHUNK_BYTES 16384 /* of keys or values that a tile's rows share in the first cache */
 
-INLINE bool is_wide(const tile *t) { return t->keys.planes > 1; }
 INLINE int16_t *operands_of(const tile *t, int piece, int r) {
     return t->operands + (piece * t->rows + r) * t->keys.width;
 }
@@ -15,7 +14,10 @@ INLINE int16_t *weights_of(const tile *t, int piece, int r) { return t->weights 
 INLINE int64_t *sums_of(const tile *t, int64_t part, int r) { return t->sums + (part * t->rows + r) * t->values.width; }
 /* At most one key in eight is heavy, so the list fits where the dot products were. */
 INLINE heavy_key *heavy_of(const tile *t, int r) { return (heavy_key *)dots_of(t, 0, r); }
-INLINE int query_pieces(const tile *t) { return t->ratios ? t->plan.pieces : is_wide(t) ? 2 : 1; }
+INLINE int query_pieces(const tile *t) {
+    if (t->ratios) return t->plan.pieces;
+    return is_wide(t) ? 2 : 1;
+}
 INLINE int64_t part_start(const tile *t, int64_t part) { return t->blocks * part / t->parts; }
 
 /* A tile's rows lie far apart in the caller's tensors, where nothing else would foresee them. */
@@ -42,26 +44,39 @@ static void place_row(tile *t, int r) {
     row->end_key = min64(row->end_key, request->mask_keys);
 }
 
+static row read_query(const tile *t, const tile_row *place, int32_t *scratch) {
+    const attention_call *call = t->call;
+    const intattn_request *request = call->request;
+    const char *data = tensor_at(&request->q, t->span->batch, place->head, place->token);
+    if (call->q_scales)
+        return int32_row((const int32_t *)data, call->q_scales[place->token * request->heads + place->head]);
+    return int32_row(scratch, read_floats(scratch, data, request->q.dtype, call->store->head_dim));
+}
+
+/* Wide dot products count in units of 256; rotating both sides multiplies by the block size. */
+INLINE int dot_exponent(const tile *t) {
+    if (is_wide(t)) return 8;
+    return t->ratios ? 0 : 1 - bit_length(hadamard_size(t->keys.width));
+}
+
 /* The query takes on the score scale and log2(e), so that a dot product needs only the two steps. */
 static void quantise_query(tile *t, int r, int32_t *scratch) {
     const attention_call *call = t->call;
     tile_row *place = &t->row[r];
     int64_t dim = call->store->head_dim, width = t->keys.width;
     int32_t *codes = t->query + r * width;
-    const char *data = tensor_at(&call->request->q, t->span->batch, place->head, place->token);
-    row q = call->q_scales
-                ? int32_row((const int32_t *)data, call->q_scales[place->token * call->request->heads + place->head])
-                : int32_row(scratch, read_floats(scratch, data, call->request->q.dtype, dim));
+    scale factor = call->score_scale;
+    row q = read_query(t, place, scratch);
     if (!q.scale.mantissa) refuse(call->status, INTATTN_QUERY_NOT_FINITE);
-    if (!q.scale.mantissa || !call->score_scale.mantissa)
-        q = int32_row(memset(scratch, 0, dim * sizeof *scratch), LOG2E);
-    else
-        q.scale =
-            scale_mul(q.scale, (scale){(int32_t)magnitude(call->score_scale.mantissa), call->score_scale.exponent});
+    if (q.scale.mantissa && factor.mantissa) {
+        q.scale = scale_mul(q.scale, (scale){(int32_t)magnitude(factor.mantissa), factor.exponent});
+    } else {
+        memset(scratch, 0, dim * sizeof *scratch);
+        q = int32_row(scratch, LOG2E);
+    }
     head_step step = quantise_head(codes, q, dim, KEY_BITS, is_wide(t), !t->ratios, call->request->scalar_sites);
-    for (int64_t d = 0; call->score_scale.mantissa < 0 && d < width; d++) codes[d] = -codes[d];
-    /* Wide dot products count in units of 256; rotating both sides multiplies by the block size. */
-    place->exponent = step.exponent + (is_wide(t) ? 8 : t->ratios ? 0 : 1 - bit_length(hadamard_size(width)));
+    for (int64_t d = 0; factor.mantissa < 0 && d < width; d++) codes[d] = -codes[d];
+    place->exponent = step.exponent + dot_exponent(t);
     place->mantissa = step.mantissa;
 }
 
@@ -73,7 +88,10 @@ static void split_operands(tile *t, int r) {
         split_query(first, t->rows * width, codes, t->ratios, t->call->store->head_dim, t->plan);
     } else if (is_wide(t)) {
         int16_t *second = operands_of(t, 1, r);
-        for (int64_t d = 0; d < width; d++) first[d] = (int16_t)((codes[d] + 128) >> 8), second[d] = (int8_t)codes[d];
+        for (int64_t d = 0; d < width; d++) {
+            first[d] = (int16_t)((codes[d] + 128) >> 8);
+            second[d] = (int8_t)codes[d];
+        }
     } else {
         to_operand(first, codes, width);
     }
@@ -85,14 +103,18 @@ static void split_operands(tile *t, int r) {
 static void tile_begin(tile *t, row_scratch *scratch) {
     const intattn_store *store = t->call->store;
     uint32_t scalar_sites = t->call->request->scalar_sites;
-    t->keys = codes_of(store, t->kv_head, false), t->values = codes_of(store, t->kv_head, true);
+    t->keys = codes_of(store, t->kv_head, false);
+    t->values = codes_of(store, t->kv_head, true);
     t->ratios = store->ratios ? store->ratios + t->kv_head * store->head_dim : NULL;
     if (t->ratios) t->plan = plan_ratios(t->ratios, store->head_dim, 127);
-    t->fast_scores = allows(scalar_sites, INTATTN_SITE_SCORE) &&
-                     (t->ratios ? t->plan.pieces > 0 : !is_wide(t) || t->keys.width <= MAX_PIECE_WIDTH);
+    bool dots_fit_lanes = t->ratios ? t->plan.pieces > 0 : !is_wide(t) || t->keys.width <= MAX_PIECE_WIDTH;
+    t->fast_scores = allows(scalar_sites, INTATTN_SITE_SCORE) && dots_fit_lanes;
     t->fast_values = allows(scalar_sites, INTATTN_SITE_PROB_V);
     bool any = false;
-    for (int r = 0; r < t->rows; r++) place_row(t, r), any |= t->row[r].served;
+    for (int r = 0; r < t->rows; r++) {
+        place_row(t, r);
+        any |= t->row[r].served;
+    }
     t->blocks = 0;
     if (!any) return;
     find_blocks(t);
@@ -106,8 +128,10 @@ INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
 
 /* A short tile waits for memory, so it asks early for what the next stages read first. */
 static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
-    for (const int64_t *group = t->group + first; group < t->group + end; group++)
-        prefetch_far(t->keys.steps + *group * BLOCK, 0), prefetch_far(t->values.steps + *group * BLOCK, 0);
+    for (const int64_t *group = t->group + first; group < t->group + end; group++) {
+        prefetch_far(t->keys.steps + *group * BLOCK, 0);
+        prefetch_far(t->values.steps + *group * BLOCK, 0);
+    }
 }
 
 static void prefetch_first_values(const tile *t, int64_t first, int64_t end) {
@@ -158,18 +182,26 @@ static logit_summary row_logits(tile *t, int r, row_scratch *scratch) {
     if (t->fast_scores && t->ratios) join_pieces(dots_of(t, 0, r), t->rows * t->stride, t->blocks * BLOCK, t->plan);
     bool narrow = allows(call->request->scalar_sites, INTATTN_SITE_SOFTMAX) && t->fast_scores && !is_wide(t) &&
                   products_fit_lanes(t) && !row->biased && !call->softcap && !call->score_kind;
-    logit_summary none = {0}, summary = narrow ? narrow_logits(t, r, scratch->amounts) : none;
+    const logit_summary none = {0};
+    logit_summary summary = narrow ? narrow_logits(t, r, scratch->amounts) : none;
     int32_t coarsest = narrow ? summary.coarsest : coarsest_step(t, r);
-    if (coarsest >= BAD_VALUE)
-        return refuse(call->status, coarsest >= BAD_KEY ? INTATTN_KEY_NOT_FINITE : INTATTN_VALUE_NOT_FINITE), none;
-    if (coarsest && call->noisy && !is_wide(t) && is_noisy(t, row, coarsest))
-        return call->noisy[row->index] = true, row->served = false, none;
+    if (coarsest >= BAD_VALUE) {
+        refuse(call->status, coarsest >= BAD_KEY ? INTATTN_KEY_NOT_FINITE : INTATTN_VALUE_NOT_FINITE);
+        return none;
+    }
+    if (coarsest && call->noisy && !is_wide(t) && is_noisy(t, row, coarsest)) {
+        call->noisy[row->index] = true;
+        row->served = false;
+        return none;
+    }
     if (!coarsest && !call->score_kind) return none;
     takes_fast_path(INTATTN_SITE_SCORE, t->fast_scores);
     if (takes_fast_path(INTATTN_SITE_SOFTMAX, narrow && logits_fit_lanes(row, coarsest))) return summary;
     summary = general_logits(t, r, coarsest, scratch->logits, scratch->amounts);
-    if (coarsest && magnitude(summary.best) >> (LOGIT_LIMIT_BITS - 1 + logit_bits(is_wide(t))))
-        return refuse(call->status, INTATTN_SCORE_OUT_OF_RANGE), none;
+    if (coarsest && magnitude(summary.best) >> (LOGIT_LIMIT_BITS - 1 + logit_bits(is_wide(t)))) {
+        refuse(call->status, INTATTN_SCORE_OUT_OF_RANGE);
+        return none;
+    }
     return summary;
 }
 
@@ -180,8 +212,8 @@ static scale denominator(const tile *t, const tile_row *row, int64_t best, int64
     if (!sink.finite) return make_scale(total, 0);
     int64_t gap = best - nats_to_logit(to_q24(sink) - row->largest_bias, is_wide(t));
     int64_t whole = gap >> logit_bits(is_wide(t)), lift = clamp64(-whole, 0, FAR);
-    return make_scale(floor_shift(total, lift) + floor_shift(exp_mantissa(gap, is_wide(t)), max64(whole, 0)),
-                      (int)lift);
+    int64_t sink_share = floor_shift(exp_mantissa(gap, is_wide(t)), max64(whole, 0));
+    return make_scale(floor_shift(total, lift) + sink_share, (int)lift);
 }
 
 /* In Q60, from the 64-bit logits. */
@@ -203,8 +235,8 @@ static void sum_values(const tile *t, const int32_t *amounts, int shift, int fra
         int64_t weight = rnd_shift(amounts[j], shift), fraction = weight & ((1 << fraction_bits) - 1);
         const uint8_t *group = t->values.codes + t->group[j / BLOCK] * t->values.group_bytes;
         for (int plane = 0; plane < t->values.planes; plane++, group += t->values.plane_bytes) {
-            int64_t factor =
-                (weight >> fraction_bits << 8 * plane) + (plane == 2 ? fraction << (16 - fraction_bits) : 0);
+            int64_t factor = weight >> fraction_bits << 8 * plane;
+            if (plane == 2) factor += fraction << (16 - fraction_bits);
             for (int64_t d = 0; d < t->values.width; d++)
                 sums[d] += factor * code_at(group + d / BLOCK * BLOCK_BYTES, d % BLOCK, j % BLOCK, CODE_FLIP);
         }
@@ -214,7 +246,8 @@ static void sum_values(const tile *t, const int32_t *amounts, int shift, int fra
 static void tile_weigh(tile *t, int r, row_scratch *scratch) {
     tile_row *row = &t->row[r];
     bool wide = is_wide(t);
-    int64_t length = padded_keys(t), *sums = memset(sums_of(t, 0, r), 0, t->values.width * sizeof *sums);
+    int64_t length = padded_keys(t), *sums = sums_of(t, 0, r);
+    memset(sums, 0, t->values.width * sizeof *sums);
     logit_summary logits = row->served && t->blocks ? row_logits(t, r, scratch) : (logit_summary){0};
     if (!logits.coarsest) {
         for (int piece = 0; length && piece <= wide; piece++)
@@ -269,9 +302,11 @@ static int narrow_sums(int32_t *restrict codes, const int64_t *restrict sums, in
     uint64_t any = 0;
     for (int64_t d = 0; d < width; d++) any |= magnitude(sums[d]);
     int drop = bit_length(any) - bits, left = (int)max64(-drop, 0), right = (int)max64(drop, 0);
-    for (int64_t d = 0; d < width; d++)
-        codes[d] =
-            (int32_t)with_sign((int64_t)(((magnitude(sums[d]) << left) + (1ull << right >> 1)) >> right), sums[d]);
+    uint64_t half = 1ull << right >> 1;
+    for (int64_t d = 0; d < width; d++) {
+        uint64_t size = ((magnitude(sums[d]) << left) + half) >> right;
+        codes[d] = (int32_t)with_sign((int64_t)size, sums[d]);
+    }
     return drop;
 }
 
@@ -293,6 +328,7 @@ static void tile_finish(tile *t, int r, row_scratch *scratch) {
         memcpy(out, codes, dim * sizeof *codes);
         call->y_scales[row->token * call->request->heads + row->head] = unit;
     } else {
-        write_floats(out, call->request->y.dtype, codes, land(codes, int32_row(codes, unit), dim, dim, 30), dim);
+        int exponent = land(codes, int32_row(codes, unit), dim, dim, 30);
+        write_floats(out, call->request->y.dtype, codes, exponent, dim);
     }
 }

@@ -14,6 +14,7 @@ typedef struct {
     int32_t coarsest; /* the largest step among the keys seen, flags included; 0 if there are none */
 } logit_summary;
 
+INLINE bool is_wide(const tile *t) { return t->keys.planes > 1; }
 INLINE int32_t *dots_of(const tile *t, int product, int r) { return t->dots + (product * t->rows + r) * t->stride; }
 INLINE int64_t padded_keys(const tile *t) { return round_up(t->blocks * BLOCK, LOGIT_PADDING); }
 
@@ -33,7 +34,8 @@ static logit_summary narrow_logits(const tile *t, int r, int32_t *out) {
     vi32 best = v_splat(HIDDEN_LOGIT), best_weighted = best, coarsest = {0};
     for (int64_t b = 0; b < blocks; b++) {
         const int32_t *key_steps = all_key_steps + group[b] * BLOCK, *value_steps = all_value_steps + group[b] * BLOCK;
-        prefetch(key_steps, 1024), prefetch(value_steps, 1024);
+        prefetch(key_steps, 1024);
+        prefetch(value_steps, 1024);
         uint32_t bits = seen[b];
         UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
             vi32 step = v_load(key_steps + i);
@@ -41,19 +43,20 @@ static logit_summary narrow_logits(const tile *t, int r, int32_t *out) {
             vi32 logit = v_shift_right_signed((vi32)scaled, base - (step >> 16));
             if (__builtin_expect(bits != 0xFFFF, 0)) {
                 vi32 visible = v_mask_of(bits >> i);
-                logit = v_select(visible, logit, v_splat(HIDDEN_LOGIT)), step &= visible;
+                logit = v_select(visible, logit, v_splat(HIDDEN_LOGIT));
+                step &= visible;
             }
             vu32 exponent = (vu32)v_load(value_steps + i) >> 16 << logit_bits(false);
-            best = v_max(best, logit), coarsest = v_max(coarsest, step);
+            best = v_max(best, logit);
+            coarsest = v_max(coarsest, step);
             best_weighted = v_max(best_weighted, (vi32)((vu32)logit + exponent));
             v_store(out + b * BLOCK + i, logit);
         }
     }
     for (int64_t j = blocks * BLOCK; j < padded_keys(t); j += LANES) v_store(out + j, v_splat(HIDDEN_LOGIT));
     int32_t largest = v_largest(best);
-    return (logit_summary){largest, largest,
-                           (int32_t)-(((int64_t)largest - v_largest(best_weighted)) >> logit_bits(false)),
-                           v_largest(coarsest)};
+    int32_t top = (int32_t)-(((int64_t)largest - v_largest(best_weighted)) >> logit_bits(false));
+    return (logit_summary){.best = largest, .best_lane = largest, .top = top, .coarsest = v_largest(coarsest)};
 }
 
 static int32_t coarsest_step(const tile *t, int r) {
@@ -63,6 +66,11 @@ static int32_t coarsest_step(const tile *t, int r) {
         coarsest = v_max(coarsest, v_load(steps_at(t->keys.steps, t->group, j)) & visible);
     }
     return v_largest(coarsest);
+}
+
+/* What a query's code gives one plane of a wide key: its high piece meets all three, and its low piece the top one. */
+INLINE int64_t wide_factor(int32_t code, int plane) {
+    return plane == 2 ? code * 256ll : shift_left((code + 128) >> 8, 8 * plane);
 }
 
 /* The scalar form of the three kinds of dot product. */
@@ -75,8 +83,7 @@ static int64_t dot_with_key(const tile *t, int r, int64_t key) {
     if (t->ratios) return q31_round(sum);
     for (int plane = 0; plane < t->keys.planes; plane++, panel += t->keys.plane_bytes) {
         for (int64_t d = 0; d < t->keys.width; d++) {
-            int64_t high = (q[d] + 128) >> 8;
-            int64_t factor = t->keys.planes == 1 ? q[d] : plane == 2 ? q[d] * 256ll : shift_left(high, 8 * plane);
+            int64_t factor = is_wide(t) ? wide_factor(q[d], plane) : q[d];
             sum.whole += factor * code_at(panel, key % BLOCK, d, CODE_FLIP);
         }
     }
@@ -88,7 +95,7 @@ static void gather_dots(const tile *t, int r, int64_t *restrict out) {
     int64_t length = t->blocks * BLOCK, next = t->rows * t->stride;
     if (!t->fast_scores)
         for (int64_t j = 0; j < length; j++) out[j] = dot_with_key(t, r, j);
-    else if (t->keys.planes == 1)
+    else if (!is_wide(t))
         for (int64_t j = 0; j < length; j++) out[j] = dots[j];
     else
         for (int64_t j = 0; j < length; j++)
@@ -98,7 +105,7 @@ static void gather_dots(const tile *t, int r, int64_t *restrict out) {
 
 /* floor(dot * both steps), saturated. `shifts_right` promises that no key which matters needs a left shift. */
 static void apply_steps(const tile *t, const tile_row *row, int64_t *restrict x, bool shifts_right) {
-    bool wide = t->keys.planes > 1;
+    bool wide = is_wide(t);
     int bits = logit_bits(wide), base = STEP_BIAS - row->exponent - bits, mantissa = row->mantissa;
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         const int32_t *restrict steps = t->keys.steps + t->group[b] * BLOCK;
@@ -126,7 +133,8 @@ static void apply_steps(const tile *t, const tile_row *row, int64_t *restrict x,
 /* From Q24 nats, whose magnitude is cut to 2^24 nats, rounding toward zero. */
 INLINE int64_t nats_to_logit(int64_t nats, bool wide) {
     int64_t size = min64((int64_t)magnitude(nats), HIDING_GAP);
-    return with_sign(((size >> 16) * LOG2E_Q30 + ((size & 0xFFFF) * LOG2E_Q30 >> 16)) >> (38 - logit_bits(wide)), nats);
+    int64_t doublings = (size >> 16) * LOG2E_Q30 + ((size & 0xFFFF) * LOG2E_Q30 >> 16); /* Q38 */
+    return with_sign(doublings >> (38 - logit_bits(wide)), nats);
 }
 
 /* The same for a float32 bias, without branches so that it runs in lanes. Right for keys that are seen, whose bias
@@ -141,7 +149,7 @@ INLINE int64_t penalty_of(uint32_t bits, int64_t largest, int shift) {
 
 static void add_biases(const tile *t, const tile_row *row, int64_t *restrict x) {
     intattn_dtype dtype = t->call->request->mask.dtype;
-    bool wide = t->keys.planes > 1;
+    bool wide = is_wide(t);
     int64_t largest = row->largest_bias;
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         int64_t first = t->position[b] * BLOCK, count = min64(row->end_key - first, BLOCK);
@@ -159,9 +167,10 @@ static void add_biases(const tile *t, const tile_row *row, int64_t *restrict x) 
 static void report_scores(const tile *t, const tile_row *row, const int64_t *logits) {
     int64_t *out = t->call->scores + row->index * t->call->score_stride;
     for (int64_t j = 0; j < t->span->keys; j++) {
-        int64_t lifted = shift_left(logits[j], 24 - logit_bits(t->keys.planes > 1));
+        int64_t lifted = shift_left(logits[j], 24 - logit_bits(is_wide(t)));
         bool bad = *steps_at(t->keys.steps, t->group, j) >= BAD_KEY;
-        out[j] = bad ? INT64_MIN : (lifted >> 31) * LN2_Q31 + ((lifted & INT32_MAX) * LN2_Q31 >> 31);
+        int64_t nats = (lifted >> 31) * LN2_Q31 + ((lifted & INT32_MAX) * LN2_Q31 >> 31);
+        out[j] = bad ? INT64_MIN : nats;
     }
 }
 
@@ -169,10 +178,11 @@ static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int6
                                     int32_t *restrict out) {
     const attention_call *call = t->call;
     const tile_row *row = &t->row[r];
-    int bits = logit_bits(t->keys.planes > 1);
+    int bits = logit_bits(is_wide(t));
     int64_t length = t->blocks * BLOCK, far = FAR << bits, hidden = INT64_MIN / 2, best = hidden;
     gather_dots(t, r, x);
-    apply_steps(t, row, x, !call->score_kind && step_exponent(coarsest) + row->exponent + bits <= 0);
+    bool shifts_right = !call->score_kind && step_exponent(coarsest) + row->exponent + bits <= 0;
+    apply_steps(t, row, x, shifts_right);
     if (call->score_kind == INTATTN_SCORES_RAW) report_scores(t, row, x);
     if (call->softcap) {
         softcap_plan plan = plan_softcap(call->softcap);
@@ -189,7 +199,10 @@ static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int6
     for (int64_t j = 0; j < length; j++) out[j] = (int32_t)max64(x[j] - best, -far);
     for (int64_t j = length; j < padded_keys(t); j++) out[j] = (int32_t)-far;
     vi32 top = v_splat(INT32_MIN);
-    for (int64_t j = 0; j < length; j += LANES)
-        top = v_max(top, (v_load(steps_at(t->values.steps, t->group, j)) >> 16) - (-v_load(out + j) >> bits));
-    return (logit_summary){best, 0, v_largest(top), coarsest};
+    for (int64_t j = 0; j < length; j += LANES) {
+        vi32 exponent = v_load(steps_at(t->values.steps, t->group, j)) >> 16;
+        vi32 whole_gap = -v_load(out + j) >> bits;
+        top = v_max(top, exponent - whole_gap);
+    }
+    return (logit_summary){.best = best, .best_lane = 0, .top = v_largest(top), .coarsest = coarsest};
 }

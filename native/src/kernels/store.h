@@ -34,8 +34,9 @@ INLINE int32_t pack_step(head_step step) { return (step.exponent + STEP_BIAS) <<
 
 /* One signed byte of 16 codes. Each plane is rounded so that the lower ones make up the rest. */
 INLINE void plane_bytes(int32_t bytes[BLOCK], const int32_t *codes, int plane) {
+    int32_t rounding = 0x8080 >> (16 - 8 * plane);
     UNROLLED for (int i = 0; i < BLOCK; i += LANES)
-        v_store(bytes + i, (v_load(codes + i) + (0x8080 >> (16 - 8 * plane))) >> 8 * plane & 255);
+        v_store(bytes + i, (v_load(codes + i) + rounding) >> 8 * plane & 255);
 }
 
 static void put_key(const head_codes *keys, int64_t slot, const int32_t *codes) {
@@ -79,7 +80,7 @@ static void store_token(const intattn_store *store, int64_t slot, int64_t head, 
         for (int64_t d = 0; d < keys.width; d++) codes[d] = d < store->head_dim ? key.codes[d] : 0;
     keys.steps[slot] = pack_step(step) | flags;
     put_key(&keys, slot, codes);
-    values.steps[slot] =
-        pack_step(quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites));
+    step = quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites);
+    values.steps[slot] = pack_step(step);
     put_value(&values, slot, codes);
 }
