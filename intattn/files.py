@@ -1,9 +1,12 @@
-"""Reading the text and JSON files that users supply, and writing files whole or not at all."""
+"""Reading the text and JSON that users supply, quoting it in messages, and writing files whole or not at all."""
 
-import codecs
+import errno
 import json
 import os
+import re
 import secrets
+import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,61 +14,87 @@ from typing import Any, BinaryIO
 
 MAX_BYTES = 1 << 28
 
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "UTF-32-LE"),
-    (codecs.BOM_UTF32_BE, "UTF-32-BE"),
-    (codecs.BOM_UTF16_LE, "UTF-16-LE"),
-    (codecs.BOM_UTF16_BE, "UTF-16-BE"),
-    (codecs.BOM_UTF8, "UTF-8"),
-    (b"", "UTF-8"),
-)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def text_encoding(data: bytes) -> str:
+    """UTF-8, or whatever a byte order mark announces."""
+    encoding = json.detect_encoding(data)
+    # It names a byte order only when it guesses from NUL bytes, which is sound for JSON but not for any text.
+    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding
 
 
 def decode_text(data: bytes, name: str) -> str:
-    """UTF-8, or whatever a byte order mark announces. Line ends are kept as they are."""
-    mark, encoding = next(entry for entry in _MARKS if data.startswith(entry[0]))
+    """The text without its byte order mark. Line ends are kept as they are."""
     try:
-        text = data[len(mark) :].decode(encoding)
+        text = data.decode(text_encoding(data))
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not {encoding} text: {error.reason} at byte {len(mark) + error.start}") from None
+        offset = len(data) - len(error.object) + error.start  # a codec may have dropped the mark
+        raise ValueError(f"{name} is not {error.encoding.upper()} text: {error.reason} at byte {offset}") from None
     if "\0" in text:
         raise ValueError(f"{name} holds NUL bytes: it is binary, or UTF-16 or UTF-32 without a byte order mark")
     return text
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A file's text, as `decode_text` reads it. An empty file gives an empty string."""
+def read_to_end(file: BinaryIO, name: str) -> bytes:
     data = bytearray()
+    while block := file.read(1 << 20):  # in blocks, since a pipe has no size to check first
+        data += block
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return bytes(data)
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
         with Path(path).open("rb") as file:
-            while block := file.read(1 << 20):  # in blocks, since a pipe has no size to check first
-                data += block
-                if len(data) > MAX_BYTES:
-                    raise ValueError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
+            return read_to_end(file, str(path))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    return decode_text(bytes(data), str(path))
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """A file's text, as `decode_text` reads it. An empty file gives an empty string."""
+    return decode_text(read_bytes(path), str(path))
+
+
+def json_object(text: str, name: str, *, last_key_wins: bool = False) -> dict[str, Any]:
+    """A repeated key is refused by default, since readers disagree on which one counts."""
+    try:
+        value = json.loads(text, object_pairs_hook=None if last_key_wins else _without_repeats)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""  # a batch line has a number of its own
+        raise ValueError(f"{name} is not valid JSON: {error.msg} ({line}column {error.colno})") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {one_line(error)}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r:.40} is repeated")
+    return dict(pairs)
 
 
 def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}")
-    return value
+    """Reads a checkpoint's file as transformers does: of a repeated key, the last one counts."""
+    return json_object(read_text(path), str(path), last_key_wins=True)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole and on disk."""
+    """A new file that takes the place and the mode of `path`, once it is whole and on disk."""
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".intattn-{secrets.token_hex(8)}.partial")
+    partial = target.parent / f".intattn-{secrets.token_hex(8)}.partial"
     try:
+        if target.exists() and not target.is_file():  # renaming would remove a device or a pipe
+            raise OSError(errno.EEXIST, "it is not a regular file")
         with partial.open("xb") as file:
+            with suppress(OSError):  # there may be no old file, or no modes on this file system
+                shutil.copymode(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -80,3 +109,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def one_line(error: BaseException) -> str:
     """A library's error message, cut to fit inside one of ours."""
     return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Spells out control characters as Python does, so that a terminal shows them and does not obey them."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)

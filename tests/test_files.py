@@ -1,11 +1,14 @@
+import os
+import stat
+
 import pytest
 
 from intattn import files
-from intattn.files import read_text
+from intattn.files import json_object, printable, read_json_object, read_text, replacing
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize("text", ["", "naïve 🦙\r\n"])
+@pytest.mark.parametrize("text", ["", "a", "naïve 🦙\r\n", "\ufeffa second mark is text"])
 def test_a_byte_order_mark_picks_the_encoding(tmp_path, encoding, text):
     (tmp_path / "a").write_bytes(f"\ufeff{text}".encode(encoding))
     assert read_text(tmp_path / "a") == text
@@ -15,8 +18,13 @@ def test_a_byte_order_mark_picks_the_encoding(tmp_path, encoding, text):
     ("data", "cause"),
     [
         (b"caf\xe9 ", "not UTF-8 .* byte 3"),
+        (b"\xef\xbb\xbfcaf\xe9 ", "not UTF-8 .* byte 6"),
         (b"h\0i\0", "byte order mark"),
-        (b"\xff\xfeh", "UTF-16"),
+        (b"h\0", "NUL"),
+        (b"\0h", "NUL"),
+        (b"h\0\0\0", "NUL"),
+        (b"a\0list", "NUL"),
+        (b"\xff\xfeh", "not UTF-16-LE .* byte 2"),
         (b"a" * 99, "limit"),
     ],
 )
@@ -31,3 +39,34 @@ def test_unreadable_text_names_the_cause(tmp_path, monkeypatch, data, cause):
 def test_what_is_not_a_file_is_refused(tmp_path, name):
     with pytest.raises(ValueError, match="cannot read"):
         read_text(tmp_path / name)
+
+
+def test_only_a_checkpoints_file_may_repeat_a_key(tmp_path):
+    text = '{"a": {"b": 1, "b": 2}}'
+    (tmp_path / "config.json").write_text(text)
+    assert read_json_object(tmp_path / "config.json") == {"a": {"b": 2}}
+    with pytest.raises(ValueError, match="'b' is repeated"):
+        json_object(text, "the line")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path, mode):
+    (path := tmp_path / "a").write_bytes(b"old")
+    path.chmod(mode)
+    (link := tmp_path / "link").symlink_to(path)
+    with replacing(link) as file:
+        assert stat.S_IMODE(os.fstat(file.fileno()).st_mode) == mode  # before any secret is in it
+        file.write(b"new")
+    assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode), link.is_symlink()) == (b"new", mode, True)
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"), replacing(pipe):
+        pass
+    assert pipe.is_fifo()
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("é\x1b[2J\r\x9b\x7f\n\t") == r"é\x1b[2J\r\x9b\x7f\n\t"
+    assert printable("a\r\n", keep="\n") == "a\\r\n"

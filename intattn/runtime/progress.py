@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from ..files import printable
 
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a function that takes the parts done and their total."""
+    description = printable(description)  # it may hold a name from a receipt
     if not (sys.stderr and sys.stderr.isatty()):
         if sys.stderr:
-            print(description, file=sys.stderr, flush=True)
+            with suppress(OSError):  # the work matters more than the news of it
+                print(description, file=sys.stderr, flush=True)
         yield lambda done, total: None
         return
     from rich.console import Console
