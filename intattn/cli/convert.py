@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    name, revision, digest, path = convert_to_file(
+    name, revision, digest, path, _ = convert_to_file(
         args.model, args.output, revision=args.revision, tier=args.tier, threads=args.threads
     )
     fields = {"model": name, "revision": revision, "digest": digest, "file": path, "bytes": os.path.getsize(str(path))}

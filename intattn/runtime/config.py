@@ -1,8 +1,13 @@
 """The shape of a decoder, in one spelling for every family."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+import math
+from dataclasses import dataclass, fields
+from fractions import Fraction
 from typing import Any, Literal, get_args, get_origin
+
+from ..checks import integer
+from .formats.versions import FIRST_CONFIG_FIELDS, FIRST_ROPE_FIELDS, canonical_json, stored_fields
 
 MAX_LAYERS = 1024
 MAX_CONTEXT = 2**31 - 1
@@ -17,12 +22,6 @@ _MAX_SIZES = {
     "context": MAX_CONTEXT,
 }
 _MAX_QUERY_WIDTH = 65536
-
-
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r:.40}")
-    return value
 
 
 def _settle_numbers(settings: Any, **ranges: tuple[float, float]) -> None:
@@ -65,13 +64,20 @@ class Rope:
         turns = (1e-6 if blended else 0, 1e6)
         _settle_numbers(self, theta=(2, 1e15), factor=(1, 1e6), slow_turns=turns, fast_turns=turns)
         _settle_numbers(self, attention_factor=(0, 16), mscale=(0, 16), mscale_all_dim=(0, 16))
-        whole_number("original_context", self.original_context, int(blended), MAX_CONTEXT)
+        integer(self.original_context, "original_context", int(blended), MAX_CONTEXT)
         if blended and self.fast_turns < self.slow_turns:
             raise ValueError(f"fast_turns ({self.fast_turns}) must not be below slow_turns ({self.slow_turns})")
+
+    @property
+    def scaled_context(self) -> int:
+        """The positions that YaRN stretches the original ones to. No other kind promises any."""
+        return math.floor(Fraction(self.factor) * self.original_context) if self.kind == "yarn" else 0
 
 
 @dataclass(frozen=True)
 class Config:
+    """A new field needs a default that means what older models do: see formats/versions.py."""
+
     family: str
     vocab: int
     hidden: int
@@ -102,7 +108,7 @@ class Config:
     def __post_init__(self) -> None:
         _check_choices(self)
         for name, limit in _MAX_SIZES.items():
-            whole_number(name, getattr(self, name), 1, limit)
+            integer(getattr(self, name), name, 1, limit)
         _settle_numbers(
             self, norm_eps=(0, 1), score_divisor=(1e-3, 1e9), score_softcap=(0, 1e4), logit_softcap=(0, 1e4)
         )
@@ -110,7 +116,7 @@ class Config:
             raise ValueError(f"head_dim must be even, not {self.head_dim}")
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        whole_number("heads * head_dim", self.heads * self.head_dim, 1, _MAX_QUERY_WIDTH)
+        integer(self.heads * self.head_dim, "heads * head_dim", 1, _MAX_QUERY_WIDTH)
         if not 1 <= len(self.ropes) <= 2 or not all(isinstance(rope, Rope) for rope in self.ropes):
             raise ValueError("ropes must hold one or two Rope settings")
         for name in ("layer_ropes", "layer_windows"):
@@ -122,27 +128,42 @@ class Config:
             ("stop_tokens", 0, self.vocab - 1),
         ):
             for value in getattr(self, name):
-                whole_number(f"each of {name}", value, low, high)
+                integer(value, f"each of {name}", low, high)
+
+    @property
+    def longest_context(self) -> int:
+        """A YaRN factor may reach past `context`, which many checkpoints leave at the length before scaling."""
+        unwindowed = [rope for rope, window in zip(self.layer_ropes, self.layer_windows, strict=True) if window < 0]
+        reach = min(self.ropes[rope].scaled_context for rope in unwindowed or self.layer_ropes)
+        return min(max(reach, self.context), MAX_CONTEXT)
+
+    def checked_context(self, context: int | None) -> int:
+        """The positions that a caller asks for, or the model's own."""
+        return self.context if context is None else integer(context, "context", 1, self.longest_context)
+
+    def to_stored(self) -> dict[str, Any]:
+        """As a model file holds it, and as the model's digest hashes it."""
+        ropes = [stored_fields(rope, FIRST_ROPE_FIELDS) for rope in self.ropes]
+        return stored_fields(self, FIRST_CONFIG_FIELDS) | {"ropes": ropes}
 
     def to_json(self) -> str:
-        """Canonical: equal configs give equal text, so the text can be hashed."""
-        return json.dumps(asdict(self), sort_keys=True, separators=(",", ":"))
+        return canonical_json(self.to_stored())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Config":
         try:
-            values = _all_fields(cls, json.loads(text))
-            values["ropes"] = [Rope(**_all_fields(Rope, rope)) for rope in values["ropes"]]
-            for name in ("ropes", "layer_ropes", "layer_windows", "stop_tokens"):
-                values[name] = tuple(values[name])
+            values = _arguments(cls, json.loads(text), FIRST_CONFIG_FIELDS)
+            values["ropes"] = tuple(Rope(**_arguments(Rope, rope, FIRST_ROPE_FIELDS)) for rope in values["ropes"])
             return cls(**values)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"invalid model config: {error}") from None
 
 
-def _all_fields(kind: type, values: Any) -> dict[str, Any]:
-    if not isinstance(values, dict):
+def _arguments(kind: type, stored: Any, required: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(stored, dict):
         raise ValueError(f"{kind.__name__} must be a JSON object")
-    if odd := values.keys() ^ {field.name for field in fields(kind)}:
-        raise ValueError(f"missing or unknown field {min(odd)!r:.40}")
-    return values
+    if missing := set(required) - stored.keys():
+        raise ValueError(f"missing field {min(missing)!r}")
+    if unknown := stored.keys() - {field.name for field in fields(kind)}:
+        raise ValueError(f"unknown field {min(unknown)!r:.40}")
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}

@@ -5,11 +5,24 @@ from typing import NamedTuple
 from blake3 import blake3
 
 
+class AdapterName(NamedTuple):
+    name: str
+    revision: str | None
+
+    @classmethod
+    def from_stored(cls, stored: object) -> "AdapterName":
+        match stored:
+            case {"name": str(name), "revision": str() | None as revision, **rest} if not rest:
+                return cls(name, revision)
+        raise ValueError("its adapter must have a name and a revision, and nothing else")
+
+
 class Identity(NamedTuple):
     name: str
     revision: str | None
     digest: str
     source: str | None  # the converted file's absolute path; None for a model made in memory
+    adapter: AdapterName | None = None  # merged into the weights, so the digest covers it
 
     @property
     def key(self) -> bytes:

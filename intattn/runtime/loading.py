@@ -16,7 +16,7 @@ from .checkpoint.reader import Checkpoint
 from .checkpoint.weights import WeightSource
 from .config import Config
 from .engine.engine import Engine
-from .formats.model_file import FORMAT_VERSION, ModelReader, is_model_file, model_digest, write_model
+from .formats.model_file import ModelReader, is_model_file, model_digest, write_model
 from .formats.tensors import Tensors, check_ranges
 from .identity import Identity
 from .model import Model
@@ -40,11 +40,12 @@ def load(
     model: Location = DEFAULT_MODEL,
     *,
     revision: str | None = None,
+    context: int | None = None,
     tier: str | None = None,
     threads: int | None = None,
 ) -> Model:
     """Opens a hub name, a checkpoint folder or a converted file. A checkpoint is converted once, and cached."""
-    return Model(*load_parts(model, revision=revision, tier=tier, threads=threads))
+    return Model(*load_parts(model, revision=revision, tier=tier, threads=threads), context)
 
 
 def load_parts(model: Location, *, revision: str | None, tier: str | None, threads: int | None) -> Parts:
@@ -114,12 +115,16 @@ def _reader(path: Path) -> Iterator[ModelReader]:
 def _read(path: Path, tier: str, threads: int) -> Parts:
     with _reader(path) as reader:
         engine = Engine(reader.config, reader.tensors(), tier, threads)
-    return Parts(engine, reader.text, Identity(reader.name, reader.revision, reader.digest, os.path.abspath(path)))
+    return Parts(
+        engine,
+        reader.text,
+        Identity(reader.name, reader.revision, reader.digest, os.path.abspath(path), reader.adapter),
+    )
 
 
 def _through_cache(source: Checkpoint, tier: str, threads: int) -> Parts:
     label = re.sub(r"[^\w.-]", "_", Path(source.name).name, flags=re.ASCII).lstrip(".")[:64] or "model"
-    path = cache_folder() / f"{label}-{source.fingerprint}-f{FORMAT_VERSION}a{ARITHMETIC_VERSION}.safetensors"
+    path = cache_folder() / f"{label}-{source.fingerprint}-f1a{ARITHMETIC_VERSION}.safetensors"
     if os.path.isfile(path):
         try:
             engine, text, identity = _read(path, tier, threads)

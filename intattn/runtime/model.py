@@ -33,7 +33,8 @@ class Model:
 
     logit_scale = float(LOGIT_SCALE)  # nats for one unit of a logit
 
-    def __init__(self, engine: Engine, text: TextAssets, identity: Identity) -> None:
+    def __init__(self, engine: Engine, text: TextAssets, identity: Identity, context: int | None = None) -> None:
+        self._context = engine.config.checked_context(context)
         self._engine, self._tokenizer, self._identity = engine, Tokenizer(text), identity
         self._runner = Runner(engine)
 

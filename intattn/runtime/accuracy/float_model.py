@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from ...checks import integer
 from ..checkpoint.weights import WeightSource, tensor_shapes
-from ..config import Rope, whole_number
+from ..config import Rope
 from ..engine.rope import ROPE_BITS, RopeTable, attention_factor
 
 Ids = Sequence[int] | np.ndarray
@@ -50,7 +51,7 @@ class FloatModel:
 
     def logit_chunks(self, ids: Ids, *, rows: int = 128) -> Iterator[np.ndarray]:
         """The rows of `logits`, in order, at most `rows` at a time."""
-        whole_number("rows", rows, 1, 2**31)
+        integer(rows, "rows", 1, 2**31)
         hidden, head = self.hidden(ids), self._head()
         return (self._project(hidden[start : start + rows], head) for start in range(0, len(hidden), rows))
 
@@ -63,7 +64,7 @@ class FloatModel:
         if len(tokens) > self.config.context:
             raise ValueError(f"ids has {len(tokens)} tokens, more than the model's context of {self.config.context}")
         for token in (tokens.min(), tokens.max()):
-            whole_number("each token id", int(token), 0, self.config.vocab - 1)
+            integer(int(token), "each token id", 0, self.config.vocab - 1)
         return tokens
 
     def _weight(self, role: str, layer: int | None) -> np.ndarray:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config import MAX_CONTEXT, MAX_LAYERS, Config, Rope, whole_number
+from ...checks import integer
+from ..config import MAX_CONTEXT, MAX_LAYERS, Config, Rope
 
 Settings = dict[str, Any]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -22,12 +23,12 @@ class Family:
 
 
 def _qwen_slides(settings: Settings, layer: int) -> bool:
-    first = whole_number("max_window_layers", settings["max_window_layers"], 0, MAX_CONTEXT)
+    first = integer(settings["max_window_layers"], "max_window_layers", 0, MAX_CONTEXT)
     return bool(settings["use_sliding_window"]) and settings["sliding_window"] is not None and layer >= first
 
 
 def _gemma3_slides(settings: Settings, layer: int) -> bool:
-    return (layer + 1) % whole_number("sliding_window_pattern", settings["sliding_window_pattern"], 1, MAX_CONTEXT) > 0
+    return (layer + 1) % integer(settings["sliding_window_pattern"], "sliding_window_pattern", 1, MAX_CONTEXT) > 0
 
 
 _COMMON_KEYS = {
@@ -137,13 +138,20 @@ def stored_name(config: Config, role: str, layer: int | None = None) -> str:
 def read_config(config: Settings, generation_config: Settings | None = None) -> Config:
     """The `Config` of a parsed config.json. What is not supported is refused by name, with a ValueError."""
     family = _family(config)
+    try:
+        return _read_config(family, config, generation_config or {})
+    except TypeError as error:  # in a file, a wrong type is a wrong value
+        raise ValueError(str(error)) from None
+
+
+def _read_config(family: Family, config: Settings, generation_config: Settings) -> Config:
     settings = family.defaults | config
     _refuse_unsupported(family, settings)
-    heads = whole_number("num_attention_heads", settings["num_attention_heads"], 1, MAX_CONTEXT)
+    heads = integer(settings["num_attention_heads"], "num_attention_heads", 1, MAX_CONTEXT)
     if settings["num_key_value_heads"] is None:
         settings["num_key_value_heads"] = heads
     if settings["head_dim"] is None:
-        settings["head_dim"] = whole_number("hidden_size", settings["hidden_size"], 1, MAX_CONTEXT) // heads
+        settings["head_dim"] = integer(settings["hidden_size"], "hidden_size", 1, MAX_CONTEXT) // heads
 
     values = {name: settings[key] for name, key in (_COMMON_KEYS | family.keys).items()} | family.fixed
     values["activation"] = _choose("activation", values["activation"], _ACTIVATIONS)
@@ -152,17 +160,17 @@ def read_config(config: Settings, generation_config: Settings | None = None) -> 
             values[cap] = 0.0
 
     kinds = _layer_kinds(family, settings)
-    window = whole_number("sliding_window", settings["sliding_window"], 1, MAX_CONTEXT) if _SLIDING in kinds else 0
+    window = integer(settings["sliding_window"], "sliding_window", 1, MAX_CONTEXT) if _SLIDING in kinds else 0
     rope_of = {kind: _rope(_rope_parameters(family, settings, kind), settings) for kind in sorted(set(kinds))}
     ropes = tuple(dict.fromkeys(rope_of.values()))
-    vocab = whole_number("vocab_size", values["vocab"], 1, MAX_CONTEXT)
+    vocab = integer(values["vocab"], "vocab_size", 1, MAX_CONTEXT)
     return Config(
         family=config["model_type"],
         ropes=ropes,
         layer_ropes=tuple(ropes.index(rope_of[kind]) for kind in kinds),
         # transformers' window counts the query's own key.
         layer_windows=tuple(window - 1 if kind == _SLIDING else -1 for kind in kinds),
-        stop_tokens=_stop_tokens(vocab, settings, generation_config or {}),
+        stop_tokens=_stop_tokens(vocab, settings, generation_config),
         **values,
     )
 
@@ -194,7 +202,7 @@ def _refuse_unsupported(family: Family, settings: Settings) -> None:
 
 
 def _layer_kinds(family: Family, settings: Settings) -> list[str]:
-    layers = whole_number("num_hidden_layers", settings["num_hidden_layers"], 1, MAX_LAYERS)
+    layers = integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS)
     kinds = settings.get("layer_types")
     if kinds is None:
         return [_SLIDING if family.slides and family.slides(settings, layer) else _FULL for layer in range(layers)]
@@ -253,7 +261,7 @@ def _rope(given: Settings, settings: Settings) -> Rope:
             values |= {key: given[key] for key in ("mscale", "mscale_all_dim")}
     try:
         return Rope(given["rope_theta"], kind, **values)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise ValueError(f"RoPE {error}") from None
 
 

@@ -79,7 +79,7 @@ class Transcript:
         text, stopped = cut_at_stop(self._tokenizer.decode(spoken) if self._has_text else "", settings.stop)
         reason = "stop" if stopped and reason == "length" else reason
         links = [link.hex() for link in self.links[: len(tokens) + 1]]
-        name, revision, digest, _ = self._identity
+        name, revision, digest, *_ = self._identity
         receipt = {
             "format": RECEIPT_FORMAT,
             "version": RECEIPT_VERSION,

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..config import Rope, whole_number
+from ...checks import integer
+from ..config import Rope
 
 ROPE_BITS = 30  # table entries are Q30
 
@@ -97,7 +98,7 @@ class RopeTable:
     """Cosines and sines by position, computed on first use. Threads may share one."""
 
     def __init__(self, rope: Rope, head_dim: int) -> None:
-        if whole_number("head_dim", head_dim, 2, 512) % 2:
+        if integer(head_dim, "head_dim", 2, 512) % 2:
             raise ValueError(f"head_dim must be even, not {head_dim}")
         self.head_dim = head_dim
         self._frequencies = np.array(frequencies(rope, head_dim), np.uint64).tobytes()  # bytes key the cache cheaply

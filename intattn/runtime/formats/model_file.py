@@ -16,25 +16,38 @@ import numpy as np
 
 from ...fixed import ARITHMETIC_VERSION
 from ..config import Config
+from ..identity import AdapterName
 from ..text.assets import TextAssets
 from .tensors import Tensors, check_ranges, schema
+from .versions import (
+    FIRST_CONFIG_FIELDS,
+    FIRST_ROPE_FIELDS,
+    MODEL_FILE_VERSIONS,
+    canonical_json,
+    check_version,
+    later_fields,
+)
 
-FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 1 << 24
 
 _SIGNATURE = b'{"__metadata__":{"intattn":'  # follows the header's length
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}  # in file order, which aligns every tensor
 _NUMPY_DTYPES = {code: np.dtype(name).newbyteorder("<") for name, code in _DTYPES.items()}
 _TEXT = "text"
-_FIELDS = {"arithmetic": int, "checksum": str, "config": dict, "digest": str, "format": int, "name": str}
+_FIRST_FIELDS: dict[str, Any] = {
+    "arithmetic": int,
+    "checksum": str,
+    "config": dict,
+    "digest": str,
+    "format": int,
+    "name": str,
+    "revision": str | None,
+}
+_LATER_FIELDS = ("adapter", "text_amendments")
 
 
 class DamagedFileError(ValueError):
     """The file is not what its writer wrote, or not what the format allows."""
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
 def _sha256(data: Any) -> str:
@@ -60,16 +73,16 @@ def _header(fields: dict[str, Any], table: dict[str, Any]) -> bytes:
     """With its length and padding. The checksum covers all the rest of it, and through the digest, the tensors."""
 
     def encode(checksum: str) -> bytes:
-        text = _canonical({"__metadata__": {"intattn": _canonical(fields | {"checksum": checksum})}} | table)
+        text = canonical_json({"__metadata__": {"intattn": canonical_json(fields | {"checksum": checksum})}} | table)
         text += " " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text.encode()
 
     return encode(_sha256(encode("0" * 64)))
 
 
-def _digest(config: Config, hashes: dict[str, str]) -> str:
-    parts = {"arithmetic": ARITHMETIC_VERSION, "config": json.loads(config.to_json()), "tensors": hashes}
-    return _sha256(_canonical(parts).encode())
+def _digest(stored_config: dict[str, Any], hashes: dict[str, str]) -> str:
+    parts = {"arithmetic": ARITHMETIC_VERSION, "config": stored_config, "tensors": hashes}
+    return _sha256(canonical_json(parts).encode())
 
 
 def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
@@ -77,18 +90,39 @@ def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
 
 
 def model_digest(config: Config, tensors: Tensors, text: TextAssets) -> str:
-    """Covers all that decides a result, and so neither the model's name nor where it is kept."""
-    return _digest(config, {name: _sha256(_stored(tensor)) for name, tensor in _with_text(tensors, text).items()})
+    """Covers all that decides what token ids give. The model's name and the text's amendments do not."""
+    hashes = {name: _sha256(_stored(tensor)) for name, tensor in _with_text(tensors, text).items()}
+    return _digest(config.to_stored(), hashes)
+
+
+def _lowest_version(fields: dict[str, Any]) -> int:
+    config = fields["config"]
+    parts = [(fields, _FIRST_FIELDS), (config, FIRST_CONFIG_FIELDS)]
+    parts += [(rope, FIRST_ROPE_FIELDS) for rope in config["ropes"]]
+    return 2 if any(later_fields(stored, first) for stored, first in parts) else 1
 
 
 def write_model(
-    file: BinaryIO, config: Config, tensors: Tensors, text: TextAssets, *, name: str, revision: str | None
+    file: BinaryIO,
+    config: Config,
+    tensors: Tensors,
+    text: TextAssets,
+    *,
+    name: str,
+    revision: str | None,
+    adapter: AdapterName | None = None,
 ) -> str:
     """Returns the model's digest."""
-    digest, tensors = model_digest(config, tensors, text), _with_text(tensors, text)
-    fields = {"format": FORMAT_VERSION, "arithmetic": ARITHMETIC_VERSION, "config": json.loads(config.to_json())}
+    digest = model_digest(config, tensors, text)
+    fields: dict[str, Any] = {"arithmetic": ARITHMETIC_VERSION, "config": config.to_stored(), "digest": digest}
+    fields |= {"name": name, "revision": revision}
+    if adapter:
+        fields["adapter"] = adapter._asdict()
+    if text.amendments:
+        fields["text_amendments"] = text.amendments
+    tensors = _with_text(tensors, text)
     table = _table(config, len(tensors[_TEXT]))
-    file.write(_header(fields | {"name": name, "revision": revision, "digest": digest}, table))
+    file.write(_header(fields | {"format": _lowest_version(fields)}, table))
     for key in table:
         file.write(_stored(tensors[key]))
     return digest
@@ -115,10 +149,15 @@ class ModelReader:
         self.name: str = fields["name"]
         self.revision: str | None = fields["revision"]
         self.digest: str = fields["digest"]
+        self._stored_config = fields["config"]
+        self._amendments = fields.get("text_amendments", {})
         try:
-            self.config = Config.from_json(json.dumps(fields["config"]))
+            self.config = Config.from_json(json.dumps(self._stored_config))
+            self.adapter = AdapterName.from_stored(fields["adapter"]) if "adapter" in fields else None
         except ValueError as error:
             raise self._corrupted(error) from None
+        if fields["format"] != _lowest_version(fields):
+            raise self._corrupted(f"its fields are not those of format version {fields['format']}")
         self._table = self._checked(table)
         expected = len(header) + self._table[_TEXT]["data_offsets"][1]
         self._require(expected)
@@ -139,10 +178,10 @@ class ModelReader:
                 except ValueError as error:
                     raise self._corrupted(error) from None
                 yield name, tensor.astype(tensor.dtype.name, copy=False)
-        if _digest(self.config, hashes) != self.digest:
+        if _digest(self._stored_config, hashes) != self.digest:
             raise self._corrupted("its tensors do not match its digest")
         try:
-            self.text = TextAssets.from_bytes(tensor.tobytes())  # the text comes last
+            self.text = TextAssets.from_bytes(tensor.tobytes(), self._amendments)  # the text comes last
         except ValueError as error:
             raise self._corrupted(error) from None
 
@@ -173,15 +212,14 @@ class ModelReader:
         except (KeyError, TypeError, ValueError, RecursionError):
             raise self._corrupted("its header is not valid JSON") from None
         # Versions come first, since a newer format may change all the rest.
-        for kind, known in (("format", FORMAT_VERSION), ("arithmetic", ARITHMETIC_VERSION)):
-            if type(fields.get(kind)) is int and fields[kind] != known:
-                raise ValueError(
-                    f"{self._path} has {kind} version {fields[kind]}, and this intattn reads only version {known}: "
-                    "upgrade intattn, or convert the checkpoint again"
-                )
-        for name, kinds in (_FIELDS | {"revision": str | None}).items():
+        for kind, known in (("format", MODEL_FILE_VERSIONS), ("arithmetic", (ARITHMETIC_VERSION,))):
+            if type(fields.get(kind)) is int:
+                check_version(self._path, kind, fields[kind], known)
+        for name, kinds in _FIRST_FIELDS.items():
             if not isinstance(fields.get(name, ...), kinds):
                 raise self._corrupted(f"its header has no valid {name}")
+        if unknown := fields.keys() - {*_FIRST_FIELDS, *_LATER_FIELDS}:
+            raise self._corrupted(f"its header has the unknown field {min(unknown)!r:.40}")
         return fields, table
 
     def _checked(self, table: dict[str, Any]) -> dict[str, dict[str, Any]]:

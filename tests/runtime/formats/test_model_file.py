@@ -13,6 +13,7 @@ from intattn.files import replacing
 from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.formats import model_file
 from intattn.runtime.formats.model_file import ModelReader, model_digest, write_model
+from intattn.runtime.identity import AdapterName
 from intattn.runtime.text.assets import TextAssets
 from tests.checkpoints import save_llama
 from tests.runtime.converted import tensors_of
@@ -97,12 +98,29 @@ def test_other_kinds_of_file(tiny, path):
         assert "not an intattn model file" in refusal(path, data)
 
 
-@pytest.mark.parametrize("kind", ["format", "arithmetic"])
-def test_newer_versions_are_refused_by_name(parts, path, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("_lowest_version", lambda fields: 3, "format version 3, but this intattn reads 1 and 2: a newer intattn"),
+        ("ARITHMETIC_VERSION", 2, "arithmetic version 2, but this intattn reads 1: a newer intattn"),
+        ("_lowest_version", lambda fields: 2, "not those of format version 2"),
+    ],
+)
+def test_other_versions_are_refused_by_name(parts, path, monkeypatch, name, value, cause):
     with monkeypatch.context() as patch:
-        patch.setattr(model_file, f"{kind.upper()}_VERSION", 2)
+        patch.setattr(model_file, name, value)
         data = encoded(parts)
-    assert f"has {kind} version 2" in refusal(path, data)
+    assert cause in refusal(path, data)
+
+
+def test_an_adapter_s_name_takes_version_2_and_leaves_the_digest(parts, path):
+    with path.open("wb") as file:
+        digest = write_model(file, **parts, name="base", revision=None, adapter=AdapterName("tuned", "abc"))
+    with safe_open(path, framework="numpy") as file:
+        assert json.loads(file.metadata()["intattn"])["format"] == 2
+    with path.open("rb") as file:
+        assert ModelReader(file, str(path)).adapter == ("tuned", "abc")
+    assert digest == model_digest(**parts) == intattn.load(path).digest
 
 
 @pytest.mark.parametrize(
