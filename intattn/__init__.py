@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .runtime.decoding.generation import Generation
     from .runtime.decoding.scheduler import Batch, Stream
     from .runtime.decoding.sequence import Sequence
-    from .runtime.decoding.verify import ReceiptError
+    from .runtime.formats.receipt import ReceiptError
     from .runtime.loading import DEFAULT_MODEL, load
     from .runtime.model import Model
     from .tiers import available_tiers, explain
@@ -27,7 +27,7 @@ _HOMES = {
     "KVCache": "cache",
     "Model": "runtime.model",
     "PagePool": "cache",
-    "ReceiptError": "runtime.decoding.verify",
+    "ReceiptError": "runtime.formats.receipt",
     "Sequence": "runtime.decoding.sequence",
     "Stream": "runtime.decoding.scheduler",
     "attention": "attend",

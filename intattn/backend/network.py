@@ -63,9 +63,9 @@ class Placement(NamedTuple):
 
     turns: Array  # int32 [ropes * tokens, head_dim]
     spans: list[int]  # the fields of each Span in turn
-    pages: list[int]
+    pages: Array  # int64
     page_size: int
 
     @property
     def layout(self) -> Layout:
-        return Layout(np.array(self.spans, np.int64).reshape(-1, 6), np.array(self.pages, np.int64), self.page_size)
+        return Layout(np.array(self.spans, np.int64).reshape(-1, 6), self.pages, self.page_size)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from .memory import padded_width
 from .types import Array, Layout, Options
 
 
@@ -11,6 +12,12 @@ class StoreShape(NamedTuple):
     v_head_dim: int
     wide: bool
     ratios: Array | None = None  # int64 [kv_heads, head_dim]
+
+    @property
+    def token_bytes(self) -> int:
+        """The codes and the two steps of each head."""
+        channels = padded_width(self.head_dim, 16) + padded_width(self.v_head_dim, 16)
+        return self.kv_heads * (channels * (3 if self.wide else 1) + 8)
 
 
 class Stored(NamedTuple):

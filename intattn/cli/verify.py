@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from ..files import read_text
-from ..runtime.decoding.verify import ReceiptError, check_form
+from ..runtime.formats.receipt import ReceiptError, read
 from .common import add_engine_arguments, load_model, print_json
 from .prompting import json_object
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     receipt = json_object(read_text(args.file), args.file)
     try:
-        check_form(receipt)
+        read(receipt)
         model = load_model(args) if args.model is not None else _named_model(receipt["model"], args)
         result = model.verify(receipt)
     except ReceiptError as error:

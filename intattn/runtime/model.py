@@ -1,6 +1,7 @@
 """A language model: text and tokens in; logits, scores and generations out."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Literal, overload
 
@@ -9,23 +10,20 @@ import numpy as np
 from .. import tiers
 from ..backend import Array
 from .config import Config
-from .decoding import verify
 from .decoding.generation import Generation
+from .decoding.request import Intake
 from .decoding.sampling import log_probability
 from .decoding.scheduler import Batch, Stream
-from .decoding.sequence import Sequence
-from .decoding.settings import Settings
-from .decoding.transcript import Transcript
+from .decoding.sequence import Sequence, SequenceState, restored
+from .decoding.verify import verify
 from .engine.engine import LOGIT_SCALE, Engine
 from .engine.pages import Past
 from .engine.runner import Runner
-from .formats import saved_state
-from .identity import Identity
+from .formats.receipt import read as read_receipt
+from .formats.saved_state import Owner
+from .identity import AdapterName, Identity
 from .text.assets import TextAssets
 from .text.tokenizer import Tokenizer
-
-# For each token of the context. Tokenizing a far longer text only to refuse it would take minutes.
-MAX_CHARACTERS = 64
 
 
 class Model:
@@ -34,9 +32,11 @@ class Model:
     logit_scale = float(LOGIT_SCALE)  # nats for one unit of a logit
 
     def __init__(self, engine: Engine, text: TextAssets, identity: Identity, context: int | None = None) -> None:
-        self._context = engine.config.checked_context(context)
         self._engine, self._tokenizer, self._identity = engine, Tokenizer(text), identity
-        self._runner = Runner(engine)
+        self._runner = Runner(engine, context)
+        self._config = replace(engine.config, context=self._runner.context)
+        self._intake = Intake(self._runner, self._tokenizer, identity)
+        self._owner = Owner(identity, engine.config.vocab, [store.shape for store in engine.stores])
 
     @property
     def name(self) -> str:
@@ -47,12 +47,17 @@ class Model:
         return self._identity.revision
 
     @property
+    def adapter(self) -> AdapterName | None:
+        return self._identity.adapter
+
+    @property
     def digest(self) -> str:
         return self._identity.digest
 
     @property
     def config(self) -> Config:
-        return self._engine.config
+        """With the context that it was loaded with."""
+        return self._config
 
     @property
     def tier(self) -> str:
@@ -68,18 +73,27 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._identity.source is None:
             raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
-        return _reopen, (self._identity, self.tier, self.threads)
+        return _reopen, (self._identity, self.tier, self.threads, self.config.context)
 
     def encode(self, text: str) -> list[int]:
         """With whatever the tokenizer adds to any text, and no chat template."""
         return self._tokenizer.encode(text)
 
-    def encode_chat(self, messages: Any) -> list[int]:
-        """The prompt for the assistant's next turn, from dicts with "role" and "content"."""
-        if isinstance(messages, list | tuple):  # the template's own check names any other fault
-            contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-            self._check_length(sum(len(content) for content in contents if isinstance(content, str)), "messages")
-        return self._tokenizer.encode_chat(messages)
+    def encode_chat(
+        self,
+        messages: Any,
+        *,
+        template_args: Mapping[str, Any] | None = None,
+        continue_last: bool = False,
+        control_tokens: bool = False,
+    ) -> list[int]:
+        """The prompt for the assistant's next turn, from dicts with "role" and "content".
+
+        `template_args` are further variables of the chat template. `continue_last` goes on with the final message.
+        `control_tokens` lets the text of messages spell special tokens.
+        """
+        options = {"template_args": template_args, "continue_last": continue_last, "control_tokens": control_tokens}
+        return self._intake.encode_chat(messages, options)
 
     def decode(self, ids: Iterable[int]) -> str:
         if not isinstance(ids, Iterable):
@@ -101,15 +115,15 @@ class Model:
     def score(self, ids: Any) -> Array:
         """float64 [tokens - 1]: in nats, the log-probability of each token but the first, given those before it."""
         tokens = self._runner.checked_ids(ids, "ids")
-        steps = zip(self._runner.logit_rows(tokens[:-1]), tokens[1:], strict=True)
-        return np.array([log_probability(self._engine.backend, row, token) for row, token in steps], np.float64)
+        following = zip(self._runner.logit_rows(tokens[:-1]), tokens[1:], strict=True)
+        return np.array([log_probability(self._engine.backend, row, token) for row, token in following], np.float64)
 
     def sequence(self) -> Sequence:
-        return Sequence(self._runner, self._identity, Past())
+        return Sequence(SequenceState(self._runner, Past()), self._owner)
 
     def restore(self, blob: bytes) -> Sequence:
         """The sequence that `Sequence.save` wrote, on any machine."""
-        return Sequence(self._runner, self._identity, *saved_state.restore(self._runner, self._identity, blob))
+        return restored(self._runner, self._owner, blob)
 
     @overload
     def generate(self, prompt: Any, *, stream: Literal[False] = False, **options: Any) -> Generation: ...
@@ -132,8 +146,9 @@ class Model:
     @overload
     def chat(self, messages: Any, *, stream: Literal[True], **options: Any) -> Stream: ...
     def chat(self, messages: Any, *, stream: Any = False, **options: Any) -> Generation | Stream:
-        """`generate`, through the chat template."""
-        return self.generate(self.encode_chat(messages), stream=stream, **options)
+        """`generate`, through the chat template and with the options of `encode_chat`. It stops at the turn's end."""
+        request = self.batch().add_chat(messages, **options)
+        return request if stream else request.wait()
 
     def generate_batch(self, prompts: Iterable[Any], **options: Any) -> list[Generation]:
         """What `generate` gives for each prompt, computed together."""
@@ -145,32 +160,20 @@ class Model:
 
     def batch(self, *, size: int = 16) -> Batch:
         """An empty batch that runs up to `size` requests at a time; further ones wait their turn."""
-        return Batch(self._runner, self._prepare, size)
+        return Batch(self._intake, size)
 
     def verify(self, receipt: Mapping[str, Any]) -> Generation:
         """The generation that a receipt records, checked by one prefill. Raises ReceiptError if it is not true."""
-        return verify.verify(self._runner, self._identity, self._prepare, receipt)
-
-    def _prepare(self, prompt: Any, given: dict[str, Any], logprobs: bool) -> Transcript:
-        settings = Settings.checked(given, vocab=self.config.vocab, stop_tokens=self.config.stop_tokens)
-        if isinstance(prompt, str):
-            self._check_length(len(prompt), "prompt")
-            prompt = self.encode(prompt)
-        ids = self._runner.checked_ids(prompt, "prompt")
-        return Transcript(self._engine, self._tokenizer, self._identity, ids, settings, logprobs)
-
-    def _check_length(self, characters: int, name: str) -> None:
-        context = self.config.context
-        if characters > MAX_CHARACTERS * context:
-            raise ValueError(f"{name} has {characters} characters, too long for the context of {context} tokens")
+        return verify(self._intake, read_receipt(receipt))
 
 
 @lru_cache(maxsize=2)  # a pool's worker unpickles the model again for every task
-def _reopen(identity: Identity, tier: str, threads: int) -> Model:
-    from .loading import load
+def _reopen(identity: Identity, tier: str, threads: int, context: int | None = None) -> Model:
+    """Pickles name this function by its path, and those of the first release give no context."""
+    from .loading import load_parts
 
-    model = load(str(identity.source), tier=tier if tier in tiers.available_tiers() else None, threads=threads)
-    if model.digest != identity.digest:
+    known_tier = tier if tier in tiers.available_tiers() else None
+    parts = load_parts(str(identity.source), revision=None, tier=known_tier, threads=threads)
+    if parts.identity.digest != identity.digest:
         raise ValueError(f"{identity.source} no longer holds the model that was pickled")
-    model._identity = identity
-    return model
+    return Model(parts.engine, parts.text, identity, context)

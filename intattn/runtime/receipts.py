@@ -1,5 +1,5 @@
 """Pickles of the first release name `ReceiptError` by this path."""
 
-from .decoding.verify import ReceiptError
+from .formats.receipt import ReceiptError
 
 __all__ = ["ReceiptError"]

@@ -72,12 +72,11 @@ class NativeForward:
         if self._epoch is not NativeStore.epoch:
             self._follow_stores()
         turns, spans, pages, page_size = placement
-        # The struct holds bare addresses. Calls do not overlap, so the arrays of the last one are enough to keep.
-        self._arrays = span_array, page_array = ffi.new(_NUMBERS, spans), ffi.new(_NUMBERS, pages)
-        table = page_array, len(pages), page_size
-        return ffi.new(
-            _PLACEMENT, (pointer(turns), ffi.cast(_SPANS, span_array), len(spans) // len(Span._fields), table)
-        )
+        # The struct holds bare addresses. Calls do not overlap, so the spans of the last one are enough to keep.
+        self._spans = ffi.new(_NUMBERS, spans)
+        span_count = len(spans) // len(Span._fields)
+        table = pointer(pages), len(pages), page_size
+        return ffi.new(_PLACEMENT, (pointer(turns), ffi.cast(_SPANS, self._spans), span_count, table))
 
     def embed(self, tokens: list[int]) -> Rows:
         hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))

@@ -5,7 +5,9 @@ import numpy as np
 from intattn import tiers
 from intattn.runtime.checkpoint.convert import convert
 from intattn.runtime.checkpoint.reader import Checkpoint
-from intattn.runtime.engine.engine import PAGE_SIZE, Engine
+from intattn.runtime.engine.engine import Engine
+from intattn.runtime.engine.pages import Past, as_tokens
+from intattn.runtime.engine.runner import Pass, Runner
 
 
 class Edited:
@@ -27,14 +29,12 @@ def tensors_of(source, tier=None, threads=1):
 
 def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=()):
     """Every token's logits, with a new pass starting at each of `cuts`."""
-    engine = Engine(config, tensors.items(), tier, threads)
-    pages = list(range(len(ids) // PAGE_SIZE + 1))
-    engine.grow(len(pages))
-    logits = []
-    for start, tokens in zip((0, *cuts), np.split(np.array(ids, np.int64), cuts), strict=True):
-        step = engine.begin([(tokens.tolist(), start, pages)])
-        step.run()
-        logits.append(step.logits(slice(None)))
+    runner, past, logits = Runner(Engine(config, tensors.items(), tier, threads)), Past(), []
+    for tokens in np.split(np.array(ids, np.int64), cuts):
+        current = Pass(runner, [(past, as_tokens(tokens.tolist()))])
+        current.run()
+        logits.append(current.logits(list(range(len(tokens)))))
+        (past,) = current.pasts
     return np.concatenate(logits)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.engine.engine import Pass
+from intattn.runtime.engine.runner import Pass
 
 # Hot, since the tiny model would otherwise repeat one token.
 SAMPLED = {"temperature": 6.0, "top_k": 100, "top_p": 0.95, "min_p": 0.001, "repetition_penalty": 1.1, "seed": 7}
@@ -23,9 +23,9 @@ def same(a, b):
 @contextmanager
 def passes(interrupt_at=None):
     """Lists the tokens of each pass that reaches the last layer. Raises KeyboardInterrupt after the given slice."""
-    run, rows, slices = Pass.run, [], []
+    run, rows, slices = Pass._run_slice, [], []
 
-    def watched(self, layers=None):
+    def watched(self, layers):
         run(self, layers)
         slices.append(layers)
         if len(slices) == interrupt_at:
@@ -34,7 +34,7 @@ def passes(interrupt_at=None):
             rows.append(self.rows)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pass, "run", watched)
+        patch.setattr(Pass, "_run_slice", watched)
         yield rows
 
 

@@ -1,13 +1,15 @@
 """How far the integer engine is from the float32 pass. These statistics are floats: no engine result uses them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from ...checks import integer
 from ..engine.engine import LOGIT_SCALE, Engine
-from ..engine.pages import pages_for
+from ..engine.pages import as_tokens
+from ..engine.runner import Runner
 from .float_model import FloatModel
 
 _LOGITS_HELD = 1 << 22  # at a time, on each side
@@ -68,9 +70,6 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def _logit_chunks(engine: Engine, ids: np.ndarray, rows: int) -> Iterator[np.ndarray]:
-    pages = list(range(pages_for(len(ids))))
-    engine.grow(len(pages))
-    for start in range(0, len(ids), rows):
-        step = engine.begin([(ids[start : start + rows].tolist(), start, pages)])
-        step.run()
-        yield step.logits(slice(None))
+    logits = Runner(engine).logit_rows(as_tokens(ids.tolist()))
+    while chunk := list(islice(logits, rows)):
+        yield np.array(chunk)

@@ -2,47 +2,75 @@
 
 from typing import Any, NoReturn, cast
 
+import numpy as np
+
 from ...backend import Array
 from ...checks import integer
 from ..engine.pages import Past, Tokens
-from ..engine.runner import Flight, Runner
-from ..formats import saved_state
-from ..identity import Identity
+from ..engine.runner import Pass, Runner
+from ..formats.saved_state import Owner, read_state, write_state
 
 
 def checked_layers(layers: int | None) -> int | None:
     return None if layers is None else integer(layers, "layers", 1, 2**63 - 1)
 
 
+class SequenceState:
+    """What a sequence shares with the feeds and the requests that extend it."""
+
+    def __init__(self, runner: Runner, past: Past, logits: Array | None = None) -> None:
+        self.runner = runner
+        self.replace(past, logits)
+
+    @property
+    def past(self) -> Past:
+        return self._contents[0]
+
+    def replace(self, past: Past, logits: Array | None = None) -> None:
+        """Abandons any feed."""
+        self.writer: object = None  # stands for the one Feed that may write past the end
+        self._contents = past, logits  # one assignment, so that an interrupt cannot part them
+
+    def logits(self) -> Array:
+        """The last token's. Running it again rewrites its keys and values as they are, which disturbs no feed."""
+        past, logits = self._contents
+        if logits is None:
+            again = Pass(self.runner, [(past.cut(past.length - 1), past.log[past.length - 1 : past.length])])
+            again.run()
+            logits = again.logits([0])[0]
+            self._contents = past, logits
+        return logits
+
+    def fork(self) -> "SequenceState":
+        past, logits = self._contents
+        return SequenceState(self.runner, past.share(past.length), logits)
+
+
 class Sequence:
     """From `Model.sequence` or `Model.restore`. For one thread at a time; a call that raises leaves it as it was."""
 
-    def __init__(self, runner: Runner, identity: Identity, past: Past, logits: Array | None = None) -> None:
-        self._runner, self._identity = runner, identity
-        self._set(past, logits)
+    def __init__(self, state: SequenceState, owner: Owner) -> None:
+        self._state, self._owner = state, owner
 
     def __len__(self) -> int:
-        return len(self._past.tokens)
+        return self._state.past.length
 
     def __repr__(self) -> str:
-        return f"<Sequence of {len(self)} tokens for {self._identity.name}>"
+        return f"<Sequence of {len(self)} tokens for {self._owner.identity.name}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Sequence cannot be pickled or copied: use save() and Model.restore(), or fork()")
 
     @property
     def tokens(self) -> list[int]:
-        return self._past.tokens.tolist()
+        return self._state.past.tokens.tolist()
 
     @property
     def logits(self) -> Array:
-        """int32 [vocab], the last token's. After a rewind they cost one step."""
-        past, logits = self._state
-        if not len(past.tokens):
+        """int32 [vocab], the last token's. After a rewind they cost one pass."""
+        if not len(self):
             raise ValueError("an empty sequence has no logits")
-        if logits is None:
-            return cast(Array, Feed(self, past.cut(len(past.tokens) - 1), past.tokens[-1:]).step())
-        return logits.copy()
+        return self._state.logits().copy()
 
     def feed(self, ids: Any) -> Array:
         """Appends tokens, and returns the last one's logits as int32 [vocab]."""
@@ -50,58 +78,68 @@ class Sequence:
 
     def begin(self, ids: Any) -> "Feed":
         """`feed`, to be spread over several calls. Any other change to the sequence abandons it."""
-        return Feed(self, self._past, self._runner.checked_ids(ids, "ids", after=len(self)))
+        return Feed(self._state, self._state.runner.checked_ids(ids, "ids", after=len(self)))
 
     def fork(self) -> "Sequence":
         """An independent sequence with the same tokens. The two share their pages until one writes."""
-        past, logits = self._state
-        return Sequence(self._runner, self._identity, past.share(len(past.tokens)), logits)
+        return Sequence(self._state.fork(), self._owner)
 
     def rewind(self, length: int) -> None:
         """Keeps the first `length` tokens."""
         if integer(length, "length", 0, len(self)) < len(self):
-            self._set(self._past.cut(int(length)))
+            self._state.replace(self._state.past.cut(int(length)))
 
     def save(self) -> bytes:
         """What `Model.restore` takes. The bytes depend only on the model and the tokens."""
-        logits = self.logits if len(self) else None
-        return saved_state.save(self._runner, self._identity, self._past, logits)
+        state = self._state
+        logits = state.logits() if len(self) else np.zeros(0, np.int32)
+        return write_state(self._owner, np.array(state.past.tokens), logits, state.runner.export(state.past))
 
-    @property
-    def _past(self) -> Past:
-        return self._state[0]
 
-    def _set(self, past: Past, logits: Array | None = None) -> None:
-        self._writer: object = None  # stands for the one Feed that may write past the end
-        self._state = past, logits  # one assignment, so that an interrupt cannot part them
+def restored(runner: Runner, owner: Owner, blob: Any) -> Sequence:
+    """Checks all of the blob before it takes a page."""
+    tokens, logits, layers = read_state(owner, blob)
+    if not len(tokens):
+        return Sequence(SequenceState(runner, Past()), owner)
+    past = runner.restore(runner.checked_ids(tokens, "blob"), layers)
+    return Sequence(SequenceState(runner, past, logits.astype(np.int32)), owner)
+
+
+def checked_state(sequence: Any, runner: Runner) -> SequenceState:
+    """Of a sequence that a request is to use as its cache."""
+    if not isinstance(sequence, Sequence):
+        raise TypeError(f"sequence must be a Sequence, not {type(sequence).__name__}")
+    if sequence._state.runner is not runner:
+        raise ValueError("sequence belongs to another Model")
+    return sequence._state
 
 
 class Feed:
     """Tokens that join a sequence once `step` has taken them through every layer."""
 
-    def __init__(self, sequence: Sequence, past: Past, tokens: Tokens) -> None:
-        self._sequence, self._flights = sequence, sequence._runner.flights(past, tokens)
-        self._end = len(past.tokens) + len(tokens)
-        self._flight: Flight | None = None
-        self._claim = sequence._writer = object()
+    def __init__(self, state: SequenceState, tokens: Tokens) -> None:
+        self._state, self._passes = state, state.runner.passes(state.past, tokens)
+        self._end = state.past.length + len(tokens)
+        self._current: Pass | None = None
+        self._claim = state.writer = object()
 
     def step(self, layers: int | None = None) -> Array | None:
         """Runs that many layers, or all that are left. Returns the logits when it is done, and None until then."""
-        budget, sequence = checked_layers(layers), self._sequence
-        if sequence._writer is not self._claim:
+        budget, state = checked_layers(layers), self._state
+        if state.writer is not self._claim:
             raise ValueError("this feed is over: it finished or was interrupted, or its sequence has changed")
-        running = sequence._writer = object()  # an exception leaves this in place, which ends the feed
+        running = state.writer = object()  # an exception leaves this in place, which ends the feed
         while budget != 0:
-            if self._flight is None or not self._flight.layers_left:
-                self._flight = next(self._flights)
-            flight = self._flight
-            done = flight.run(budget)
-            if sequence._writer is not running:
+            if self._current is None or not self._current.layers_left:
+                self._current = next(self._passes)
+            current = self._current
+            done = current.run(budget)
+            if state.writer is not running:
                 raise ValueError("another thread changed this sequence during a feed")
-            if not flight.layers_left and len(flight.pasts[0].tokens) == self._end:
-                logits = flight.logits([flight.rows - 1])[0]
-                sequence._set(flight.pasts[0], logits)
+            if not current.layers_left and current.pasts[0].length == self._end:
+                logits = current.logits([current.rows - 1])[0]
+                state.replace(current.pasts[0], logits)
                 return logits.copy()
             budget = None if budget is None else budget - done
-        sequence._writer = self._claim
+        state.writer = self._claim
         return None

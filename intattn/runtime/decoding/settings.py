@@ -1,12 +1,12 @@
 """Everything besides the model and the prompt that decides a generation."""
 
-import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
 from ...checks import exact, integer
 from ..config import MAX_CONTEXT
+from ..formats.versions import FIRST_SETTINGS, stored_fields
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
@@ -17,7 +17,10 @@ _REALS = {"temperature": (0, 1e6), "top_p": (0, 1), "min_p": (0, 1), "repetition
 
 @dataclass(frozen=True)
 class Settings:
-    """Checked, and in one spelling, so that equal requests hash alike."""
+    """Checked, and in one spelling, so that equal requests hash alike.
+
+    A new field joins receipts and their chain by itself. Its default must give the results of before it.
+    """
 
     max_tokens: int = 256
     temperature: float = 0.0
@@ -48,21 +51,12 @@ class Settings:
         values["stop_tokens"] = tuple(sorted(ids))
         return cls(**values)
 
-    def to_bytes(self) -> bytes:
-        numbers = [getattr(self, name) for name in (*_INTEGERS, *_REALS)]
-        parts = [struct.pack("<3Q4d", *numbers), struct.pack("<I", len(self.stop))]
-        parts += [struct.pack("<I", len(data)) + data for data in map(str.encode, self.stop)]
-        return b"".join([*parts, counted_ids(self.stop_tokens)])
-
-    def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"stop": list(self.stop), "stop_tokens": list(self.stop_tokens)}
+    def to_stored(self) -> dict[str, Any]:
+        """As a receipt holds them, and as its chain hashes them."""
+        return stored_fields(self, FIRST_SETTINGS)
 
 
 NAMES = tuple(field.name for field in fields(Settings))
-
-
-def counted_ids(ids: list[int] | tuple[int, ...]) -> bytes:
-    return struct.pack(f"<I{len(ids)}I", len(ids), *ids)
 
 
 def _items(value: Any, name: str) -> list[Any]:

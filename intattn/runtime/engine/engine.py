@@ -1,4 +1,4 @@
-"""A converted model on one tier: its packed weights, its page pools, and forward passes over them."""
+"""A converted model on one tier: its packed weights, its page pools, and the tier's forward pass over them."""
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -16,7 +16,6 @@ from ...backend import (
     Network,
     Options,
     Placement,
-    Rows,
     StoreShape,
     Vector,
     aligned_zeros,
@@ -31,8 +30,8 @@ PAGE_SIZE = 16
 LOGIT_SCALE = Fraction(1, 2**16)  # nats
 
 
-# Tokens that continue one sequence, how many come before them, and pages enough for both.
-Chunk = tuple[Sequence[int], int, Sequence[int]]
+# Tokens that continue one sequence, how many come before them, and the numbers of pages enough for both.
+Chunk = tuple[Sequence[int], int, Array]
 
 
 class Engine:
@@ -72,7 +71,7 @@ class Engine:
             activation=config.activation,
             logit_softcap=config.logit_softcap,
         )
-        self._forward = self.backend.forward(network)
+        self.forward = self.backend.forward(network)
 
     def grow(self, pages: int) -> None:
         """Raises the number of pages in every layer's pool."""
@@ -81,33 +80,31 @@ class Engine:
                 store.grow(pages * PAGE_SIZE)
             self.pages = pages
 
-    def begin(self, chunks: Sequence[Chunk]) -> "Pass":
-        """One pass for all the chunks, at most one a sequence. Its rows are their tokens in order."""
+    def placement(self, chunks: Sequence[Chunk]) -> Placement:
+        """Of one pass over the chunks' tokens in order, with at most one chunk for a sequence."""
         # Plain loops on lists: the weights have emptied the caches, so each kind of operation costs as if new.
-        tokens: list[int] = []
         spans: list[int] = []
-        pages: list[int] = []
+        tables = []
+        first_token = first_page = 0
         for new, start, table in chunks:
             end = start + len(new)
             if not 0 <= start < end <= len(table) * PAGE_SIZE:
                 raise ValueError("a chunk is empty, or its pages are too few")
-            spans += 0, len(tokens), len(new), end, start, len(pages)
-            tokens += new
-            pages += table
-        if min(tokens) < 0 or max(tokens) >= self.config.vocab:
-            raise ValueError("a chunk names a token outside the vocabulary")
-        if min(pages) < 0 or max(pages) >= self.pages:
-            raise ValueError("a chunk names a page outside the pools")
+            if min(new) < 0 or max(new) >= self.config.vocab:
+                raise ValueError("a chunk names a token outside the vocabulary")
+            spans += 0, first_token, len(new), end, start, first_page
+            tables.append(table)
+            first_token += len(new)
+            first_page += len(table)
         turns = []
         for rope in self._ropes:
             for new, start, _ in chunks:
                 turns.append(rope.run(start, start + len(new)))
-        placement = Placement(turns[0] if len(turns) == 1 else np.concatenate(turns), spans, pages, PAGE_SIZE)
-        return Pass(self, tokens, placement, decoding=len(tokens) == len(chunks))
+        return Placement(_joined(turns), spans, _joined(tables), PAGE_SIZE)
 
     def stage_nanoseconds(self) -> dict[str, int]:
         """Where the C kernels' wall time has gone so far."""
-        return dict(zip(STAGES, self._forward.nanoseconds.tolist(), strict=True))
+        return dict(zip(STAGES, self.forward.nanoseconds.tolist(), strict=True))
 
     def _vector(self, name: str) -> Vector:
         return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))
@@ -141,31 +138,5 @@ class Engine:
         )
 
 
-class Pass:
-    """Tokens on their way through the layers. Each layer writes their keys and values to the chunks' pages."""
-
-    def __init__(self, engine: Engine, tokens: list[int], placement: Placement, *, decoding: bool) -> None:
-        """`decoding` says that each token is its sequence's only one, and so is likely to be asked for logits."""
-        self._engine, self._tokens, self._placement, self._decoding = engine, tokens, placement, decoding
-        self.rows, self.layers_left = len(tokens), engine.config.layers
-        self.all_logits: Array | None = None
-
-    def run(self, layers: int | None = None) -> None:
-        """Advances by that many layers, or by all that are left."""
-        engine, left = self._engine, self.layers_left
-        first, count = engine.config.layers - left, left if layers is None else min(layers, left)
-        if self._decoding and count == engine.config.layers:
-            # One call, since Python starts from cold caches after each that reads weights.
-            self.all_logits = engine._forward.decode(self._tokens, self._placement, engine.threads)
-        elif count > 0:
-            if not first:
-                self._hidden = engine._forward.embed(self._tokens)
-            engine._forward.run(self._hidden, self._placement, first, first + count, engine.threads)
-        self.layers_left -= count
-
-    def logits(self, rows: slice | list[int]) -> Array:
-        """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left."""
-        if self.all_logits is not None:
-            return self.all_logits[rows]
-        hidden = Rows(*(np.ascontiguousarray(part[rows]) for part in self._hidden))
-        return self._engine._forward.logits(hidden, self._engine.threads)
+def _joined(arrays: list[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,15 +1,15 @@
 """Which sequence has which page of keys and values, and the cache of prompt prefixes.
 
-Python counts the references: a page is free once no `Page` object names it. So there are no finalizers, and no counts
-that an interrupt could leave half updated.
+Python counts the references: a page is free once no `Page` object names it. So there are no counts that an interrupt
+could leave half updated. Nothing that a token needs here costs more as its sequence grows.
 """
 
+import heapq
 import weakref
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,10 +17,12 @@ from blake3 import blake3
 
 from ...backend import Array
 from .engine import PAGE_SIZE, Engine
+from .memory import can_allocate, memory_limit
 
 PREFIX_CACHE_BYTES = 64 << 20
+_SPARE_SHARE = 16  # a sequence grows by at least 1/16 of its pages, since growing copies its table
 
-# Not numpy, whose every operation is slow once a step's weights have emptied the caches. Never changed in place.
+# Not numpy, whose every operation is slow once a pass's weights have emptied the caches.
 Tokens: TypeAlias = "array[int]"
 
 
@@ -41,17 +43,29 @@ def pages_for(tokens: int) -> int:
 class Past(NamedTuple):
     """The tokens of a sequence and where their keys and values lie. It is replaced whole, never changed."""
 
-    tokens: Tokens = as_tokens()
+    log: Tokens = as_tokens()  # begins with the tokens; a longer past that grew from this one appends to it
+    length: int = 0
     pages: tuple[Page, ...] = ()  # may include spare ones for tokens to come
-    table: tuple[int, ...] = ()  # their numbers
+    table: Array = np.zeros(0, np.int64)  # their numbers
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.log[: self.length]
 
     def slots(self, start: int = 0) -> Array:
-        page, within = np.divmod(np.arange(start, len(self.tokens)), PAGE_SIZE)
-        return np.array(self.table, np.int64)[page] * PAGE_SIZE + within
+        page, within = np.divmod(np.arange(start, self.length), PAGE_SIZE)
+        return self.table[page] * PAGE_SIZE + within
+
+    def extended(self, tokens: Tokens) -> "Past":
+        """With more tokens, for which its pages have room."""
+        is_longest = 0 < self.length == len(self.log)
+        log = self.log if is_longest else self.tokens
+        log.extend(tokens)
+        return Past(log, len(log), self.pages, self.table)
 
     def cut(self, length: int) -> "Past":
         count = pages_for(length)
-        return Past(self.tokens[:length], self.pages[:count], self.table[:count])
+        return Past(self.log[:length], length, self.pages[:count], self.table[:count])
 
     def share(self, length: int) -> "Past":
         """The first tokens, for a second owner."""
@@ -60,9 +74,10 @@ class Past(NamedTuple):
             page.shared = True
         return past
 
-
-def _past(tokens: Tokens, pages: tuple[Page, ...]) -> Past:
-    return Past(tokens, pages, tuple(page.number for page in pages))
+    def on_pages(self, kept: int, new: tuple[Page, ...]) -> "Past":
+        """The same tokens, on its first `kept` pages and then the new ones."""
+        table = np.concatenate([self.table[:kept], np.array([page.number for page in new], np.int64)])
+        return Past(self.log, self.length, self.pages[:kept] + new, table)
 
 
 def _prefix_keys(tokens: Tokens) -> Iterator[bytes]:
@@ -78,23 +93,25 @@ class Pages:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._holders: dict[int, weakref.ref[Page]] = {}
+        self._watchers: dict[int, weakref.KeyedRef] = {}  # by page number; each joins `_dropped` when its page dies
+        self._dropped: list[weakref.KeyedRef] = []
+        self._free = list(range(engine.pages))  # a heap: the lowest go first, so a sequence is mostly contiguous
         self._prefixes: OrderedDict[bytes, Page] = OrderedDict()  # the least recently used first
-        shapes = [store.shape for store in engine.stores]
-        token_bytes = sum(2 * shape.kv_heads * (shape.head_dim * (3 if shape.wide else 1) + 4) for shape in shapes)
-        self._prefix_limit = PREFIX_CACHE_BYTES // (token_bytes * PAGE_SIZE)
+        self._page_bytes = PAGE_SIZE * sum(store.shape.token_bytes for store in engine.stores)
+        self._prefix_limit = PREFIX_CACHE_BYTES // self._page_bytes
 
     def reserve(self, past: Past, length: int) -> Past:
         """The same tokens, on pages that their owner may fill up to `length`."""
-        last, filled = divmod(len(past.tokens), PAGE_SIZE)
+        last, filled = divmod(past.length, PAGE_SIZE)
         if filled and past.pages[last].shared:
-            own = _past(past.tokens, past.pages[:last] + self._take(pages_for(length) - last))
+            own = past.on_pages(last, self._take(pages_for(length) - last))
             source, target = past.slots(last * PAGE_SIZE), own.slots(last * PAGE_SIZE)
             for store in self._engine.stores:
                 store.restore(target, store.export(source))
             return own
-        missing = pages_for(length) - len(past.pages)
-        return _past(past.tokens, past.pages + self._take(missing)) if missing > 0 else past
+        held = len(past.pages)
+        missing = pages_for(length) - held
+        return past.on_pages(held, self._take(max(missing, held // _SPARE_SHARE))) if missing > 0 else past
 
     def recall(self, tokens: Tokens) -> Past:
         """The longest start of `tokens` that the prefix cache holds."""
@@ -103,10 +120,10 @@ class Pages:
             if key not in self._prefixes:
                 break
             found.append(self._prefixes[key])
-        return _past(tokens[: len(found) * PAGE_SIZE], tuple(found))
+        return Past().on_pages(0, tuple(found)).extended(tokens[: len(found) * PAGE_SIZE])
 
     def remember(self, past: Past) -> None:
-        full = past.share(min(len(past.tokens) // PAGE_SIZE, self._prefix_limit) * PAGE_SIZE)
+        full = past.share(min(past.length // PAGE_SIZE, self._prefix_limit) * PAGE_SIZE)
         # From the end, so that a prefix is dropped only after everything that continues it.
         for key, page in reversed(list(zip(_prefix_keys(full.tokens), full.pages, strict=True))):
             self._prefixes.setdefault(key, page)
@@ -115,11 +132,34 @@ class Pages:
             self._prefixes.popitem(last=False)
 
     def _take(self, count: int) -> tuple[Page, ...]:
-        """The lowest free pages, so that a sequence is mostly contiguous."""
-        holders = self._holders
-        free = (n for n in range(len(holders) + count) if n not in holders or holders[n]() is None)
-        pages = tuple(map(Page, islice(free, count)))
-        if pages[-1].number >= self._engine.pages:  # growing copies the pools, so it doubles them
-            self._engine.grow(max(pages[-1].number + 1, 2 * self._engine.pages))
-        holders.update({page.number: weakref.ref(page) for page in pages})
-        return pages
+        """An interrupt here can at worst leave a page unused."""
+        while self._dropped:
+            heapq.heappush(self._free, self._dropped.pop().key)
+        if count > len(self._free):
+            self._grow(self._engine.pages + count - len(self._free))
+        return tuple(self._watched(heapq.heappop(self._free)) for _ in range(count))
+
+    def _watched(self, number: int) -> Page:
+        page = Page(number)
+        self._watchers[number] = weakref.KeyedRef(page, self._dropped.append, number)
+        return page
+
+    def _grow(self, needed: int) -> None:
+        """Growing copies the pools, so it doubles them where memory allows."""
+        before = self._engine.pages
+        for pages in (max(needed, 2 * before), needed):
+            if self._has_room(pages):
+                self._engine.grow(pages)
+                self._free += range(before, pages)  # above every number in the heap, so it stays one
+                return
+        mebibytes = needed * self._page_bytes >> 20
+        raise MemoryError(
+            f"the keys and values of {needed * PAGE_SIZE} tokens need {mebibytes} MiB, which is not there"
+        )
+
+    def _has_room(self, pages: int) -> bool:
+        """Asked first, since pools that had grown for only some layers would keep their memory."""
+        engine, total = self._engine, pages * self._page_bytes
+        added = total - engine.pages * self._page_bytes
+        being_copied = total // len(engine.stores)
+        return engine.weight_bytes + total <= memory_limit() and can_allocate(added + being_copied)

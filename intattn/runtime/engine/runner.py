@@ -1,17 +1,15 @@
-"""An engine that threads and forked processes can share, run in slices short enough to interrupt."""
+"""An engine that threads and forked processes can share, and passes over it in slices short enough to interrupt."""
 
-import os
-import threading
 import time
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ... import floats
-from ...backend import Array
+from ...backend import Array, Rows, Stored
 from .engine import Engine
+from .locks import fork_safe_lock
 from .pages import Pages, Past, Tokens, as_tokens
 
 CHUNK_TOKENS = 192  # this and LOGIT_ROWS are multiples of every tier's tile height
@@ -20,18 +18,17 @@ _SLICE_NANOSECONDS = 250_000_000  # neither Ctrl-C nor another thread gets a tur
 
 
 class Runner:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, context: int | None = None) -> None:
         self.engine, self.pages = engine, Pages(engine)
-        self.lock = threading.Lock()  # over both
+        self.context = engine.config.checked_context(context)
+        self.lock = fork_safe_lock()  # over the engine and the pages
         self.pace = _SLICE_NANOSECONDS  # of one token through one layer, as last seen
-        with _registry_lock:
-            _runners.add(self)
 
-    def checked_ids(self, ids: Any, name: str, *, after: int = 0) -> Tokens:
-        """A private copy of token ids that are to follow `after` others."""
-        config = self.engine.config
+    def checked_ids(self, ids: Any, name: str, *, after: int = 0, context: int | None = None) -> Tokens:
+        """A private copy of token ids that are to follow `after` others, within this context or the runner's."""
+        vocab, context = self.engine.config.vocab, context or self.context
         is_one_int = type(ids) is list and len(ids) == 1 and type(ids[0]) is int  # as a decoding loop passes
-        if is_one_int and 0 <= ids[0] < config.vocab and after < config.context:
+        if is_one_int and 0 <= ids[0] < vocab and after < context:
             return as_tokens(ids)
         if isinstance(ids, str | bytes):
             raise TypeError(f"{name} must be token ids, not {type(ids).__name__}")
@@ -40,98 +37,111 @@ class Runner:
             raise ValueError(f"{name} must be a flat list of token ids, not of shape {tokens.shape}")
         if not len(tokens):
             raise ValueError(f"{name} is empty: it needs at least one token")
-        if after + len(tokens) > config.context:
-            raise ValueError(f"{name} needs {after + len(tokens)} tokens, but the model's context is {config.context}")
-        if tokens.view(np.uint64).max() >= config.vocab:
-            bad = tokens[tokens.view(np.uint64) >= config.vocab][0]
-            raise ValueError(f"{name} holds token id {bad}, out of range for a vocabulary of {config.vocab}")
+        if after + len(tokens) > context:
+            remedy = self.longer_context(context)
+            raise ValueError(f"{name} needs {after + len(tokens)} tokens, but the model's context is {context}{remedy}")
+        if tokens.view(np.uint64).max() >= vocab:
+            bad = tokens[tokens.view(np.uint64) >= vocab][0]
+            raise ValueError(f"{name} holds token id {bad}, out of range for a vocabulary of {vocab}")
         return as_tokens(tokens.tobytes())
+
+    def longer_context(self, context: int) -> str:
+        """The end of a message about too many tokens: the remedy, if there is one."""
+        longest = self.engine.config.longest_context
+        return f" (context= or --context raises it, up to {longest})" if longest > context else ""
 
     def reserve(self, past: Past, length: int) -> Past:
         with self.lock:
             return self.pages.reserve(past, length)
 
-    def flights(self, past: Past, tokens: Tokens) -> Iterator["Flight"]:
-        """One for each chunk. The caller lands each before it asks for the next."""
+    def passes(self, past: Past, tokens: Tokens) -> Iterator["Pass"]:
+        """One for each chunk. The caller finishes each before it asks for the next."""
         if len(tokens) > CHUNK_TOKENS:
-            past = self.reserve(past, len(past.tokens) + len(tokens))
+            past = self.reserve(past, past.length + len(tokens))
         for start in range(0, len(tokens), CHUNK_TOKENS):
-            flight = Flight(self, [(past, tokens[start : start + CHUNK_TOKENS])])
-            yield flight
-            (past,) = flight.pasts
+            current = Pass(self, [(past, tokens[start : start + CHUNK_TOKENS])])
+            yield current
+            (past,) = current.pasts
 
     def logit_rows(self, tokens: Tokens, first: int = 0) -> Iterator[Array]:
         """The logits of tokens[first:], from a prefill of its own that holds only a few rows at a time."""
-        for index, flight in enumerate(self.flights(Past(), tokens)):
-            flight.run()
-            for row in range(max(first - index * CHUNK_TOKENS, 0), flight.rows, LOGIT_ROWS):
-                yield from flight.logits(list(range(row, min(row + LOGIT_ROWS, flight.rows))))
+        for index, current in enumerate(self.passes(Past(), tokens)):
+            current.run()
+            for row in range(max(first - index * CHUNK_TOKENS, 0), current.rows, LOGIT_ROWS):
+                yield from current.logits(list(range(row, min(row + LOGIT_ROWS, current.rows))))
+
+    def export(self, past: Past) -> Iterator[Stored]:
+        """Each layer's keys and values."""
+        slots = past.slots()
+        for store in self.engine.stores:
+            with self.lock:
+                stored = store.export(slots)
+            yield stored
+
+    def restore(self, tokens: Tokens, layers: list[Stored]) -> Past:
+        """The kernels trust what pages hold, so the layers must have been checked."""
+        past = self.reserve(Past(), len(tokens)).extended(tokens)
+        slots = past.slots()
+        for store, stored in zip(self.engine.stores, layers, strict=True):
+            with self.lock:
+                store.restore(slots, stored)
+        return past
 
 
-class Flight:
-    """New tokens of some sequences, on their way through the layers.
+class Pass:
+    """New tokens of some sequences, on their way through the layers. Its rows are those tokens in order.
 
     It writes only beyond each past's end, so dropping it changes nothing. One that has raised must be dropped.
     """
 
-    def __init__(self, runner: Runner, feeds: list[tuple[Past, Tokens]]) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, additions: list[tuple[Past, Tokens]]) -> None:
+        self._runner, self._engine = runner, runner.engine
         self.pasts: list[Past] = []  # valid once no layer is left
+        self.ends: list[int] = []  # for each sequence, the row after its last
+        self._tokens: list[int] = []
         chunks = []
         with runner.lock:
-            for past, tokens in feeds:
-                before, pages, table = runner.pages.reserve(past, len(past.tokens) + len(tokens))
-                chunks.append((tokens, len(before), table))
-                self.pasts.append(Past(before + tokens, pages, table))
-            self._pass = runner.engine.begin(chunks)
-        self.rows = self._pass.rows
-
-    @property
-    def layers_left(self) -> int:
-        return self._pass.layers_left
+            for before, tokens in additions:
+                past = runner.pages.reserve(before, before.length + len(tokens)).extended(tokens)
+                chunks.append((tokens, before.length, past.table))
+                self.pasts.append(past)
+                self._tokens += tokens
+                self.ends.append(len(self._tokens))
+        self._placement = self._engine.placement(chunks)
+        self.rows, self.layers_left = len(self._tokens), self._engine.config.layers
+        self._all_logits: Array | None = None
 
     def run(self, layers: int | None = None) -> int:
         """Advances by up to that many layers, or by all, and returns how many it was."""
         runner = self._runner
-        left = total = self._pass.layers_left if layers is None else min(layers, self.layers_left)
+        left = total = self.layers_left if layers is None else min(layers, self.layers_left)
         while left:
             fitting = _SLICE_NANOSECONDS // (runner.pace * self.rows)
-            count = left if left <= fitting else fitting or 1
+            count = left if left <= fitting else max(fitting, 1)
             with runner.lock:
                 start = time.monotonic_ns()
-                self._pass.run(count)
+                self._run_slice(count)
                 runner.pace = (time.monotonic_ns() - start) // (count * self.rows) + 1
             left -= count
         return total
 
     def logits(self, rows: list[int]) -> Array:
-        """Of some rows, in rising order. A pass that decodes has them all at hand."""
-        ready = self._pass.all_logits
-        if ready is not None and len(rows) == self.rows:
-            return ready
+        """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left. The rows are in rising order."""
+        if self._all_logits is not None:
+            return self._all_logits if len(rows) == self.rows else self._all_logits[rows]
+        hidden = Rows(self._hidden.codes[rows], self._hidden.scales[rows])
         with self._runner.lock:
-            return self._pass.logits(rows)
+            return self._engine.forward.logits(hidden, self._engine.threads)
 
-
-_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
-_registry_lock = threading.Lock()
-_forking = threading.local()
-
-
-def _hold_locks() -> None:
-    """A child must not inherit an engine in the middle of another thread's slice."""
-    _forking.locks = []
-    _registry_lock.acquire()
-    _forking.locks.append(_registry_lock)
-    for runner in list(_runners):
-        runner.lock.acquire()
-        _forking.locks.append(runner.lock)
-
-
-def _release_locks() -> None:
-    while _forking.locks:
-        _forking.locks.pop().release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold_locks, after_in_parent=_release_locks, after_in_child=_release_locks)
+    def _run_slice(self, count: int) -> None:
+        forward, threads, layers = self._engine.forward, self._engine.threads, self._engine.config.layers
+        first = layers - self.layers_left
+        is_decoding = self.rows == len(self.pasts)  # so every row is likely to be asked for its logits
+        if is_decoding and count == layers:
+            # One call, since Python starts from cold caches after each that reads weights.
+            self._all_logits = forward.decode(self._tokens, self._placement, threads)
+        else:
+            if not first:
+                self._hidden = forward.embed(self._tokens)
+            forward.run(self._hidden, self._placement, first, first + count, threads)
+        self.layers_left -= count

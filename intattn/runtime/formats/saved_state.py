@@ -2,18 +2,18 @@
 
 import math
 import struct
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
 
 from ...backend import EXPONENT_LIMIT, STEP_BIAS, Array, Stored, StoreShape, padded_width
 from ...fixed import ARITHMETIC_VERSION
-from ..engine.pages import Past
-from ..engine.runner import Runner
 from ..identity import Identity
+from .versions import SAVED_STATE_VERSIONS, check_version
 
-FORMAT_VERSION = 1
 _MAGIC = b"IATTNSEQ"
 _HEADER = struct.Struct("<8sII32sQ")  # magic, format, arithmetic, model, tokens
 _CHECKSUM_BYTES = 32
@@ -22,56 +22,54 @@ _KEY_BITS, _VALUE_BITS = 4, 15  # of a step's mantissa
 _ZERO_STEP = (STEP_BIAS - EXPONENT_LIMIT) << 16 | 1  # of a vector of zeros
 
 
-def _sections(runner: Runner, count: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
+class Owner(NamedTuple):
+    """The model that a state belongs to."""
+
+    identity: Identity
+    vocab: int
+    layers: list[StoreShape]
+
+
+def _sections(owner: Owner, count: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
     """The arrays between the header and the checksum: tokens, logits, then each layer's `Stored`."""
     word = np.dtype("<i4")
-    sections = [(word, (count,)), (word, (runner.engine.config.vocab if count else 0,))]
-    layers: list[tuple[np.dtype, tuple[int, ...]]] = []
-    for store in runner.engine.stores:
-        heads, head_dim, _, wide, _ = store.shape
-        layers += 2 * [(word if wide else np.dtype("i1"), (count, heads, padded_width(head_dim, 16)))]
-        layers += 2 * [(word, (count, heads))]
-    return [*sections, *layers]
+    sections: list[tuple[np.dtype, tuple[int, ...]]] = [(word, (count,)), (word, (owner.vocab if count else 0,))]
+    for shape in owner.layers:
+        code = word if shape.wide else np.dtype("i1")
+        sections += 2 * [(code, (count, shape.kv_heads, padded_width(shape.head_dim, 16)))]
+        sections += 2 * [(word, (count, shape.kv_heads))]
+    return sections
 
 
-def save(runner: Runner, identity: Identity, past: Past, logits: Array | None) -> bytes:
-    arrays, slots = [np.array(past.tokens), np.zeros(0, np.int32) if logits is None else logits], past.slots()
-    for store in runner.engine.stores:
-        with runner.lock:
-            arrays += store.export(slots)
-    parts = [_HEADER.pack(_MAGIC, FORMAT_VERSION, ARITHMETIC_VERSION, identity.key, len(slots))]
-    parts += [arrays.pop(0).astype(dtype, copy=False).tobytes() for dtype, _ in _sections(runner, len(slots))]
+def write_state(owner: Owner, tokens: Array, logits: Array, layers: Iterable[Stored]) -> bytes:
+    """`logits` are the last token's, and empty if there is none."""
+    arrays = chain((tokens, logits), chain.from_iterable(layers))
+    parts = [_HEADER.pack(_MAGIC, 1, ARITHMETIC_VERSION, owner.identity.key, len(tokens))]
+    for array, (dtype, _) in zip(arrays, _sections(owner, len(tokens)), strict=True):
+        parts.append(array.astype(dtype, copy=False).tobytes())
     hasher = blake3()
     for part in parts:
         hasher.update(part)
     return b"".join([*parts, hasher.digest()])
 
 
-def restore(runner: Runner, identity: Identity, blob: Any) -> tuple[Past, Array | None]:
-    """Checks all of the blob before it takes a page, since the kernels trust what the pages hold."""
-    tokens, logits, *rest = _read_arrays(runner, identity, blob)
-    if not len(tokens):
-        return Past(), None
-    ids = runner.checked_ids(tokens, "blob")
+def read_state(owner: Owner, blob: Any) -> tuple[Array, Array, list[Stored]]:
+    """What `write_state` took, as views of the blob. All but the tokens is checked to lie in the kernels' ranges."""
+    tokens, logits, *rest = _read_arrays(owner, blob)
     if not _within(logits, _LOGIT_LIMIT):
         raise ValueError("blob is not a valid saved state: its logits are out of range")
-    layers = [(store, Stored(*rest[4 * i : 4 * i + 4])) for i, store in enumerate(runner.engine.stores)]
-    for index, (store, stored) in enumerate(layers):
+    layers = [Stored(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
+    for index, (shape, stored) in enumerate(zip(owner.layers, layers, strict=True)):
         for name, codes, steps, bits, rotated in (
-            ("keys", stored.keys, stored.key_steps, _KEY_BITS, store.shape.ratios is None),
+            ("keys", stored.keys, stored.key_steps, _KEY_BITS, shape.ratios is None),
             ("values", stored.values, stored.value_steps, _VALUE_BITS, True),
         ):
-            if not _is_quantised(codes, steps, store.shape, bits, rotated):
+            if not _is_quantised(codes, steps, shape, bits, rotated):
                 raise ValueError(f"blob is not a valid saved state: the {name} of layer {index} are out of range")
-    past = runner.reserve(Past(), len(ids))._replace(tokens=ids)
-    slots = past.slots()
-    for store, stored in layers:
-        with runner.lock:
-            store.restore(slots, stored)
-    return past, logits.astype(np.int32)
+    return tokens, logits, layers
 
 
-def _read_arrays(runner: Runner, identity: Identity, blob: Any) -> list[Array]:
+def _read_arrays(owner: Owner, blob: Any) -> list[Array]:
     """Views of the blob, once its header, size and checksum are right."""
     try:
         data = memoryview(blob).cast("B")
@@ -82,12 +80,11 @@ def _read_arrays(runner: Runner, identity: Identity, blob: Any) -> list[Array]:
     if len(data) < _HEADER.size + _CHECKSUM_BYTES:
         raise ValueError(f"blob is truncated: it has only {len(data)} bytes")
     _, version, arithmetic, model, count = _HEADER.unpack_from(data)
-    for name, found, known in (("format", version, FORMAT_VERSION), ("arithmetic", arithmetic, ARITHMETIC_VERSION)):
-        if found != known:
-            raise ValueError(f"blob has {name} version {found}, but this intattn reads version {known}")
-    if model != identity.key:
-        raise ValueError(f"blob was saved by another model, not by {identity.name}")
-    sections = _sections(runner, count)
+    check_version("blob", "format", version, SAVED_STATE_VERSIONS)
+    check_version("blob", "arithmetic", arithmetic, (ARITHMETIC_VERSION,))
+    if model != owner.identity.key:
+        raise ValueError(f"blob was saved by another model, not by {owner.identity.name}")
+    sections = _sections(owner, count)
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in sections]
     expected = _HEADER.size + sum(sizes) + _CHECKSUM_BYTES
     if len(data) != expected:
@@ -100,7 +97,7 @@ def _read_arrays(runner: Runner, identity: Identity, blob: Any) -> list[Array]:
 
 
 def _within(array: Array, limit: int) -> bool:
-    return bool(-limit <= array.min() and array.max() <= limit)
+    return bool(-limit <= array.min(initial=0) and array.max(initial=0) <= limit)
 
 
 def _is_quantised(codes: Array, steps: Array, shape: StoreShape, step_bits: int, rotated: bool) -> bool:

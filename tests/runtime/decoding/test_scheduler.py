@@ -158,3 +158,31 @@ def test_the_real_model_answers_and_its_receipt_holds(smol):
     out = smol.chat([{"role": "user", "content": "What is the capital of France?"}], max_tokens=40)
     assert "Paris" in out.text and "<|im_end|>" not in out.text and out.finish_reason == "stop"
     assert smol.verify(out.receipt) == out
+
+
+def test_len_counts_the_requests_that_have_not_finished(tiny):
+    batch, rng, streams = opened(tiny).batch(size=3), np.random.default_rng(0), []
+    for _ in range(300):
+        action = rng.integers(4)
+        if action < 2:
+            streams.append(batch.add(PROMPT[:5], max_tokens=int(rng.integers(4))))
+        elif action == 2 and streams:
+            streams[rng.integers(len(streams))].cancel()
+        else:
+            batch.step(layers=[None, 1][rng.integers(2)])
+        unfinished = sum(stream.result is None for stream in streams)
+        assert (len(batch), bool(batch)) == (unfinished, unfinished > 0)
+
+
+def test_a_chat_stops_at_the_end_of_turn_that_only_the_tokenizer_names(tmp_path):
+    model, messages = intattn.load(save_llama(tmp_path, eos_token_id=2)), [{"role": "user", "content": "Hi"}]
+    for options, text in (({}, "a"), ({"stop_tokens": [2]}, "a</s>b")):
+        with scripted([97, EOS, 98, 2]):
+            out = model.chat(messages, **options)
+        assert (out.text, out.finish_reason, out.receipt["version"]) == (text, "stop", 1)
+        with scripted(out.tokens):
+            assert model.verify(out.receipt) == out
+    with scripted([97, EOS, 98, 2]):
+        assert model.generate("a").tokens == [97, EOS, 98, 2]
+    # Where that token never comes, the result is the one that the release gave.
+    assert model.chat(messages, max_tokens=5) == model.generate(model.encode_chat(messages), max_tokens=5)

@@ -5,7 +5,7 @@ import pytest
 
 import intattn
 from intattn.runtime.engine import pages, runner
-from tests.checkpoints import VOCAB, token_ids
+from tests.checkpoints import VOCAB, save_llama, token_ids
 from tests.runtime.generating import opened, passes, same
 
 IDS = token_ids(450)
@@ -125,3 +125,30 @@ def test_misuse_of_a_sequence_is_refused(tiny):
         sequence.begin([1]).step(0)
     with pytest.raises(TypeError, match="use save"):
         pickle.dumps(sequence)
+
+
+@pytest.mark.parametrize("kept", [1, 16, 17, 21])
+@pytest.mark.parametrize("forked", [False, True])
+def test_reading_a_rewound_sequence_leaves_its_feed_under_way(tiny, kept, forked):
+    model, new = opened(tiny), token_ids(200, seed=3)
+    sequence = model.sequence()
+    sequence.feed(IDS[:40])
+    other = sequence.fork() if forked else None
+    sequence.rewind(kept)
+    feed, expected = sequence.begin(new), model.logits(IDS[:kept] + new)
+    feed.step(layers=1)
+    assert same(sequence.logits, expected[kept - 1])
+    assert model.restore(sequence.save()).tokens == sequence.fork().tokens == IDS[:kept]
+    assert same(feed.step(), expected[-1])
+    assert other is None or same(other.feed([1]), model.logits([*IDS[:40], 1])[-1])
+
+
+def test_a_token_copies_neither_the_tokens_before_it_nor_often_their_pages(tmp_path):
+    model = intattn.load(save_llama(tmp_path, model_type="mistral", sliding_window=4, max_position_embeddings=9000))
+    sequence, pasts = model.sequence(), []
+    sequence.feed(token_ids(8000))
+    for token in token_ids(400):
+        sequence.feed([token])
+        pasts.append(sequence._state.past)
+    assert len({id(past.log) for past in pasts}) == len({id(past.table) for past in pasts}) == 1
+    assert pasts[0].tokens.tolist() == token_ids(8000) + token_ids(1)

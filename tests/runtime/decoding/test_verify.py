@@ -5,8 +5,8 @@ import pytest
 from blake3 import blake3
 
 import intattn
-from intattn.runtime.decoding.verify import ReceiptError
-from intattn.runtime.engine.engine import Pass
+from intattn.runtime.engine.runner import Pass
+from intattn.runtime.formats.receipt import ReceiptError
 from tests.checkpoints import save_llama, token_ids
 from tests.runtime.generating import SAMPLED, opened, passes, scripted
 
@@ -80,8 +80,16 @@ def test_any_other_change_fails_by_name(tiny, receipt):
         ({"text": "something else"}, "text"),
         ({"finish_reason": "stop"}, "finish_reason"),
         ({"model": receipt["model"] | {"digest": "0" * 64}}, "another model"),
-        ({"version": 2}, "version 2"),
-        ({"arithmetic": 2}, "arithmetic 2"),
+        ({"version": 2}, "version 2, but the fields of version 1"),
+        ({"version": 3, "surprise": 1}, "version 3, but this intattn reads 1 and 2: a newer intattn wrote it"),
+        ({"version": "1"}, "version must be a plain number such as 1, not the string '1'"),
+        ({"context": 100}, "version 1, but the fields of version 2"),
+        ({"version": 2, "context": 100}, "context, settings"),
+        ({"version": 2, "context": 513}, "context must be between"),
+        ({"version": 2, "reading": {"continues": 1, "amended": False}}, "continues"),
+        ({"version": 2, "settings": settings | {"surprise": 1}}, "unknown setting 'surprise'"),
+        ({"version": 2, "model": receipt["model"] | {"adapter": {"name": 1}}}, "adapter"),
+        ({"arithmetic": 2}, "arithmetic version 2"),
         ({"format": "other"}, "not a receipt"),
     ]
     for change, message in cases:

@@ -1,0 +1,80 @@
+"""From what a caller asks for to all that decides its result, checked."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..engine.runner import Runner
+from ..formats.receipt import Reading, Receipt
+from ..identity import Identity
+from ..text.tokenizer import Tokenizer
+from .settings import Settings
+
+# For each token of the context. No tokenizer packs more, so longer text is refused unread.
+MAX_CHARACTERS = 64
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    settings: Settings
+    context: int
+    reading: Reading | None  # None for the rules of receipt version 1
+    turn_ends: tuple[int, ...] = ()  # end a chat's reply, as the stop tokens do
+
+
+class Intake:
+    """Makes the requests of one model."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer, identity: Identity) -> None:
+        self.runner, self.tokenizer, self.identity = runner, tokenizer, identity
+
+    def from_prompt(self, prompt: Any, given: dict[str, Any]) -> Request:
+        settings, context = self._settings(given), self.runner.context
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt), "prompt")
+            prompt = self.tokenizer.encode(prompt, limit=context)
+        return Request(self._prompt(prompt, context), settings, context, self._reading(continues=True))
+
+    def from_messages(self, messages: Any, template_options: dict[str, Any], given: dict[str, Any]) -> Request:
+        settings, context = self._settings(given), self.runner.context
+        prompt = self._prompt(self.encode_chat(messages, template_options, limit=context), context)
+        turn_ends = self.tokenizer.turn_end_tokens if given.get("stop_tokens") is None else ()
+        reachable = tuple(token for token in turn_ends if token < self.runner.engine.config.vocab)
+        return Request(prompt, settings, context, self._reading(template_options["continue_last"]), reachable)
+
+    def from_receipt(self, receipt: Receipt) -> Request:
+        """Under the receipt's own context and rules of text, whatever this model was loaded with."""
+        context = self.runner.engine.config.checked_context(receipt.context)
+        return Request(
+            self._prompt(receipt.prompt, context), self._settings(receipt.settings), context, receipt.reading
+        )
+
+    def encode_chat(self, messages: Any, template_options: dict[str, Any], limit: int | None = None) -> list[int]:
+        if isinstance(messages, list | tuple):  # the template's own check names any other fault
+            contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+            self._check_characters(sum(len(content) for content in contents if isinstance(content, str)), "messages")
+        return self.tokenizer.encode_chat(messages, **template_options, limit=limit)
+
+    def _settings(self, given: dict[str, Any]) -> Settings:
+        config = self.runner.engine.config
+        settings = Settings.checked(given, vocab=config.vocab, stop_tokens=config.stop_tokens)
+        if settings.stop and self.tokenizer.assets.tokenizer_json is None:
+            raise ValueError("stop strings need a tokenizer, and this model has none")
+        return settings
+
+    def _prompt(self, ids: Any, context: int) -> list[int]:
+        prompt = self.runner.checked_ids(ids, "prompt", context=context)
+        if len(prompt) == context:
+            remedy = self.runner.longer_context(context)
+            raise ValueError(
+                f"prompt fills the model's context of {context} tokens, and leaves no room for a reply{remedy}"
+            )
+        return prompt.tolist()
+
+    def _reading(self, continues: bool) -> Reading:
+        return Reading(bool(continues), amended=bool(self.tokenizer.assets.amendments))
+
+    def _check_characters(self, count: int, name: str) -> None:
+        context = self.runner.context
+        if count > MAX_CHARACTERS * context:
+            remedy = self.runner.longer_context(context)
+            raise ValueError(f"{name} has {count} characters, too long for the context of {context} tokens{remedy}")

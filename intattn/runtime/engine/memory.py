@@ -1,0 +1,42 @@
+"""How much memory there is. Linux grants more than it has, and kills the process that then uses it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+# By the controllers that /proc/self/cgroup names, which are none in version 2: their folder, and the limit's file.
+_CGROUP_LIMITS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes")}
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """In bytes: the machine's, or less if the process's cgroup or a parent of it says so."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
+    limits = [physical]
+    with suppress(OSError):
+        limits += _cgroup_limits(root)
+    return min(limits)
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    for line in (root / "proc/self/cgroup").read_bytes().splitlines():
+        _, controllers, group = os.fsdecode(line).split(":", 2)
+        if controllers not in _CGROUP_LIMITS:
+            continue
+        mount, filename = _CGROUP_LIMITS[controllers]
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                yield int((root / mount / folder / filename).read_bytes())
+
+
+def can_allocate(size: int) -> bool:
+    """Whether the address space has room. The trial touches no memory."""
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True

@@ -1,0 +1,48 @@
+"""The digest chain of a generation. docs/receipts.md specifies it."""
+
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from blake3 import blake3
+
+from ...backend import Array
+from ...fixed import ARITHMETIC_VERSION
+from ..identity import Identity
+from .versions import FIRST_SETTINGS, canonical_json, later_fields
+
+_NUMBERS = ("max_tokens", "top_k", "seed", "temperature", "top_p", "min_p", "repetition_penalty")
+
+
+def first_link(model: Identity, settings: dict[str, Any], context: int | None, prompt: Sequence[int]) -> bytes:
+    """Of the settings as a receipt stores them. Those past the first nine are hashed unseen, so none is left out."""
+    later = later_fields(settings, FIRST_SETTINGS)
+    if context is not None:
+        later["context"] = context
+    hasher = blake3(b"intattn receipt" + struct.pack("<II", 2 if later else 1, ARITHMETIC_VERSION) + model.key)
+    hasher.update(struct.pack("<3Q4dI", *(settings[name] for name in _NUMBERS), len(settings["stop"])))
+    for stop in settings["stop"]:
+        hasher.update(_counted_text(stop))
+    hasher.update(_counted_ids(settings["stop_tokens"]))
+    hasher.update(_counted_ids(prompt))
+    if later:
+        hasher.update(_counted_text(canonical_json(later)))
+    return hasher.digest()
+
+
+def next_link(link: bytes, logits_hash: bytes, token: int) -> bytes:
+    return blake3(link + logits_hash + token.to_bytes(4, "little")).digest()
+
+
+def hash_logits(logits: Array) -> bytes:
+    return blake3((logits if sys.byteorder == "little" else logits.byteswap()).data.cast("B")).digest()
+
+
+def _counted_ids(ids: Sequence[int]) -> bytes:
+    return struct.pack(f"<I{len(ids)}I", len(ids), *ids)
+
+
+def _counted_text(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<I", len(data)) + data
