@@ -67,7 +67,7 @@ endif()
 add_tier(scalar scalar scalar 0 PLAIN -fno-tree-vectorize -fno-tree-slp-vectorize)
 
 add_library(core OBJECT src/attention.c src/cpu.c src/dispatch.c src/pool.c src/probe.c src/rows.c src/store.c
-                        src/model/decoder.c src/model/weights.c)
+                        src/model/decoder.c src/model/schedule.c src/model/weights.c)
 target_link_libraries(core PRIVATE settings)
 set_source_files_properties(src/dispatch.c PROPERTIES COMPILE_DEFINITIONS "TIER_LIST=${tier_list}")
 

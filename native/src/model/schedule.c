@@ -1,0 +1,165 @@
+/* Cuts a pass's work into tasks: runs of tokens, and for a product runs of panels too. None of it decides a bit. */
+#include "schedule.h"
+
+#define TOKEN_RUN 4 /* tokens a task, between products */
+#define OPERAND_PADDING 32 /* rows lie an odd number of cache lines apart, so that they do not collide */
+#define MIN_BYTE_TOKENS 3 /* with fewer, finding patches costs more than byte products save */
+#define MIN_OWNED_TOKENS 40 /* for each thread; fewer would wait for all the weights that they must read */
+#define PRODUCT_BYTES 262144 /* weights a task */
+
+void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows) {
+    int64_t tokens = crew->tokens, width = crew->max_width;
+    operand *input = &buffers->input;
+    input->codes = carve(memory, tokens * (width + OPERAND_PADDING), sizeof *input->codes);
+    input->patches = carve(memory, tokens * patch_stride(width), sizeof *input->patches);
+    input->patch_counts = carve(memory, tokens, sizeof *input->patch_counts);
+    input->block_table = carve(memory, width / BLOCK, sizeof *input->block_table);
+    input->fine = carve(memory, tokens, sizeof *input->fine);
+    input->offsets = carve(memory, tokens, sizeof *input->offsets);
+    input->scales = carve(memory, tokens, sizeof *input->scales);
+    buffers->output = carve(memory, tokens * (padded_rows(max_rows) + BLOCK), sizeof *buffers->output);
+    buffers->output_scales = carve(memory, tokens, sizeof *buffers->output_scales);
+    crew->scratch = carve(memory, crew->threads * SCRATCH_ROWS * width, sizeof *crew->scratch);
+}
+
+/* ---- Runs of tokens ---- */
+
+typedef struct {
+    const team *crew;
+    token_function *function;
+} token_job;
+
+static void token_task(void *context, int64_t task, int worker) {
+    const token_job *job = context;
+    const team *crew = job->crew;
+    int32_t *scratch = crew->scratch + worker * SCRATCH_ROWS * crew->max_width;
+    int64_t end = min64(crew->tokens, (task + 1) * TOKEN_RUN);
+    for (int64_t token = task * TOKEN_RUN; token < end; token++) job->function(crew->pass, token, scratch);
+}
+
+void for_each_token(const team *crew, token_function *function) {
+    parallel_ranges(crew->threads, ceil_div(crew->tokens, TOKEN_RUN), token_task, &(token_job){crew, function});
+}
+
+/* ---- Runs of panels ---- */
+
+/* A matrix cut into equal runs of whole strips. */
+typedef struct {
+    int64_t count, strips;
+    int strip;
+} panel_runs;
+
+static panel_runs cut_matrix(const team *crew, const intattn_matrix *matrix, int64_t width) {
+    int strip = crew->tier->strip;
+    int64_t strips = ceil_div(matrix->rows, strip * BLOCK);
+    int64_t wanted = round_up(ceil_div(padded_rows(matrix->rows) * width, PRODUCT_BYTES), crew->threads);
+    return (panel_runs){.count = min64(wanted, strips), .strips = strips, .strip = strip};
+}
+
+static int64_t first_panel(panel_runs runs, int64_t run) { return runs.strips * run / runs.count * runs.strip; }
+
+/* ---- A product's input ---- */
+
+/* While one thread makes the input of a few tokens, the others read the weights that they will need first. */
+typedef struct {
+    token_job tokens;
+    const intattn_matrix *matrix;
+    int64_t width, tasks;
+    panel_runs runs;
+    _Alignas(64) atomic_bool input_ready;
+} read_ahead_job;
+
+static void read_ahead(read_ahead_job *job, int64_t run) {
+    const volatile uint8_t *weights = job->matrix->panels;
+    int strip = job->runs.strip, streams = streams_of(strip);
+    int64_t stream = stream_bytes(job->matrix->rows, job->width, strip);
+    int64_t start = weight_panel_at(first_panel(job->runs, run), strip, job->width);
+    int64_t end = weight_panel_at(first_panel(job->runs, run + 1), strip, job->width);
+    for (int64_t at = start; at < end && !atomic_load_explicit(&job->input_ready, memory_order_relaxed); at += 64) {
+        for (int i = 0; i < streams; i++) (void)weights[at + i * stream];
+    }
+}
+
+static void fill_or_read_ahead(void *context, int64_t task, int worker) {
+    read_ahead_job *job = context;
+    if (task == 0) {
+        token_task(&job->tokens, 0, worker);
+        atomic_store_explicit(&job->input_ready, true, memory_order_relaxed);
+    } else {
+        read_ahead(job, job->runs.count * task / job->tasks);
+    }
+}
+
+static void shape_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width) {
+    input->width = round_up(width, 64);
+    input->stride = input->width + OPERAND_PADDING;
+    input->weight_energy = matrix->energy;
+    input->few = crew->tokens < MIN_BYTE_TOKENS;
+    int strip = crew->tier->strip;
+    int64_t stream = stream_bytes(matrix->rows, input->width, strip), blocks = input->width / BLOCK;
+    for (int64_t b = 0; b < blocks; b++) input->block_table[b] = weight_block_at(b, strip, stream);
+}
+
+void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width,
+                token_function *function) {
+    shape_input(crew, input, matrix, width);
+    if (crew->tokens > TOKEN_RUN) {
+        for_each_token(crew, function);
+        return;
+    }
+    panel_runs runs = cut_matrix(crew, matrix, input->width);
+    read_ahead_job job = {.tokens = {crew, function},
+                          .matrix = matrix,
+                          .width = input->width,
+                          .tasks = min64(crew->threads, runs.count),
+                          .runs = runs};
+    parallel_ranges(crew->threads, job.tasks, fill_or_read_ahead, &job);
+}
+
+/* ---- The product ---- */
+
+/* Its tasks are numbered [owners][panel runs][own_runs]. */
+typedef struct {
+    const team *crew;
+    projection buffers;
+    panel_runs panels;
+    int64_t token_runs;
+    int64_t own_runs; /* an owner's token runs, which share each run of panels while it is in the cache */
+} product_job;
+
+static void product_task(void *context, int64_t task, int worker) {
+    const product_job *job = context;
+    const projection *buffers = &job->buffers;
+    (void)worker;
+    int64_t owner = task / (job->own_runs * job->panels.count);
+    int64_t panel_run = task / job->own_runs % job->panels.count;
+    int64_t token_run = owner * job->own_runs + task % job->own_runs;
+    int64_t token = job->crew->tokens * token_run / job->token_runs;
+    int64_t end_token = job->crew->tokens * (token_run + 1) / job->token_runs;
+    int64_t panel = first_panel(job->panels, panel_run);
+    int64_t end_panel = first_panel(job->panels, panel_run + 1);
+    job->crew->tier->linear(&buffers->input, token, end_token - token, buffers->matrix, panel, end_panel - panel,
+                            buffers->output, buffers->output_stride);
+}
+
+void multiply_input(const team *crew, projection *buffers, const intattn_matrix *matrix) {
+    const operand *input = &buffers->input;
+    int64_t odd_panels = padded_rows(matrix->rows) / BLOCK | 1; /* so that tokens do not collide in the cache */
+    buffers->matrix = matrix;
+    buffers->output_stride = odd_panels * BLOCK;
+
+    /* With tokens enough, each thread keeps its own throughout the pass. Else each takes a share of the weights. */
+    int64_t owners = crew->tokens >= MIN_OWNED_TOKENS * crew->threads ? crew->threads : 1;
+    int64_t own_runs = ceil_div(crew->tokens, PRODUCT_TOKENS * owners);
+    product_job job = {.crew = crew,
+                       .buffers = *buffers,
+                       .panels = cut_matrix(crew, matrix, input->width),
+                       .token_runs = owners * own_runs,
+                       .own_runs = own_runs};
+    parallel_ranges(crew->threads, job.panels.count * job.token_runs, product_task, &job);
+
+    for (int64_t token = 0; token < crew->tokens; token++) {
+        int shift = matrix->exponent + linear_shift(input, token);
+        buffers->output_scales[token] = scale_shift(input->scales[token], shift);
+    }
+}

@@ -1,0 +1,35 @@
+/* How threads share a pass. Work on single tokens alternates with matrix products; each is one parallel region. */
+#pragma once
+#include "../tier.h"
+
+#define SCRATCH_ROWS 3 /* for each thread */
+
+typedef struct pass pass; /* decoder.c's, and only handed back to it */
+typedef void token_function(pass *p, int64_t token, int32_t *scratch);
+
+/* The threads of one pass. */
+typedef struct {
+    const intattn_tier *tier;
+    pass *pass;
+    int threads;
+    int64_t tokens;
+    int32_t *scratch; /* [threads, SCRATCH_ROWS, max_width] */
+    int64_t max_width; /* of any product's input */
+} team;
+
+/* The buffers that every product uses in turn. Tokens read the last one's output while they write the next's input. */
+typedef struct {
+    operand input;
+    const intattn_matrix *matrix; /* that made the output */
+    int32_t *output; /* [tokens, output_stride] */
+    scale *output_scales; /* [tokens] */
+    int64_t output_stride;
+} projection;
+
+/* Carves the team's scratch, and the buffers for matrices of up to `max_rows`. */
+void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows);
+void for_each_token(const team *crew, token_function *function);
+/* Shapes `input` for a matrix of `width` columns, and has `function` set each token's row of it. */
+void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width,
+                token_function *function);
+void multiply_input(const team *crew, projection *buffers, const intattn_matrix *matrix);
