@@ -1,5 +1,8 @@
 """Rounding, scale arithmetic, and the two ways a row changes its grid."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numba
 import numpy as np
 
@@ -7,7 +10,13 @@ Array = np.ndarray
 Pair = tuple[int, int]
 Row = tuple[Array, Pair]
 
-kernel = numba.njit(cache=True, nogil=True)
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiles on first use, and keeps the result on disk where some folder can be written."""
+    try:
+        return numba.njit(function, cache=True, nogil=True)
+    except RuntimeError:  # numba found no such folder
+        return numba.njit(function, nogil=True)
 
 
 @kernel
