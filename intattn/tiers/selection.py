@@ -21,7 +21,7 @@ def _no_library() -> str:
     if (Path(__file__).parents[2] / "native" / "CMakeLists.txt").exists():
         cause = "was imported from a clone: run Python elsewhere to use an install, or pip install -e . with a compiler"
     else:
-        cause = "was installed without a C compiler or Python's headers"
+        cause = "was installed without Python's headers or a C compiler that can build it"
     return f"the C library is missing (intattn {cause})"
 
 
@@ -59,9 +59,11 @@ def available_tiers() -> list[str]:
 @cache
 def _runnable(name: str, source: str) -> str:
     if name == "auto":
-        if _native() is None:
-            warnings.warn(f"running on the slow numba tier: {_no_library()}", RuntimeWarning, stacklevel=2)
-        return available_tiers()[0]
+        best = available_tiers()[0]
+        if not TIERS[best].compiled:
+            cause = "the C library was built with no tier that this CPU runs" if _native() else _no_library()
+            warnings.warn(f"running on the slow numba tier: {cause}", RuntimeWarning, stacklevel=2)
+        return best
     if name not in TIERS:
         raise ValueError(f"{source} {name!r} is unknown; this machine runs {', '.join(available_tiers())}")
     if reasons := _refusals(TIERS[name]):

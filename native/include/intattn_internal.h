@@ -17,6 +17,9 @@ enum {
 uint32_t intattn_cpu_features(void);
 uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t leaf7_ecx, uint32_t leaf7_1_eax,
                               uint64_t xcr0);
+/* The cores that the tightest CPU quota over this process allows, or INTATTN_MAX_THREADS without one. /proc and the
+ * cgroups are looked for under `root`, which is "" outside tests. */
+int intattn_quota_cores(const char *root);
 /* What the tier XORs onto each four stored codes. */
 uint32_t intattn_tier_flip(const intattn_tier *tier);
 

@@ -5,10 +5,8 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 #define SPIN_NANOSECONDS 50000
 #define TASK_BITS 48
@@ -172,33 +170,4 @@ void parallel_for(int threads, int64_t tasks, task_function *function, void *con
 
 void parallel_ranges(int threads, int64_t tasks, task_function *function, void *context) {
     run_region(threads, tasks, function, context, true);
-}
-
-/* The file's first two numbers; those that are missing, or "max", stay as they were. */
-static void read_numbers(const char *path, long *first, long *second) {
-    FILE *file = fopen(path, "r");
-    if (!file) return;
-    if (fscanf(file, "%ld %ld", first, second) < 1) *first = -1;
-    fclose(file);
-}
-
-static int allowed_cores;
-
-static void count_cores(void) {
-    long cores = sysconf(_SC_NPROCESSORS_ONLN), quota = -1, period = 100000, unused;
-#ifdef __linux__
-    cpu_set_t affinity;
-    if (!sched_getaffinity(0, sizeof affinity, &affinity)) cores = CPU_COUNT(&affinity);
-#endif
-    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, &unused);
-    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, &unused);
-    read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period);
-    if (quota > 0 && period > 0) cores = min64(cores, ceil_div(quota, period));
-    allowed_cores = (int)clamp64(cores, 1, INTATTN_MAX_THREADS);
-}
-
-int intattn_default_threads(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, count_cores);
-    return allowed_cores;
 }

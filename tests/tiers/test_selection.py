@@ -61,6 +61,12 @@ def test_forcing_a_tier_that_the_system_disables_is_an_error(machine, monkeypatc
         attention(*operands())
 
 
+def test_a_library_with_no_tier_for_this_cpu_warns(machine, monkeypatch):
+    monkeypatch.setattr(native, "is_built", lambda name: False)
+    with pytest.warns(RuntimeWarning, match="numba tier: .* no tier that this CPU runs"):
+        assert tiers.select(None).name == "numba"
+
+
 @pytest.mark.parametrize("name", [name for name in PRIORITY if TIERS[name].compiled])
 def test_declared_features_match_the_library(name):
     status = binding.lib.intattn_tier_open(name.encode(), binding.ffi.new("intattn_tier **"))
