@@ -14,6 +14,73 @@ from .tiers.registry import MAX_HEAD_DIM
 from .tiers.selection import check_page_size
 
 MAX_SLOTS = 2**31
+_PAGE_SIZE = 16  # of a KVCache
+
+
+class _Slots:
+    """A tier's store behind the checks that both caches need."""
+
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        v_head_dim: int | None,
+        page_size: int,
+        precision: str,
+        key_ratios: Any,
+        tier: str | None,
+        threads: int | None,
+    ) -> None:
+        if precision not in ("int8", "wide"):
+            raise ValueError(f"precision must be int8 or wide for a cache, not {precision!r}")
+        kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
+        v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
+        self.page_size = check_page_size(page_size)
+        self._tier, self._threads = tiers.select(tier), tiers.thread_count(threads)
+        self._precision, ratios, self._ratio_lift = precision, None, 0
+        if key_ratios is not None:
+            if precision == "wide":
+                raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
+            self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
+        shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios)
+        self.store = tiers.backend(self._tier.name).store(shape)
+        self._known: tuple[tuple[object, ...], Options | None] = (), None
+
+    def write(self, k: Array, v: Array, slots: Array) -> None:
+        self.store.write(k, v, slots, self._threads)
+
+    def attend(self, q: Array, layout: Layout, scale: float | None, softcap: float, left: int, sinks: Any) -> Array:
+        # Checking the settings takes as long as attending to a few hundred keys, and a decoding loop repeats them.
+        key = q.dtype, scale, softcap, left
+        known_key, options = self._known
+        if options is None or sinks is not None or not all(map(operator.is_, key, known_key)):
+            settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": 0, "sinks": sinks}
+            options = make_options(self._tier, q, self._precision, self.page_size, **settings)
+            options = options._replace(scale=math.ldexp(options.scale, -self._ratio_lift))
+            if sinks is None and not any(isinstance(setting, np.ndarray) for setting in key):
+                self._known = key, options
+        return self.store.attend(q, layout, options, self._threads)
+
+    def checked(self, k: Any, v: Any, token_axis: int) -> tuple[Array, Array]:
+        """Returns both with their tokens first."""
+        shape = self.store.shape
+        k = floats.as_floats(k, "k") if shape.ratios is None else floats.as_array(k, "k")
+        if shape.ratios is not None and k.dtype != np.int8:
+            raise TypeError(f"k must be int8 in a pool with key_ratios, not {k.dtype}")
+        v = floats.as_floats(v, "v")
+        for name, array, dim in (("k", k, shape.head_dim), ("v", v, shape.v_head_dim)):
+            if array.ndim != 3 or (array.shape[1 - token_axis], array.shape[2]) != (shape.kv_heads, dim):
+                raise ValueError(f"{name} must be {_axes(shape.kv_heads, dim, token_axis)}, not {array.shape}")
+        if k.shape[token_axis] != v.shape[token_axis]:
+            raise ValueError(f"k has {k.shape[token_axis]} tokens, but v has {v.shape[token_axis]}")
+        return k.swapaxes(0, token_axis), v.swapaxes(0, token_axis)
+
+    def checked_query(self, q: Any, token_axis: int) -> Array:
+        q, shape = floats.as_floats(q, "q"), self.store.shape
+        if q.ndim != 3 or q.shape[2] != shape.head_dim:
+            raise ValueError(f"q must be {_axes('heads', shape.head_dim, token_axis)}, not {q.shape}")
+        check_heads(q.shape[1 - token_axis], shape.kv_heads)
+        return q.swapaxes(0, token_axis)
 
 
 class PagePool:
@@ -36,21 +103,9 @@ class PagePool:
         tier: str | None = None,
         threads: int | None = None,
     ) -> None:
-        if precision not in ("int8", "wide"):
-            raise ValueError(f"precision must be int8 or wide for a cache, not {precision!r}")
-        kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
-        v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
-        self._page_size = check_page_size(page_size)
-        self._tier, self._threads = tiers.select(tier), tiers.thread_count(threads)
-        self._precision, ratios, self._ratio_lift = precision, None, 0
-        if key_ratios is not None:
-            if precision == "wide":
-                raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
-            self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
-        shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios)
-        self._store = tiers.backend(self._tier.name).store(shape)
+        self._slots = _Slots(kv_heads, head_dim, v_head_dim, page_size, precision, key_ratios, tier, threads)
+        self._store, self._page_size = self._slots.store, self._slots.page_size
         self._written = np.zeros((0, self._page_size), bool)
-        self._known: tuple[tuple[object, ...], Options | None] = (), None
         self.grow(pages)
 
     @property
@@ -69,7 +124,7 @@ class PagePool:
 
     def write(self, k: Any, v: Any, slot_mapping: Any) -> None:
         """Stores k and v, [tokens, kv_heads, dim]: token i in slot_mapping[i], or nowhere if that is -1."""
-        k, v = self._checked(k, v, token_axis=0)
+        k, v = self._slots.checked(k, v, token_axis=0)
         slots = floats.as_integers(slot_mapping, "slot_mapping")
         if slots.shape != (len(k),):
             raise ValueError(f"slot_mapping must have shape ({len(k)},), one slot a token, not {slots.shape}")
@@ -77,7 +132,7 @@ class PagePool:
         _check_range(used, self._written.size, "slot_mapping", "slots")
         if len(np.unique(used)) < len(used):
             raise ValueError("slot_mapping names a slot twice")
-        self._store.write(k, v, slots, self._threads)
+        self._slots.write(k, v, slots)
         self._written.reshape(-1)[used] = True
 
     def copy_page(self, source: int, target: int) -> None:
@@ -103,7 +158,7 @@ class PagePool:
 
         `query_lens` says how many that is, one each by default. A block table's entries past its length are ignored.
         """
-        q = self._checked_query(q, token_axis=0)
+        q = self._slots.checked_query(q, token_axis=0)
         lengths = floats.as_integers(seq_lens, "seq_lens")
         counts = np.ones_like(lengths) if query_lens is None else floats.as_integers(query_lens, "query_lens")
         if lengths.ndim != 1 or counts.shape != lengths.shape:
@@ -118,40 +173,7 @@ class PagePool:
             raise ValueError(f"block_tables must hold one table for each of the {len(lengths)} sequences")
         tables = [self._checked_table(table, int(length)) for table, length in zip(block_tables, lengths, strict=True)]
         layout = causal_layout(counts.tolist(), lengths.tolist(), tables, self._page_size)
-        return self._attend(q, layout, scale, softcap, left_window_size, sinks)
-
-    def _attend(self, q: Array, layout: Layout, scale: float | None, softcap: float, left: int, sinks: Any) -> Array:
-        # Checking the settings takes as long as attending to a few hundred keys, and a decoding loop repeats them.
-        key = q.dtype, scale, softcap, left
-        known_key, options = self._known
-        if options is None or sinks is not None or not all(map(operator.is_, key, known_key)):
-            settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": 0, "sinks": sinks}
-            options = make_options(self._tier, q, self._precision, self._page_size, **settings)
-            options = options._replace(scale=math.ldexp(options.scale, -self._ratio_lift))
-            if sinks is None and not any(isinstance(setting, np.ndarray) for setting in key):
-                self._known = key, options
-        return self._store.attend(q, layout, options, self._threads)
-
-    def _checked(self, k: Any, v: Any, token_axis: int) -> tuple[Array, Array]:
-        """Returns both with their tokens first."""
-        shape = self._store.shape
-        k = floats.as_floats(k, "k") if shape.ratios is None else floats.as_array(k, "k")
-        if shape.ratios is not None and k.dtype != np.int8:
-            raise TypeError(f"k must be int8 in a pool with key_ratios, not {k.dtype}")
-        v = floats.as_floats(v, "v")
-        for name, array, dim in (("k", k, shape.head_dim), ("v", v, shape.v_head_dim)):
-            if array.ndim != 3 or (array.shape[1 - token_axis], array.shape[2]) != (shape.kv_heads, dim):
-                raise ValueError(f"{name} must be {_axes(shape.kv_heads, dim, token_axis)}, not {array.shape}")
-        if k.shape[token_axis] != v.shape[token_axis]:
-            raise ValueError(f"k has {k.shape[token_axis]} tokens, but v has {v.shape[token_axis]}")
-        return k.swapaxes(0, token_axis), v.swapaxes(0, token_axis)
-
-    def _checked_query(self, q: Any, token_axis: int) -> Array:
-        q, shape = floats.as_floats(q, "q"), self._store.shape
-        if q.ndim != 3 or q.shape[2] != shape.head_dim:
-            raise ValueError(f"q must be {_axes('heads', shape.head_dim, token_axis)}, not {q.shape}")
-        check_heads(q.shape[1 - token_axis], shape.kv_heads)
-        return q.swapaxes(0, token_axis)
+        return self._slots.attend(q, layout, scale, softcap, left_window_size, sinks)
 
     def _checked_table(self, table: Any, length: int) -> Array:
         table, needed = floats.as_integers(table, "block_tables"), -(-length // self._page_size)
@@ -176,9 +198,7 @@ class KVCache:
         tier: str | None = None,
         threads: int | None = None,
     ) -> None:
-        self._pool = PagePool(
-            kv_heads, head_dim, v_head_dim=v_head_dim, precision=precision, tier=tier, threads=threads
-        )
+        self._slots = _Slots(kv_heads, head_dim, v_head_dim, _PAGE_SIZE, precision, None, tier, threads)
         self._pages = np.arange(0)
         self._length = 0
 
@@ -187,13 +207,13 @@ class KVCache:
 
     def append(self, k: Any, v: Any) -> None:
         """k and v are [kv_heads, tokens, dim]."""
-        pool = self._pool
-        k, v = pool._checked(k, v, token_axis=1)
+        k, v = self._slots.checked(k, v, token_axis=1)
         end = integer(self._length + len(k), "the cache's length", 0, MAX_KEYS)
-        if end > pool.pages * pool.page_size:
-            pool.grow(max(-(-end // pool.page_size), 2 * pool.pages))
-            self._pages = np.arange(pool.pages)
-        pool._store.write(k, v, np.arange(self._length, end), pool._threads)
+        if end > len(self._pages) * _PAGE_SIZE:
+            pages = max(-(-end // _PAGE_SIZE), 2 * len(self._pages))
+            self._slots.store.grow(pages * _PAGE_SIZE)
+            self._pages = np.arange(pages)
+        self._slots.write(k, v, np.arange(self._length, end))
         self._length = end
 
     def truncate(self, length: int) -> None:
@@ -204,9 +224,9 @@ class KVCache:
         self, q: Any, *, scale: float | None = None, softcap: float = 0.0, left_window_size: int = -1, sinks: Any = None
     ) -> Array:
         """Causal attention of the newest tokens' queries, [heads, tokens, dim]. Any before the first key give zeros."""
-        q, length = self._pool._checked_query(q, token_axis=1), self._length
+        q, length = self._slots.checked_query(q, token_axis=1), self._length
         spans = np.array((0, 0, len(q), length, length - len(q), 0), np.int64, ndmin=2)
-        y = self._pool._attend(q, Layout(spans, self._pages, 16), scale, softcap, left_window_size, sinks)
+        y = self._slots.attend(q, Layout(spans, self._pages, _PAGE_SIZE), scale, softcap, left_window_size, sinks)
         return np.ascontiguousarray(y.swapaxes(0, 1))
 
 
