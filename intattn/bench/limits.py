@@ -5,7 +5,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ..backend import padded_width
+from ..backend import StoreShape
 from ..runtime.config import Config
 from ..runtime.engine.engine import Engine
 from ..runtime.formats.tensors import matrix_shapes
@@ -37,11 +37,11 @@ def probes(engine: Engine) -> list[Contestant]:
     return [Contestant("multiply", multiply, work=multiply()), Contestant("read", read, work=len(data))]
 
 
-def demand(config: Config, depth: int, tokens: int, step: int) -> Demand:
-    """The mean over `tokens` after `depth`, fed `step` at a time with one row of logits each."""
+def demand(config: Config, depth: int, tokens: int, chunk: int) -> Demand:
+    """The mean over `tokens` after `depth`, fed `chunk` at a time with one row of logits each."""
     seen = np.arange(depth, depth + tokens) + 1
     keys = sum(float((seen if window < 0 else np.minimum(seen, window + 1)).mean()) for window in config.layer_windows)
     linear = sum(rows * width for name, (rows, width) in matrix_shapes(config).items() if name.startswith("layers."))
-    head = config.vocab * config.hidden * -(-tokens // step) / tokens
-    token_bytes = 2 * config.kv_heads * (padded_width(config.head_dim, 16) + 4)  # int8 codes and a step, for K and V
+    head = config.vocab * config.hidden * -(-tokens // chunk) / tokens
+    token_bytes = StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide=False).token_bytes
     return Demand(linear, 2 * config.heads * config.head_dim * keys, head, token_bytes * keys)

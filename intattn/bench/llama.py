@@ -86,8 +86,8 @@ class Llama:
     def seek(self, setting: str, depth: int) -> None:
         self._sessions[setting].seek(depth)
 
-    def advance(self, setting: str, tokens: int, step: int) -> None:
-        self._sessions[setting].advance(tokens, step)
+    def advance(self, setting: str, tokens: int, chunk: int) -> None:
+        self._sessions[setting].advance(tokens, chunk)
 
     def rest(self) -> None:
         wait_until_idle()

@@ -21,7 +21,7 @@ class Case(NamedTuple):
     kind: str
     depth: int
     tokens: int
-    step: int
+    chunk: int
 
 
 def cases(depths: Sequence[int], tokens: int) -> list[Case]:
@@ -49,10 +49,10 @@ def limit_shares(
 
 
 def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case) -> None:
-    kind, depth, tokens, step = case
-    advance = Metered(ours.engine, partial(ours.advance, tokens, step))
+    kind, depth, tokens, chunk = case
+    advance = Metered(ours.engine, partial(ours.advance, tokens, chunk))
     contestants = [Contestant(OURS, advance, report.tier, tokens, before=partial(ours.seek, depth))]
-    contestants += [peer.contestant(depth, tokens, step) for peer in peers]
+    contestants += [peer.contestant(depth, tokens, chunk) for peer in peers]
     filling = depth > ours.length
     for contestant in contestants:
         if filling:
@@ -68,7 +68,7 @@ def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case) -> Non
     seconds, shares = timings[OURS].seconds, advance.shares()
     stages = {f"{stage}_ms": 1e3 * seconds * share for stage, share in shares.items()}
     report.table("stages", "Where a token's time goes").rows.append(label | stages)
-    need = limits.demand(ours.engine.config, depth, tokens, step)
+    need = limits.demand(ours.engine.config, depth, tokens, chunk)
     weight_bytes = ours.engine.weight_bytes if kind == "decode" else None
     report.table("limits", _LIMITS).rows.append(label | limit_shares(need, weight_bytes, seconds, shares, peak))
 

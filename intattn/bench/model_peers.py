@@ -28,9 +28,12 @@ class Peer(NamedTuple):
     setting: str
     process: Remote
 
-    def contestant(self, depth: int, tokens: int, step: int) -> Contestant:
+    def contestant(self, depth: int, tokens: int, chunk: int) -> Contestant:
         call = self.process.call
-        advance, seek = partial(call, "advance", self.setting, tokens, step), partial(call, "seek", self.setting, depth)
+        advance, seek = (
+            partial(call, "advance", self.setting, tokens, chunk),
+            partial(call, "seek", self.setting, depth),
+        )
         return Contestant(self.name, advance, self.setting, tokens, before=seek, after=partial(call, "rest"))
 
 

@@ -47,14 +47,9 @@ class Metered:
     """A call that keeps account of where the engine's time went."""
 
     def __init__(
-        self,
-        engine: Engine,
-        call: Callable[[], object],
-        clock: Callable[[], int] = time.perf_counter_ns,
-        others: Callable[[], dict[str, int]] = dict,
+        self, engine: Engine, call: Callable[[], object], clock: Callable[[], int] = time.perf_counter_ns
     ) -> None:
-        """`others` gives the running totals of native work that is not the engine's."""
-        self._totals, self._call, self._clock = lambda: engine.stage_nanoseconds() | others(), call, clock
+        self._totals, self._call, self._clock = engine.stage_nanoseconds, call, clock
         self._calls: list[dict[str, int]] = []
 
     def __call__(self) -> None:

@@ -1,12 +1,10 @@
 """What the runtime adds to the kernels: generating, batches and receipts."""
 
-import time
 from functools import partial
-from unittest import mock
 
-from blake3 import blake3
+import numpy as np
 
-from ..runtime.decoding import transcript
+from ..runtime.formats.chain import hash_logits
 from .ours import OUTSIDE, Metered, Ours
 from .report import Report
 from .timing import Contestant
@@ -36,29 +34,17 @@ class _Requests:
         self._batch.step()
 
 
-class _TimedHash:
-    """Stands in for BLAKE3. Timed alone it would run from warm caches, which it never has in a step."""
-
-    def __init__(self) -> None:
-        self.nanoseconds = 0
-
-    def __call__(self, data: bytes) -> blake3:
-        start = time.perf_counter_ns()
-        hasher = blake3(data)
-        self.nanoseconds += time.perf_counter_ns() - start
-        return hasher
-
-
 def _python_share(report: Report, ours: Ours, tokens: int) -> None:
-    """Of a greedy `generate`, with its sampling and its digest."""
-    requests, hashing = _Requests(ours, 1, min(_PROMPT_TOKENS, tokens), tokens), _TimedHash()
-    step = Metered(ours.engine, requests.step, others=lambda: {"hash": hashing.nanoseconds})
-    with mock.patch.object(transcript, "blake3", hashing):
-        timing = report.race("generate", [Contestant("generate", step, before=requests.refill)])["generate"]
-    hashed, python = step.shares()["hash"], step.shares()[OUTSIDE]
-    row = {"model": ours.label, "ms": 1e3 * timing.seconds, "outside_share": hashed + python}
+    """Of a greedy `generate`. The hash is timed alone, so what cold caches add to it counts as Python's."""
+    requests = _Requests(ours, 1, min(_PROMPT_TOKENS, tokens), tokens)
+    token = Metered(ours.engine, requests.step)
+    hashing = Contestant("hash", partial(hash_logits, np.zeros(ours.vocab, np.int32)))
+    timings = report.race("generate", [Contestant("generate", token, before=requests.refill), hashing])
+    seconds, outside = timings["generate"].seconds, token.shares()[OUTSIDE]
+    hashed = timings["hash"].seconds / seconds
+    row = {"model": ours.label, "ms": 1e3 * seconds, "outside_share": outside}
     title = "A generated token: its share outside the C stages, which is BLAKE3 on the logits and Python"
-    report.table("generate", title).rows.append(row | {"hash_share": hashed, "python_share": python})
+    report.table("generate", title).rows.append(row | {"hash_share": hashed, "python_share": outside - hashed})
 
 
 def run(report: Report, ours: Ours, tokens: int) -> None:

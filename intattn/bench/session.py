@@ -32,10 +32,10 @@ class Session(ABC):
         """New each time, so that no cache of prefixes can help."""
         return self._rng.integers(0, self.vocab, count).tolist()
 
-    def advance(self, tokens: int, step: int = CHUNK) -> None:
+    def advance(self, tokens: int, chunk: int = CHUNK) -> None:
         ids = self.random_ids(tokens)
-        for start in range(0, tokens, step):
-            self.feed(ids[start : start + step])
+        for start in range(0, tokens, chunk):
+            self.feed(ids[start : start + chunk])
 
     def seek(self, depth: int) -> None:
         if depth < self.length:

@@ -38,13 +38,13 @@ def _start(stack: ExitStack, count: int, factory: Callable[..., object], *argume
     return [stack.enter_context(closing(Remote(factory, *arguments))) for _ in range(count)]
 
 
-def _on_threads(ours: Ours, threads: int, tokens: int, step: int) -> Contestant:
+def _on_threads(ours: Ours, threads: int, tokens: int, chunk: int) -> Contestant:
     def prepare() -> None:
         ours.engine.threads = threads
         ours.seek(0)
 
     name = "1 thread" if threads == 1 else f"{threads} threads"
-    return Contestant(name, partial(ours.advance, tokens, step), work=tokens, before=prepare)
+    return Contestant(name, partial(ours.advance, tokens, chunk), work=tokens, before=prepare)
 
 
 def run(report: Report, source: Source, ours: Ours, prefill_tokens: int, decode_tokens: int) -> None:

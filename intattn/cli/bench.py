@@ -18,12 +18,18 @@ if TYPE_CHECKING:
 MAX_TOKENS = 32768
 PLOT_FORMATS = ("png", "svg", "pdf")
 _SHAPES = ["qwen2.5-0.5b", "qwen3-0.6b"]
-_PEERS = {"model": ["llama.cpp", "ik_llama.cpp"], "attention": ["torch", "onnxruntime"], "sites": []}
-_PARTS = {"model": ["speed", "serving", "threads"], "attention": ["random", "captured", "options"], "sites": []}
+_PEERS = {"model": ["llama.cpp", "ik_llama.cpp"], "attention": ["torch", "onnxruntime"], "sites": [], "scaling": []}
+_PARTS = {
+    "model": ["speed", "serving", "threads"],
+    "attention": ["random", "captured", "options"],
+    "sites": [],
+    "scaling": [],
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "model": {"shapes": [], "lengths": [512], "depths": [0], "parts": ["speed", "serving"], "seconds": 2.0},
     "sites": {"shapes": _SHAPES, "lengths": [128, 512, 1024], "depths": [300, 1024], "seconds": 0.6},
     "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
+    "scaling": {"shapes": [], "lengths": [1000], "depths": [10000], "seconds": 3.0},
 }
 _FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "seconds": 8.0}
 
@@ -35,9 +41,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
     group = parser.add_argument_group("narrowing a run")
     group.add_argument("--shapes", nargs="+", choices=_SHAPES, help="for model, these replace --model: random weights")
-    group.add_argument("--lengths", nargs="+", type=int, metavar="N", help="tokens of a prefill (model takes one)")
     group.add_argument(
-        "--depths", nargs="+", type=int, metavar="N", help="model: tokens before a prefill; else the keys of a decode"
+        "--lengths",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help="tokens of a prefill (model takes one); scaling: a reply's or queue's",
+    )
+    group.add_argument(
+        "--depths",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help="model, scaling: tokens that come before; else the keys of a decode",
     )
     for option, choices in (("--peers", _PEERS), ("--parts", _PARTS)):
         listed = "; ".join(f"{benchmark}: {', '.join(names)}" for benchmark, names in choices.items() if names)
@@ -65,6 +81,8 @@ def _settle(args: argparse.Namespace) -> None:
     for name, low in (("lengths", 2), ("depths", 0 if is_model else 1)):
         for value in getattr(args, name):
             integer(value, f"--{name}", low, MAX_TOKENS)
+    if args.benchmark == "scaling" and (args.shapes or len(args.lengths) > 1 or len(args.depths) > 1):
+        raise ValueError("bench scaling takes no --shapes, and one number each for --lengths and --depths")
     if is_model and len(args.lengths) > 1:
         raise ValueError("--lengths takes one number for bench model; vary --depths instead")
     if not 0 <= args.seconds <= 3600:
@@ -73,7 +91,7 @@ def _settle(args: argparse.Namespace) -> None:
         if args.plot.suffix[1:].lower() not in PLOT_FORMATS:
             raise ValueError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}, not {args.plot.name!r}")
         if args.benchmark != "sites" and not {"speed", "random", "captured"} & set(args.parts):
-            raise ValueError(f"--plot has nothing to draw from --parts {' '.join(args.parts)}")
+            raise ValueError(f"--plot has nothing to draw from --parts {' '.join(args.parts) or 'of bench scaling'}")
         if find_spec("matplotlib") is None:
             raise ValueError("--plot needs matplotlib: pip install 'intattn[plot]'")
 
@@ -108,6 +126,13 @@ def _model(report: "Report", args: argparse.Namespace) -> None:
         model.run(report, source, tokens=args.lengths[0], depths=args.depths, peers=args.peers, parts=args.parts)
 
 
+def _scaling(report: "Report", args: argparse.Namespace) -> None:
+    from ..bench import scaling
+
+    report.threads = 1
+    scaling.run(report, depth=args.depths[0], length=args.lengths[0])
+
+
 def run(args: argparse.Namespace) -> int:
     from .. import tiers
     from ..bench import render
@@ -126,7 +151,7 @@ def run(args: argparse.Namespace) -> int:
     report = Report(args.benchmark, tier.name, tiers.thread_count(args.threads), args.seconds, progress)
     with ExitStack() as stack:
         file = stack.enter_context(replacing(args.plot)) if args.plot else None  # a bad path fails before the run
-        {"model": _model, "sites": _sites, "attention": _attention}[args.benchmark](report, args)
+        {"model": _model, "sites": _sites, "attention": _attention, "scaling": _scaling}[args.benchmark](report, args)
         if args.json:
             print_json(report.to_json())
         else:
