@@ -6,7 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from intattn.runtime.checkpoint.families import read_config, stored_name
@@ -187,4 +187,34 @@ def save_llama(
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     if tokenizer:
         save_tokenizer(folder, template_file=template_file)
+    return folder
+
+
+def edit_tensors(path, changes):
+    """Adds or replaces tensors in a safetensors file. None removes one."""
+    tensors = load_file(path) | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path, {"format": "pt"})
+
+
+def save_adapter(folder, base, modules=("q_proj", "v_proj"), *, ranks=None, seed=0, dtype="float32", **settings):
+    """Save a LoRA adapter for the checkpoint in `base` as PEFT would, and return its folder.
+
+    `modules` are endings of module names. `ranks` gives whole names another rank than `r`. `settings` are
+    adapter_config.json keys.
+    """
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    settings = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": list(modules)} | settings
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    config = read_config(json.loads((Path(base) / "config.json").read_text()) | {"tie_word_embeddings": False})
+    rng, tensors = np.random.default_rng(seed), {}
+    for key, shape in tensor_shapes(config).items():
+        module = stored_name(config, *key).removesuffix(".weight")
+        if module.endswith(tuple(modules)):
+            rank, embedding = (ranks or {}).get(module, settings["r"]), key[0] == "embedding"
+            outputs, inputs = shape[::-1] if embedding else shape
+            for factor, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                name = f"lora_embedding_{factor}" if embedding else f"lora_{factor}.weight"
+                tensors[f"base_model.model.{module}.{name}"] = (0.06 * rng.standard_normal(size)).astype(DTYPES[dtype])
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     return folder

@@ -100,13 +100,15 @@ def test_first_loads_may_race(tiny, cache):
     [
         ({"tier": "fastest"}, ValueError, "tier 'fastest' is unknown"),
         ({"threads": 0}, ValueError, "threads"),
+        ({"adapter": True}, TypeError, "adapter must be"),
+        ({"adapter": "no/such/adapter"}, ValueError, "adapter 'no/such/adapter': no such folder"),
         ({"model": None}, TypeError, "model must be"),
         ({"model": "absent.safetensors"}, ValueError, "no such file"),
         ({"model": __file__, "revision": "main"}, ValueError, "revision applies to hub models only"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_download(monkeypatch, arguments, error, message):
-    monkeypatch.setattr(Checkpoint, "open", lambda *_: pytest.fail("the checkpoint was looked for"))
+    monkeypatch.setattr(loading, "locate", lambda *_: pytest.fail("the checkpoint was looked for"))
     with pytest.raises(error, match=message):
         intattn.load(**arguments)
 

@@ -186,7 +186,9 @@ def _family(config: Settings) -> Family:
         raise TypeError(f"config must be a dict, not {type(config).__name__}")
     family: Family = _choose("architecture: model_type", config.get("model_type"), FAMILIES)
     named = config.get("architectures")
-    if named and family.architecture.lower() not in str(named).lower():  # early checkpoints spell it LLaMA
+    # A model saved without its head names the bare class. Early checkpoints spell theirs LLaMA.
+    classes = (family.architecture, config["model_type"].replace("_", "") + "Model")
+    if named and not any(name.lower() in str(named).lower() for name in classes):
         raise ValueError(f"unsupported architecture {named!r:.80}; expected {family.architecture}")
     return family
 
@@ -243,7 +245,7 @@ def _rope(given: Settings, settings: Settings) -> Rope:
     kind: Any = given.get("rope_type", given.get("type", "default"))
     required = {"factor": "factor"}
     llama3 = required | {"slow_turns": "low_freq_factor", "fast_turns": "high_freq_factor"}
-    keys = _choose("rope_type", kind, {"default": {}, "linear": required, "llama3": llama3, "yarn": required})
+    keys = _choose("rope_type", kind, {"default": {}, "linear": required, "llama3": llama3, "yarn": {}})
     if missing := [key for key in keys.values() if key not in given]:
         raise ValueError(f"rope_type {kind!r} needs {missing[0]}")
     values = {name: given[key] for name, key in keys.items()}
@@ -251,6 +253,7 @@ def _rope(given: Settings, settings: Settings) -> Rope:
         key = "original_max_position_embeddings"
         values["original_context"] = settings.get(key) or given.get(key, settings["max_position_embeddings"])
     if kind == "yarn":
+        values["factor"] = given["factor"] if "factor" in given else _stretch(settings, values["original_context"])
         values |= {"slow_turns": given.get("beta_slow") or 1, "fast_turns": given.get("beta_fast") or 32}
         values["truncate"] = given.get("truncate", True)
         if given.get("attention_factor") == 0:
@@ -263,6 +266,12 @@ def _rope(given: Settings, settings: Settings) -> Rope:
         return Rope(given["rope_theta"], kind, **values)
     except (TypeError, ValueError) as error:
         raise ValueError(f"RoPE {error}") from None
+
+
+def _stretch(settings: Settings, original_context: Any) -> float:
+    """YaRN's factor where none is given. Python rounds a quotient of integers correctly on every machine."""
+    context = integer(settings["max_position_embeddings"], "max_position_embeddings", 1, MAX_CONTEXT)
+    return context / integer(original_context, "original_max_position_embeddings", 1, context)
 
 
 def _stop_tokens(vocab: int, *sources: Settings) -> tuple[int, ...]:

@@ -2,141 +2,199 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ...files import one_line, read_json_object
-from ...floats import bfloat16
+from ...files import read_json_object
 from ..config import Config
+from ..identity import AdapterName
 from ..text.assets import TEXT_FILES, TextAssets
 from .families import read_config, stored_name
-from .hub import Folder, locate
-from .weights import tensor_shapes
+from .hub import Folder, UnknownFileError, locate
+from .lora import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    Adapted,
+    Adapter,
+    AdapterChoice,
+    LocatedAdapter,
+    locate_adapter,
+    named_base,
+)
+from .shards import Shards
+from .weights import EMBEDDING, HEAD, TensorKey, WeightSource, tensor_shapes
 
+GGUF_REMEDY = "GGUF cannot be read: load the safetensors checkpoint that it was made from"
+
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_DTYPES = ("F32", "F16", "BF16")
+_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
-@contextmanager
-def _open_shard(path: Path) -> Iterator[Any]:
-    """Shards are mapped only while one tensor is read, so that their pages do not stay resident."""
-    from safetensors import SafetensorError, safe_open
-
+def declared_config(folder: Folder) -> Config:
+    """What the config files say. It fetches nothing large, so an unsupported model is refused at little cost."""
+    settings, generation = read_json_object(_require(folder, _CONFIG)), folder.find(_GENERATION)
     try:
-        with safe_open(path, framework="numpy") as shard:
-            yield shard
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated or corrupted: {one_line(error)}") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {one_line(error)}") from None
+        return read_config(settings, read_json_object(generation) if generation else None)
+    except ValueError as error:
+        raise ValueError(f"model {folder.name!r}: {error}") from None
+
+
+def fingerprint(model_stamp: str, adapter: LocatedAdapter) -> str:
+    """Changes whenever a file that conversion reads does."""
+    stamps = [model_stamp, adapter.stamp(ADAPTER_FILES) if adapter else None]
+    return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
 
 class Checkpoint:
-    """Made by `Checkpoint.open`, which checks the config and every tensor's header but reads no weights."""
+    """Made by `Checkpoint.open`, which checks the configs and every tensor's header but reads no weights."""
 
-    def __init__(self, name: str, folder: Folder) -> None:
-        self.name = name
-        self.revision = folder.commit
-        self._folder = folder
-        self._files: dict[str, Path] = {}
-        self.config = self._read_config()  # first, so that nothing large is fetched for an unsupported model
-        self._shapes = tensor_shapes(self.config)
-        self._shard_of = self._index_tensors()
-        for filename in TEXT_FILES:
-            self._find(filename)
-        stamps = sorted(folder.stamp(path) for path in self._files.values())
-        self.fingerprint = hashlib.sha256(repr(stamps).encode()).hexdigest()[:32]
+    def __init__(self, folder: Folder, adapter: LocatedAdapter = None) -> None:
+        self.name, self.revision = folder.name, folder.commit
+        self.known_without_adapter = False
+        config = declared_config(folder)
+        self._text_files = _found(folder, TEXT_FILES)
+        chosen = self._adapter_beside(folder) if adapter is None else adapter
+        self._adapter = Adapter(chosen, config) if chosen else None  # before the base weights are fetched
+        self.adapter = AdapterName(chosen.name, chosen.commit) if chosen else None
+        shard_names = _shard_names(folder)
+        shards = Shards(f"model {self.name!r}", (_require(folder, name) for name in shard_names))
+        self._stored = _StoredWeights(self.name, config, shards)
+        self.fingerprint = fingerprint(folder.stamp([_CONFIG, _GENERATION, *TEXT_FILES, *shard_names]), chosen)
 
     @classmethod
-    def open(cls, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> "Checkpoint":
+    def open(
+        cls, name_or_folder: str | os.PathLike[str], revision: str | None = None, adapter: AdapterChoice = None
+    ) -> "Checkpoint":
         """A hub model that is already cached is used as it is, without asking for a newer commit."""
         if not isinstance(name_or_folder, str | os.PathLike):
             raise TypeError(f"model must be a hub name or a folder, not {type(name_or_folder).__name__}")
-        name = os.fspath(name_or_folder)
-        return cls(name, locate(name, revision))
+        return cls(locate(os.fspath(name_or_folder), revision), locate_adapter(adapter))
+
+    @property
+    def config(self) -> Config:
+        return self._weights.config
+
+    def tensor(self, role: str, layer: int | None = None) -> np.ndarray:
+        """A new array: float32 if it was merged, else in the stored dtype. A tied model's head is its embedding."""
+        return self._weights.tensor(role, layer)
 
     @cached_property
     def text_assets(self) -> TextAssets:
-        return TextAssets.from_files(self._files)
+        text = TextAssets.from_files(self._text_files)
+        if self._adapter and _chat_template(self._adapter.folder) not in (None, text.chat_template):
+            _warn(
+                f"adapter {self._adapter.folder.name!r} has a chat template of its own, but the model's is used; "
+                "to use the adapter's, copy its files into a copy of the model's folder"
+            )
+        return text
+
+    @cached_property
+    def _weights(self) -> WeightSource:
+        """On demand, since settling whether the head is tied may read weights, which a cached conversion spares."""
+        return Adapted(self._stored, self._adapter) if self._adapter else self._stored
+
+    def _adapter_beside(self, folder: Folder) -> Folder | None:
+        try:
+            present = folder.find(ADAPTER_CONFIG) is not None
+        except UnknownFileError:
+            if folder.at_hand(ADAPTER_WEIGHTS):
+                raise
+            # Few models have one, and caches that hold all the rest were often filled without asking.
+            _warn(
+                f"the hub cannot be asked whether {self.name!r} has an {ADAPTER_CONFIG}, so it runs without an "
+                "adapter; load it once online, or pass adapter=False (--no-adapter)"
+            )
+            return None
+        self.known_without_adapter = not present
+        if present and folder.commit and (base := named_base(folder)) not in (None, self.name):
+            _warn(
+                f"the adapter in {self.name!r} was trained on {base!r:.120}; if the weights beside it already include "
+                "it, pass adapter=False (--no-adapter), or it counts twice"
+            )
+        return folder if present else None
+
+
+class _StoredWeights:
+    """The checkpoint's own tensors, found as transformers finds them."""
+
+    def __init__(self, name: str, declared: Config, shards: Shards) -> None:
+        self._name, self._declared, self._shards = name, declared, shards
+        shapes = tensor_shapes(replace(declared, tied_head=False))
+        self._names = {key: found for key in shapes if (found := self._spelling(key))}
+        if declared.tied_head and (either := self._names.get(EMBEDDING) or self._names.get(HEAD)):
+            self._names = dict.fromkeys((EMBEDDING, HEAD), either) | self._names
+        for key, stored in self._names.items():
+            shards.check(stored, shapes[key])
+        if missing := [stored_name(declared, *key) for key in tensor_shapes(declared) if key not in self._names]:
+            raise ValueError(f"model {name!r} lacks tensor {missing[0]} ({len(missing)} missing in all)")
+
+    @cached_property
+    def config(self) -> Config:
+        """A stored head that differs from the embedding overrules tie_word_embeddings."""
+        embedding, head = self._names[EMBEDDING], self._names[HEAD]
+        if not self._declared.tied_head or embedding == head:
+            return self._declared
+        return replace(self._declared, tied_head=np.array_equal(self._shards.read(embedding), self._shards.read(head)))
 
     def tensor(self, role: str, layer: int | None = None) -> np.ndarray:
-        """A new array in the stored dtype. The head of a tied model is its embedding."""
-        tied = self.config.tied_head and layer is None and role in ("head", "embedding")
-        if tied:
-            role = "embedding"
-        if (role, layer) not in self._shapes:
-            raise ValueError(f"model {self.name!r} has no tensor with role {role!r} and layer {layer!r}")
-        tensor = self._read(stored_name(self.config, role, layer), self._shapes[role, layer])
-        head = stored_name(self.config, "head")
-        if tied and head in self._shard_of and not np.array_equal(self._read(head, tensor.shape), tensor):
-            raise ValueError(f"model {self.name!r} sets tie_word_embeddings, but its {head} differs from its embedding")
-        return tensor
+        if (role, layer) not in self._names:
+            raise ValueError(f"model {self._name!r} has no tensor with role {role!r} and layer {layer!r}")
+        return self._shards.read(self._names[role, layer])
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        with _open_shard(self._shard_of[name]) as shard:
-            self._check_header(shard, name, shape)  # again, in case the file was replaced
-            if shard.get_slice(name).get_dtype() == "BF16":
-                bfloat16()  # teaches numpy the name
-            return shard.get_tensor(name)
+    def _spelling(self, key: TensorKey) -> str | None:
+        """A model that was saved without its head has no "model." in its names."""
+        name = stored_name(self._declared, *key)
+        return next((form for form in (name, name.removeprefix("model.")) if form in self._shards), None)
 
-    def _find(self, filename: str) -> Path | None:
-        if path := self._folder.find(filename):
-            self._files[filename] = path
+
+def _warn(notice: str) -> None:
+    warnings.warn(notice, RuntimeWarning, stacklevel=2)
+
+
+def _found(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
+    return {name: path for name in filenames if (path := folder.find(name))}
+
+
+def _chat_template(folder: Folder) -> str | None:
+    with suppress(ValueError):  # it decides only a warning
+        return TextAssets.from_files(_found(folder, _TEMPLATE_FILES)).chat_template
+    return None
+
+
+def _require(folder: Folder, filename: str) -> Path:
+    """If the file is missing, those that are there may say why."""
+    if path := folder.find(filename):
         return path
+    others = folder.filenames()
+    has_weights = _WHOLE in others or _INDEX in others
+    if ADAPTER_CONFIG in others and not has_weights:
+        raise ValueError(
+            f"{folder.name!r} is an adapter without its base model, which it names as {named_base(folder)!r:.120}: "
+            f"load that, with adapter={folder.name!r} (--adapter)"
+        )
+    if any(name.lower().endswith(".gguf") for name in others) and not has_weights:
+        raise ValueError(f"model {folder.name!r} has only GGUF weights, and {GGUF_REMEDY}")
+    note = "" if filename == _CONFIG else " (weights are read from safetensors only)"
+    raise ValueError(f"model {folder.name!r} has no {filename}{note}")
 
-    def _read_config(self) -> Config:
-        path = self._find("config.json")
-        if path is None:
-            raise ValueError(f"model {self.name!r} has no config.json")
-        settings, generation = read_json_object(path), self._find("generation_config.json")
-        try:
-            return read_config(settings, read_json_object(generation) if generation else None)
-        except ValueError as error:
-            raise ValueError(f"model {self.name!r}: {error}") from None
 
-    def _shard_names(self) -> list[str]:
-        # What is on disk is looked at first, so that a cached model needs no request for the other layout.
-        on_disk = Folder(self._folder.path)
-        index = None if on_disk.find(_WHOLE) else self._find(_INDEX)
-        if index is None:
-            return [_WHOLE]
-        weight_map = read_json_object(index).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise ValueError(f"{index} has no weight_map")
-        for name in weight_map.values():
-            if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
-                raise ValueError(f"{index} names {name!r:.80}, which is not a .safetensors file beside it")
-        return sorted(set(weight_map.values()))
-
-    def _index_tensors(self) -> dict[str, Path]:
-        wanted = {stored_name(self.config, *key): shape for key, shape in self._shapes.items()}
-        shard_of: dict[str, Path] = {}
-        for filename in self._shard_names():
-            path = self._find(filename)
-            if path is None:
-                raise ValueError(f"model {self.name!r} has no {filename} (weights are read from safetensors only)")
-            with _open_shard(path) as shard:
-                for name in shard.keys():  # noqa: SIM118  (not a dict)
-                    if name in shard_of:
-                        raise ValueError(f"model {self.name!r} has {name} in both {shard_of[name].name} and {filename}")
-                    shard_of[name] = path
-                    if name in wanted:
-                        self._check_header(shard, name, wanted[name])
-        if missing := [name for name in wanted if name not in shard_of]:
-            raise ValueError(f"model {self.name!r} lacks tensor {missing[0]} ({len(missing)} missing in all)")
-        return shard_of
-
-    def _check_header(self, shard: Any, name: str, expected: tuple[int, ...]) -> None:
-        header = shard.get_slice(name)
-        dtype, shape = header.get_dtype(), tuple(header.get_shape())
-        if dtype not in _DTYPES:
-            raise ValueError(
-                f"model {self.name!r}: {name} has unsupported dtype {dtype}; supported: {', '.join(_DTYPES)}"
-            )
-        if shape != expected:
-            raise ValueError(f"model {self.name!r}: {name} has shape {shape}, but config.json implies {expected}")
+def _shard_names(folder: Folder) -> list[str]:
+    # What is at hand is looked at first, so that a cached model needs no request for the other layout.
+    index = None if folder.at_hand(_WHOLE) else folder.find(_INDEX)
+    if index is None:
+        return [_WHOLE]
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map")
+    for name in weight_map.values():
+        plain = isinstance(name, str) and name.isprintable() and len(name) < 256
+        if not plain or Path(name).name != name or not name.endswith(".safetensors"):
+            raise ValueError(f"{index} names {name!r:.80}, which is not a .safetensors file beside it")
+    return sorted(set(weight_map.values()))

@@ -7,6 +7,8 @@ import numpy as np
 from ..config import Config
 
 TensorKey = tuple[str, int | None]  # a role, and its layer if it has one
+EMBEDDING: TensorKey = ("embedding", None)
+HEAD: TensorKey = ("head", None)
 
 
 class WeightSource(Protocol):
@@ -41,9 +43,9 @@ def tensor_shapes(config: Config) -> dict[TensorKey, tuple[int, ...]]:
     if config.output_norms:
         per_layer |= {"attention_output_norm": (hidden,), "mlp_output_norm": (hidden,)}
 
-    shapes: dict[TensorKey, tuple[int, ...]] = {("embedding", None): (config.vocab, hidden)}
+    shapes: dict[TensorKey, tuple[int, ...]] = {EMBEDDING: (config.vocab, hidden)}
     shapes |= {(role, layer): shape for layer in range(config.layers) for role, shape in per_layer.items()}
     shapes["final_norm", None] = (hidden,)
     if not config.tied_head:
-        shapes["head", None] = (config.vocab, hidden)
+        shapes[HEAD] = (config.vocab, hidden)
     return shapes

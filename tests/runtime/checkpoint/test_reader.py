@@ -83,13 +83,14 @@ def test_bad_tensors_are_named(tmp_path, tensor, cause):
     assert_refused(tmp_path, cause)
 
 
-def test_a_stored_head_must_agree_with_the_tie(tmp_path):
+def test_a_stored_head_that_differs_overrules_the_tie(tmp_path):
     embedding = Checkpoint.open(save_llama(tmp_path)).tensor("embedding")
-    edit_tensors(tmp_path, {"lm_head.weight": embedding})
-    np.testing.assert_array_equal(Checkpoint.open(tmp_path).tensor("head"), embedding)
-    edit_tensors(tmp_path, {"lm_head.weight": -embedding})
-    with pytest.raises(ValueError, match="tie_word_embeddings"):
-        Checkpoint.open(tmp_path).tensor("embedding")
+    for head, tied in ((embedding, True), (-embedding, False)):
+        edit_tensors(tmp_path, {"lm_head.weight": head})
+        checkpoint = Checkpoint.open(tmp_path)
+        assert checkpoint.config.tied_head == tied
+        np.testing.assert_array_equal(checkpoint.tensor("head"), head)
+        np.testing.assert_array_equal(checkpoint.tensor("embedding"), embedding)
 
 
 def test_what_is_not_a_checkpoint_is_refused(tmp_path):

@@ -1,0 +1,42 @@
+"""Where the conversions of one checkpoint are kept."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from ..fixed import ARITHMETIC_VERSION
+from .checkpoint.hub import Folder
+from .checkpoint.lora import LocatedAdapter
+from .checkpoint.reader import fingerprint
+
+# Raised when the same files convert to a fuller model file. Older entries stay, since pickles refer to them.
+_CONVERTER_VERSION = 2
+
+
+class ConversionCache:
+    def __init__(self, root: Path, checkpoint: Folder) -> None:
+        self._root, self._checkpoint = root, checkpoint
+        label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)
+        self._label = label.lstrip(".")[:64] or "model"
+
+    def entry(self, key: str) -> Path:
+        """`key` is a `Checkpoint.fingerprint`."""
+        return self._root / f"{self._label}-{key}-c{_CONVERTER_VERSION}a{ARITHMETIC_VERSION}.safetensors"
+
+    def commit_entry(self, adapter: LocatedAdapter) -> Path | None:
+        """A hub commit's entry is found without any of its files. A folder's is not."""
+        if self._checkpoint.commit is None:
+            return None
+        if adapter is None:  # an entry with the commit's own adapter exists only if it has one
+            adapter = False if os.path.isfile(self._no_adapter_note()) else self._checkpoint
+        return self.entry(fingerprint(self._checkpoint.stamp(()), adapter))
+
+    def note_no_adapter(self) -> None:
+        """Records that a hub commit carries no adapter, so that its plain entry is the default one."""
+        if self._checkpoint.commit is not None:
+            with suppress(OSError):  # it only saves the next load a look at the hub's cache
+                self._no_adapter_note().touch()
+
+    def _no_adapter_note(self) -> Path:
+        return self._root / f"{self._label}-{fingerprint(self._checkpoint.stamp(()), False)}.no-adapter"
