@@ -1,22 +1,26 @@
-"""Importing this registers attn_implementation="intattn". Only attention becomes exact: other layers stay float."""
+"""Importing this registers attn_implementation="intattn", and "intattn_wide" and so on for each precision.
 
-import sys
-from functools import cache
+Only attention becomes exact: other layers stay float. A model's eager attention defines what the result should be.
+"""
+
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
 
-from ..attend import attention
+from ..attend import PRECISIONS, attention
 from ..backend import Array
 from ..floats import bfloat16
+from .transformers_layers import check_keywords, is_causal_without_mask
+from .transformers_masks import engine_mask, joined_mask, make_mask
 
 __all__: list[str] = []
 
 
 def _forward(
+    precision: str,
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -28,36 +32,33 @@ def _forward(
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
     output_attentions: bool | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     if dropout:
         raise ValueError(f"intattn has no dropout, but dropout is {dropout}: call model.eval()")
-    _check_tensors(
-        query=query, key=key, value=value, attention_mask=attention_mask, s_aux=s_aux, position_bias=position_bias
-    )
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
+    if sinks is not None and s_aux is not None:
+        raise ValueError("intattn takes sinks or s_aux, not both")
+    _check_tensors(query=query, key=key, value=value, attention_mask=attention_mask)
+    _check_tensors(s_aux=s_aux, sinks=sinks, position_bias=position_bias)
+    keys = key.shape[2]
+    check_keywords(module, others, attention_mask, keys)
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
     if len(query) == 1:  # learned queries serve a whole batch
         query = query.expand(len(key), -1, -1, -1)
-    mask = _joined_mask(attention_mask, position_bias, key.shape[2])
-    result = attention(
-        query.detach(),
-        key.detach(),
-        value.detach(),
-        None if mask is None else mask.detach(),
-        # A mask holds all of the causality and the window; one query with no mask sees the whole cache.
-        is_causal=bool(is_causal) and attention_mask is None and query.shape[2] > 1,
-        scale=None if scaling is None else float(scaling),
-        softcap=softcap or 0.0,
-        sinks=None if s_aux is None else s_aux.detach().reshape(-1),
-        return_scores="softmax" if output_attentions else None,
-    )
-    y, weights = result if output_attentions else (result, None)
-    return _to_torch(y).transpose(1, 2).contiguous(), None if weights is None else _to_torch(weights)
+    if attention_mask is None and query.shape[2] > 1 and is_causal_without_mask(module, is_causal):
+        attention_mask = torch.ones(query.shape[2], keys, dtype=torch.bool).tril()
+    mask = joined_mask(attention_mask, position_bias, keys)
+    if sinks is not None and sinks.ndim > 1:
+        key, value, mask = _with_sink_key(query, key, value, mask, sinks)
+    elif sinks is not None:
+        s_aux = sinks
+    scale = None if scaling is None else float(scaling)
+    y, weights = _attend(query, key, value, mask, s_aux, scale, softcap or 0.0, precision, bool(output_attentions))
+    return y, weights[..., :keys] if output_attentions else None
 
 
 def _check_tensors(**tensors: torch.Tensor | None) -> None:
@@ -68,37 +69,65 @@ def _check_tensors(**tensors: torch.Tensor | None) -> None:
             raise ValueError(f"intattn has no gradients, but {name} requires them: use torch.no_grad()")
 
 
-def _joined_mask(mask: torch.Tensor | None, bias: torch.Tensor | None, keys: int) -> torch.Tensor | None:
-    if mask is not None and mask.is_floating_point():
-        # Here the lowest value means hidden, even in a row that holds nothing else.
-        mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
-    if mask is None:
-        mask = bias
-    elif bias is not None:
-        mask = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
-    if mask is None:
-        return None
-    return mask.expand(*mask.shape[:-1], keys) if mask.shape[-1] == 1 else mask[..., :keys]
+def _with_sink_key(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, sinks: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The engine has one sink a head. One for each query is the bias on a further key and value of zeros."""
+    rows, keys = query.shape[:3], key.shape[2]
+    if sinks.ndim != 4 or any(have not in (1, want) for have, want in zip(sinks.shape, (*rows, 1), strict=True)):
+        raise ValueError(f"sinks must have shape ({rows[1]},) or broadcast to {(*rows, 1)}, not {tuple(sinks.shape)}")
+    bias = joined_mask(mask, sinks.new_zeros(*rows, keys), keys)
+    key, value = (torch.nn.functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
+    return key, value, torch.cat([bias, sinks.expand(*rows, 1)], dim=-1)
+
+
+@torch.library.custom_op("intattn::attend", mutates_args=())
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scale: float | None,
+    softcap: float,
+    precision: str,
+    with_weights: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """An operator, so that torch.compile calls the engine and does not trace it. Operators cannot return None."""
+    result = attention(
+        query.detach(),
+        key.detach(),
+        value.detach(),
+        **engine_mask(mask, query.shape[2], key.shape[2]),
+        scale=scale,
+        softcap=softcap,
+        sinks=None if sinks is None else sinks.detach().reshape(-1),
+        return_scores="softmax" if with_weights else None,
+        precision=precision,
+    )
+    y, weights = result if with_weights else (result, None)
+    return _to_torch(y).transpose(1, 2).contiguous(), query.new_empty(0) if weights is None else _to_torch(weights)
+
+
+@_attend.register_fake
+def _attend_shapes(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, heads, queries, _ = query.shape
+    *_, with_weights = options
+    weights = query.new_empty((batch, heads, queries, key.shape[2]) if with_weights else 0)
+    return query.new_empty(batch, queries, heads, value.shape[3]), weights
 
 
 def _to_torch(x: Array) -> torch.Tensor:
     return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == bfloat16() else torch.from_numpy(x)
 
 
-@cache
-def _computes_own_attention(config_class: type) -> bool:
-    modeling = sys.modules.get(config_class.__module__.replace(".configuration_", ".modeling_"))
-    names = vars(modeling) if modeling else {}
-    return "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names)
+def _register(name: str, precision: str) -> None:
+    AttentionInterface.register(name, partial(_forward, precision))
+    AttentionMaskInterface.register(name, make_mask)
 
 
-def _mask(*args: Any, **kwargs: Any) -> torch.Tensor | None:
-    """Older architectures accept the name but never call `_forward`, and would add this boolean mask to scores."""
-    config: Any = kwargs.get("config")
-    if _computes_own_attention(config.__class__):
-        raise ValueError(f"attn_implementation 'intattn' cannot serve {config.model_type}, which has its own attention")
-    return sdpa_mask(*args, **kwargs)
-
-
-AttentionInterface.register("intattn", _forward)
-AttentionMaskInterface.register("intattn", _mask)
+_register("intattn", "auto")
+for _precision in PRECISIONS:
+    _register(f"intattn_{_precision}", _precision)  # transformers gives meanings of its own to "/", ":" and "|"

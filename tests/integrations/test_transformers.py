@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.attend import attend
+from intattn.attend import PRECISIONS, attend
 
 from ..attend.formula import assert_same, normals, operands
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-plugin = importlib.import_module("intattn.integrations.transformers")
+importlib.import_module("intattn.integrations.transformers")
 forward = transformers.AttentionInterface()["intattn"]
+pytestmark = pytest.mark.usefixtures("inference_on_one_thread")
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -24,29 +25,6 @@ TEXTS = [
     inspect.getsource(textwrap.indent)[:400],
     "Water boils at a lower temperature on a mountain.",
 ]
-
-
-@pytest.fixture(autouse=True)
-def inference_on_one_thread():
-    """torch's threads spin, which is many times slower where tests share their cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with torch.no_grad():
-        yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """What reached the engine: without this, a model that ignored the plug-in would pass."""
-    seen = []
-
-    def recording(*tensors, **options):
-        seen.append((tensors, options))
-        return intattn.attention(*tensors, **options)
-
-    monkeypatch.setattr(plugin, "attention", recording)
-    return seen
 
 
 def mean_kl(expected, got, mask):
@@ -157,8 +135,8 @@ def test_bfloat16_models():
     assert got.dtype == torch.bfloat16 and mean_kl(expected, got, torch.ones_like(IDS)) < 1e-3
 
 
-def through(arrays, mask, causal=True, **options):
-    y, _ = forward(SimpleNamespace(is_causal=causal), *map(torch.from_numpy, arrays), mask, **options)
+def through(arrays, mask, causal=True, layer=None, **options):
+    y, _ = forward(layer or SimpleNamespace(is_causal=causal), *map(torch.from_numpy, arrays), mask, **options)
     return y.numpy().swapaxes(1, 2)
 
 
@@ -169,6 +147,29 @@ def test_causality_comes_from_the_module_only_without_a_mask():
     assert_same(through(arrays, None, is_causal=False), intattn.attention(*arrays))
     assert_same(through(arrays, everything, sliding_window=2), intattn.attention(*arrays))
     assert_same(through(operands(queries=1), None), intattn.attention(*operands(queries=1)))
+
+
+def test_causality_is_not_invented():
+    arrays, built_in = operands(), small("llama", "intattn").model.layers[0].self_attn
+    assert built_in.is_causal
+    assert_same(through(arrays, None, layer=built_in), intattn.attention(*arrays))
+    assert_same(through(arrays, None, layer=SimpleNamespace()), intattn.attention(*arrays))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])  # one has boolean masks, the other floats
+def test_plain_causal_masks_take_the_causal_path(family, calls):
+    small(family, "intattn").generate(IDS[:, :3], max_new_tokens=2, do_sample=False)
+    assert [(options["is_causal"], options["q_offset"]) for _, options in calls] == [(True, 0)] * 2 + [(True, 3)] * 2
+
+
+@pytest.mark.parametrize("offset", [-1, 0, 17, 31, 39])
+def test_one_entry_off_a_causal_mask_counts(offset):
+    arrays, causal = operands(batch=2), np.tile(np.tri(9, 40, offset, dtype=bool), (2, 1, 1, 1))
+    assert_same(through(arrays, torch.from_numpy(causal)), intattn.attention(*arrays, causal))
+    for entry in ((0, 0, 0, 0), (0, 0, 0, 39), (1, 0, 4, 20), (1, 0, 8, 39)):
+        mask = causal.copy()
+        mask[entry] = ~mask[entry]
+        assert_same(through(arrays, torch.from_numpy(mask)), intattn.attention(*arrays, mask))
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.float16, torch.bfloat16])
@@ -183,7 +184,104 @@ def test_masks_with_a_position_bias_and_every_option(dtype):
     assert_same(through(arrays, mask), intattn.attention(*arrays, shown))
 
 
+def test_sinks_for_each_head_or_each_query():
+    arrays, (sinks,) = operands(), normals(1, (1, 4, 9, 1))
+    sinks += 4  # comparable with the 40 keys together
+    by_query = through(arrays, None, causal=False, sinks=torch.from_numpy(sinks))
+    for query in range(9):
+        own = sinks[0, :, query, 0]
+        expected = intattn.attention(*arrays, sinks=own)
+        assert_same(through(arrays, None, causal=False, sinks=torch.from_numpy(own)), expected)
+        np.testing.assert_allclose(by_query[:, :, query], expected[:, :, query], atol=1e-3)
+
+
+def packed_mask(*lengths):
+    return torch.block_diag(*(torch.ones(length, length) for length in lengths)).bool()[None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "mask"),
+    [
+        ("block_indices", torch.zeros(1, 4, 9, 2), packed_mask(9)),
+        ("head_mask", torch.ones(4), None),
+        ("never_seen", 0, None),
+        ("indices", torch.zeros(1, 9, 2), None),
+        ("sliding_window", 8, None),
+        ("cu_seq_lens_q", torch.tensor([0, 4, 9]), None),
+        ("cu_seq_lens_k", torch.tensor([0, 4, 6, 9]), packed_mask(4, 5)),
+        ("cu_seq_lens_q", torch.tensor([0, 4, 9]), torch.zeros(1, 1, 9, 9)),
+        ("sinks", torch.zeros(4, 9), None),
+    ],
+)
+def test_keywords_that_cannot_be_applied_are_refused(name, value, mask):
+    with pytest.raises(ValueError, match=name):
+        through(operands(keys=9), mask, **{name: value})
+
+
+def test_keywords_that_add_nothing_to_the_mask_are_accepted():
+    arrays, mask, bounds = operands(keys=9), packed_mask(4, 5), torch.tensor([0, 4, 9])
+    keywords = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": 5, "sliding_window": 5}
+    keywords |= {"use_cache": True, "position_ids": IDS, "block_indices": None, "never_seen": None}
+    assert_same(through(arrays, mask, **keywords), intattn.attention(*arrays, mask))
+    assert_same(through(arrays, None, sliding_window=9), intattn.attention(*arrays, is_causal=True))
+
+
+def test_an_unknown_keyword_is_ignored_from_the_caller_but_refused_from_the_layer():
+    model = small("llama", "intattn")
+    assert torch.equal(model(IDS, offset_mapping=IDS).logits, model(IDS).logits)
+    layer = model.model.layers[0].self_attn
+
+    class Gated(type(layer)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, gate=0.5, **kwargs)
+
+    layer.__class__ = Gated
+    with pytest.raises(ValueError, match="cannot apply gate, which Gated passes"):
+        model(IDS)
+
+
+def test_each_model_has_its_own_precision(calls):
+    names = {"intattn": "auto"} | {f"intattn_{precision}": precision for precision in PRECISIONS}
+    models = {name: small("llama", name) for name in names}
+    for name, model in models.items():
+        calls.clear()
+        model(IDS)
+        assert [options["precision"] for _, options in calls] == [names[name]] * 2
+
+
+@pytest.fixture
+def fresh_compiler():
+    yield
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_model_gives_the_same_bits():
+    model = small("gpt_oss", "intattn")
+    options = {"attention_mask": (IDS > 9).long(), "output_attentions": True, "offset_mapping": IDS}
+    expected, got = model(IDS, **options), torch.compile(model, backend="eager", fullgraph=True)(IDS, **options)
+    torch.testing.assert_close((got.logits, got.attentions), (expected.logits, expected.attentions), atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_model_generates_the_same_logits():
+    model = small("llama", "intattn")
+    options = {"max_new_tokens": 2, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(IDS, **options).logits
+    model.forward = torch.compile(model.forward, backend="eager")
+    torch.testing.assert_close(model.generate(IDS, **options).logits, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+def test_the_operator_declares_its_true_shapes_and_strides(with_weights):
+    q, k, v = map(torch.from_numpy, operands())
+    arguments = (q, k, v[..., :8], None, None, None, 0.0, "auto", with_weights)
+    torch.library.opcheck(torch.ops.intattn.attend, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
 def test_refusals():
+    with pytest.raises(ValueError, match="sinks or s_aux"):
+        through(operands(), None, sinks=torch.ones(4), s_aux=torch.ones(4))
     with pytest.raises(ValueError, match="no dropout"):
         through(operands(), None, dropout=0.1)
     with pytest.raises(ValueError, match="attention_mask is on meta"):
