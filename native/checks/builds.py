@@ -9,7 +9,7 @@ from pathlib import Path
 
 NATIVE = Path(__file__).resolve().parents[1]
 HOST = platform.machine()
-WIDE_TIERS = ("avx512vnni", "avxvnni", "avx512")
+EMULATED_TIERS = ("avx512vnni", "avxvnni", "avx512")
 _EVERY_WIDTH = ("avx512vnni", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 
@@ -92,6 +92,6 @@ def _sanitized(name: str, sanitizers: str, tiers: tuple[str, ...]) -> Build:
 
 GCC, X86, ARM = _gcc_for(HOST), _gcc_for("x86_64"), _gcc_for("aarch64")
 CLANG = Build("clang", "clang")
-EMULATED = Build("simde", "gcc", flags=("-O0",), tiers=WIDE_TIERS, emulate=True)  # optimising SIMDe takes minutes
+EMULATED = Build("simde", "gcc", flags=("-O0",), tiers=EMULATED_TIERS, emulate=True)  # optimising SIMDe takes minutes
 ADDRESS = _sanitized("asan+ubsan", "address,undefined", _EVERY_WIDTH)
 THREAD = _sanitized("tsan", "thread", _EVERY_WIDTH[-2:-1])  # threads are shared out above the tiers

@@ -11,11 +11,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import scan
-from builds import ADDRESS, ARM, CLANG, EMULATED, GCC, HOST, NATIVE, THREAD, WIDE_TIERS, X86, Build, CheckFailed, run
+from builds import (
+    ADDRESS,
+    ARM,
+    CLANG,
+    EMULATED,
+    EMULATED_TIERS,
+    GCC,
+    HOST,
+    NATIVE,
+    THREAD,
+    X86,
+    Build,
+    CheckFailed,
+    run,
+)
 
 from intattn import _native
 
-HOST_TIERS = (*WIDE_TIERS, "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
+HOST_TIERS = (*EMULATED_TIERS, "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 
 
 class Skipped(Exception):
@@ -36,7 +50,7 @@ class Leg(NamedTuple):
 
 LEGS = (
     *(Leg(build, tier, 1 if build is CLANG else 3) for build in (GCC, CLANG) for tier in ("auto", *HOST_TIERS)),
-    *(Leg(EMULATED, tier) for tier in WIDE_TIERS if HOST == "x86_64"),
+    *(Leg(EMULATED, tier) for tier in EMULATED_TIERS if HOST == "x86_64"),
     Leg(X86, "auto", cpu="qemu64", features=("sse2",)),
     *(Leg(ARM, tier, cpu="neoverse-n1", features=("dotprod", "neon")) for tier in ("neon", "scalar")),
     *(Leg(ARM, tier, cpu="cortex-a53", features=("neon",)) for tier in ("auto", "scalar")),

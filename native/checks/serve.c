@@ -28,7 +28,8 @@ static void reply(const void *data, size_t size) { require(fwrite(data, 1, size,
 
 static int64_t receive_word(void) {
     int64_t word;
-    return receive(&word, sizeof word), word;
+    receive(&word, sizeof word);
+    return word;
 }
 
 static buffer receive_buffer(void) {
@@ -56,7 +57,10 @@ static void serve(any_function *function) {
     if (text) result = (int64_t)strlen(text);
     reply(&result, sizeof result);
     if (text) reply(text, result);
-    for (int64_t i = 0; i < count; i++) reply(buffers[i].data, buffers[i].size), free(buffers[i].data);
+    for (int64_t i = 0; i < count; i++) {
+        reply(buffers[i].data, buffers[i].size);
+        free(buffers[i].data);
+    }
     free(buffers);
     fflush(stdout);
 }

@@ -40,10 +40,14 @@ static void causal_attention(const intattn_tier *tier) {
     static float y[HEADS * TOKENS * DIM];
     intattn_span span = {.queries = TOKENS, .keys = TOKENS};
     intattn_request request = {.batch = 1, .heads = HEADS, .queries = TOKENS, .spans = &span, .span_count = 1};
-    request.q = filled(q, HEADS), request.y = tensor(y);
-    request.left = -1, request.right = 0, request.scale = 0.125;
+    request.q = filled(q, HEADS);
+    request.y = tensor(y);
+    request.left = -1;
+    request.right = 0;
+    request.scale = 0.125;
     intattn_operands operands = {.kv_heads = KV_HEADS, .keys = TOKENS, .head_dim = DIM, .v_head_dim = DIM};
-    operands.k = filled(k, KV_HEADS), operands.v = filled(v, KV_HEADS);
+    operands.k = filled(k, KV_HEADS);
+    operands.v = filled(v, KV_HEADS);
     check(intattn_attention(tier, &request, &operands));
     absorb(y, sizeof y);
 }
@@ -53,7 +57,10 @@ static void row_kernels(const intattn_tier *tier) {
     int8_t q[DIM], keys[TOKENS * DIM], values[TOKENS * DIM], codes[DIM];
     int64_t ratios[DIM], scores[TOKENS], sum, mixed[DIM];
     int32_t weights[TOKENS], normed[DIM], gated[DIM], joined[DIM];
-    for (int d = 0; d < DIM; d++) q[d] = next_code(), ratios[d] = (1ll << 31) - d * 1000003;
+    for (int d = 0; d < DIM; d++) {
+        q[d] = next_code();
+        ratios[d] = (1ll << 31) - d * 1000003;
+    }
     for (int i = 0; i < TOKENS * DIM; i++) keys[i] = next_code();
     for (int i = 0; i < TOKENS * DIM; i++) values[i] = next_code();
 
@@ -68,8 +75,11 @@ static void row_kernels(const intattn_tier *tier) {
     check(intattn_rmsnorm_rows(tier, 1, DIM, &x, &gain, (intattn_scale){0, 0}, normed, &scales[1]));
     check(intattn_swiglu_rows(tier, 1, DIM, &gate, &gain, gated, &scales[2]));
     check(intattn_residual_rows(tier, 1, DIM, &x, &branch, joined, &scales[3]));
-    absorb(scores, sizeof scores), absorb(weights, sizeof weights), absorb(mixed, sizeof mixed);
-    absorb(joined, sizeof joined), absorb(&scales[3], sizeof *scales);
+    absorb(scores, sizeof scores);
+    absorb(weights, sizeof weights);
+    absorb(mixed, sizeof mixed);
+    absorb(joined, sizeof joined);
+    absorb(&scales[3], sizeof *scales);
 }
 
 int main(int argc, char **argv) {

@@ -15,9 +15,12 @@ uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t l
     const uint32_t osxsave_and_avx = 3u << 27, f_dq_cd_bw_vl = 3u << 16 | 1u << 28 | 3u << 30;
     bool avx2 = has_all(leaf1_ecx, osxsave_and_avx) && has_all(xcr0, 0x6) && has_all(leaf7_ebx, 1u << 5);
     bool avx512 = avx2 && has_all(xcr0, 0xE6) && has_all(leaf7_ebx, f_dq_cd_bw_vl);
-    return INTATTN_CPU_SSE2 | (avx2 ? INTATTN_CPU_AVX2 : 0) |
-           (avx2 && has_all(leaf7_1_eax, 1u << 4) ? INTATTN_CPU_AVXVNNI : 0) | (avx512 ? INTATTN_CPU_AVX512 : 0) |
-           (avx512 && has_all(leaf7_ecx, 1u << 11) ? INTATTN_CPU_AVX512VNNI : 0);
+    uint32_t features = INTATTN_CPU_SSE2;
+    if (avx2) features |= INTATTN_CPU_AVX2;
+    if (avx2 && has_all(leaf7_1_eax, 1u << 4)) features |= INTATTN_CPU_AVXVNNI;
+    if (avx512) features |= INTATTN_CPU_AVX512;
+    if (avx512 && has_all(leaf7_ecx, 1u << 11)) features |= INTATTN_CPU_AVX512VNNI;
+    return features;
 }
 
 uint32_t intattn_cpu_features(void) {

@@ -16,7 +16,11 @@ intattn_status intattn_tier_open(const char *name, const intattn_tier **tier) {
     uint32_t features = intattn_cpu_features();
     for (size_t i = 0; i < sizeof TIERS / sizeof *TIERS; i++) {
         if (name && strcmp(name, TIERS[i]->name)) continue;
-        if (!(TIERS[i]->features & ~features)) return *tier = TIERS[i], INTATTN_OK;
+        uint32_t lacking = TIERS[i]->features & ~features;
+        if (!lacking) {
+            *tier = TIERS[i];
+            return INTATTN_OK;
+        }
         status = INTATTN_TIER_UNSUPPORTED;
     }
     return status;

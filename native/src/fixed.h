@@ -25,7 +25,8 @@ INLINE int64_t floor_shift(int64_t value, int64_t shift) { return value >> min64
 /* rnd(value / 2^shift); a negative shift multiplies. */
 INLINE int64_t rnd_shift(int64_t value, int64_t shift) {
     if (shift <= 0) return shift_left(value, -shift);
-    return with_sign((int64_t)(((magnitude(value) >> min64(shift - 1, 63)) + 1) >> 1), value);
+    uint64_t doubled = magnitude(value) >> min64(shift - 1, 63);
+    return with_sign((int64_t)((doubled + 1) >> 1), value);
 }
 
 INLINE scale make_scale(uint64_t value, int exponent) {
@@ -47,15 +48,15 @@ INLINE scale scale_div(scale a, scale b) {
 
 INLINE scale scale_add(scale a, scale b) {
     int top = (int)max64(a.exponent, b.exponent);
-    return make_scale(floor_shift((int64_t)a.mantissa << 31, top - a.exponent) +
-                          floor_shift((int64_t)b.mantissa << 31, top - b.exponent),
-                      top - 31);
+    int64_t a_aligned = floor_shift((int64_t)a.mantissa << 31, top - a.exponent);
+    int64_t b_aligned = floor_shift((int64_t)b.mantissa << 31, top - b.exponent);
+    return make_scale(a_aligned + b_aligned, top - 31);
 }
 
 static inline scale scale_sqrt(scale a) {
     int shift = 30 + (a.exponent & 1);
     uint64_t square = (uint64_t)a.mantissa << shift, root = 1ull << 31;
-    /* Newton's steps fall from above and stop at the floor. */
+    /* Newton's estimates fall from above and stop at the floor. */
     for (uint64_t next; (next = (root + square / root) >> 1) < root;) root = next;
     return make_scale(root, (a.exponent - shift) >> 1);
 }
@@ -65,10 +66,18 @@ INLINE bool scale_is_valid(scale a) { return a.mantissa >= 1 << 30 && a.exponent
 /* ---- Floats, as bit patterns ---- */
 
 INLINE bool is_float(intattn_dtype dtype) { return (unsigned)dtype <= INTATTN_FLOAT64; }
-INLINE int float_bytes(intattn_dtype dtype) { return dtype == INTATTN_FLOAT64 ? 8 : dtype == INTATTN_FLOAT32 ? 4 : 2; }
-INLINE int fraction_bits(intattn_dtype dtype) {
-    return dtype == INTATTN_FLOAT64 ? 52 : dtype == INTATTN_FLOAT32 ? 23 : dtype == INTATTN_FLOAT16 ? 10 : 7;
+
+INLINE int float_bytes(intattn_dtype dtype) {
+    if (dtype == INTATTN_FLOAT64) return 8;
+    return dtype == INTATTN_FLOAT32 ? 4 : 2;
 }
+
+INLINE int fraction_bits(intattn_dtype dtype) {
+    if (dtype == INTATTN_FLOAT64) return 52;
+    if (dtype == INTATTN_FLOAT32) return 23;
+    return dtype == INTATTN_FLOAT16 ? 10 : 7;
+}
+
 /* The exponent field of infinity; half of it is the bias. */
 INLINE int infinite_field(intattn_dtype dtype) {
     return (1 << (8 * float_bytes(dtype) - 1 - fraction_bits(dtype))) - 1;
@@ -83,10 +92,14 @@ typedef struct {
 INLINE unpacked unpack_float(const void *data, int64_t index, intattn_dtype dtype) {
     uint64_t bits = 0;
     memcpy(&bits, (const char *)data + index * float_bytes(dtype), float_bytes(dtype));
-    int fraction = fraction_bits(dtype), infinite = infinite_field(dtype), field = (int)(bits >> fraction) & infinite;
-    int64_t significand = (int64_t)((bits & ((1ull << fraction) - 1)) | (uint64_t)(field > 0) << fraction);
-    return (unpacked){bits >> (8 * float_bytes(dtype) - 1) ? -significand : significand,
-                      (field > 0 ? field : 1) - (infinite >> 1) - fraction, field != infinite};
+    int fraction = fraction_bits(dtype), infinite = infinite_field(dtype);
+    int field = (int)(bits >> fraction) & infinite;
+    uint64_t leading_bit = (uint64_t)(field > 0) << fraction;
+    int64_t size = (int64_t)((bits & ((1ull << fraction) - 1)) | leading_bit);
+    uint64_t negative = bits >> (8 * float_bytes(dtype) - 1);
+    return (unpacked){.significand = negative ? -size : size,
+                      .exponent = (field > 0 ? field : 1) - (infinite >> 1) - fraction,
+                      .finite = field != infinite};
 }
 
 INLINE bool is_minus_infinity(unpacked x, intattn_dtype dtype) {

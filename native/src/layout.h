@@ -17,7 +17,7 @@ INLINE int code_at(const uint8_t *panel, int64_t column, int64_t depth, uint32_t
     return (int8_t)(panel[code_offset(column, depth)] ^ flip);
 }
 
-/* A weight matrix is cut into strips, of one panel of 16 rows or, where a vector is a panel wide, of two. A strip's
+/* A weight matrix is cut into strips, of one panel of 16 rows or, where a vector spans a panel, of two. A strip's
  * blocks are dealt to distant streams in turn, as [streams][strips][blocks / streams][strip], so that decoding reads
  * each stream straight through. The counts are those that read fastest on Zen 3 (AVX2) and on Zen 4 (AVX-512). */
 INLINE int streams_of(int strip) { return 4 / strip; }
@@ -30,7 +30,9 @@ INLINE int64_t weight_panel_at(int64_t panel, int strip, int64_t width) {
 }
 
 INLINE int64_t weight_block_at(int64_t block, int strip, int64_t stream) {
-    return (strip == 1 ? block & 3 : block & 1) * stream + (strip == 1 ? block >> 2 : block & ~1) * BLOCK_BYTES;
+    int64_t stream_number = strip == 1 ? block & 3 : block & 1;
+    int64_t place = strip == 1 ? block >> 2 : block & ~1;
+    return stream_number * stream + place * BLOCK_BYTES;
 }
 
 /* A step is (exponent + STEP_BIAS) << 16 | mantissa, so that steps compare as integers. */
@@ -54,10 +56,12 @@ typedef struct {
 INLINE head_codes codes_of(const intattn_store *store, int64_t head, bool values) {
     int64_t width = round_up(values ? store->v_head_dim : store->head_dim, BLOCK);
     int planes = store->wide ? 3 : 1;
-    return (head_codes){(values ? store->values : store->keys) + head * store->slots * planes * width,
-                        (values ? store->value_steps : store->key_steps) + head * store->slots,
-                        width,
-                        width * BLOCK,
-                        planes * width * BLOCK,
-                        planes};
+    uint8_t *codes = values ? store->values : store->keys;
+    int32_t *steps = values ? store->value_steps : store->key_steps;
+    return (head_codes){.codes = codes + head * store->slots * planes * width,
+                        .steps = steps + head * store->slots,
+                        .width = width,
+                        .plane_bytes = width * BLOCK,
+                        .group_bytes = planes * width * BLOCK,
+                        .planes = planes};
 }

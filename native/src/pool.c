@@ -63,9 +63,8 @@ static void relax(unsigned spins) {
 #endif
 }
 
-static bool offers_work(uint64_t state, int worker) {
-    return (state & ((1ull << TASK_BITS) - 1)) && worker < (int)(state >> TASK_BITS);
-}
+static int64_t tasks_left(uint64_t state) { return (int64_t)(state & ((1ull << TASK_BITS) - 1)); }
+static bool offers_work(uint64_t state, int worker) { return tasks_left(state) && worker < (int)(state >> TASK_BITS); }
 
 /* From the worker's own range, else from the next that has one left. Its claim means that some range does. */
 static int64_t take_from_ranges(int worker) {
@@ -79,8 +78,8 @@ static void drain(int worker) {
     uint64_t state = atomic_load(&pool.unclaimed);
     while (offers_work(state, worker)) {
         if (!atomic_compare_exchange_weak(&pool.unclaimed, &state, state - 1)) continue;
-        int64_t in_order = pool.tasks - (int64_t)(state & ((1ull << TASK_BITS) - 1));
-        pool.function(pool.context, pool.ranges ? take_from_ranges(worker) : in_order, worker);
+        int64_t task = pool.ranges ? take_from_ranges(worker) : pool.tasks - tasks_left(state);
+        pool.function(pool.context, task, worker);
         atomic_fetch_sub(&pool.unfinished, 1);
         state = atomic_load(&pool.unclaimed);
     }
@@ -153,7 +152,10 @@ static void run_region(int threads, int64_t tasks, task_function *function, void
         return;
     }
     if (pool.started < threads - 1) start_workers(threads - 1);
-    pool.function = function, pool.context = context, pool.tasks = tasks, pool.ranges = ranged ? threads : 0;
+    pool.function = function;
+    pool.context = context;
+    pool.tasks = tasks;
+    pool.ranges = ranged ? threads : 0;
     for (int range = 0; range < pool.ranges; range++)
         atomic_store_explicit(&pool.cursors[range].next, tasks * range / threads, memory_order_relaxed);
     atomic_store(&pool.unfinished, tasks);

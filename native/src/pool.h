@@ -1,4 +1,4 @@
-/* Threads, the clock and scratch memory: all that the library asks of the operating system. */
+/* Threads, the clock and scratch memory. */
 #pragma once
 #include <stddef.h>
 

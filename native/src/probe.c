@@ -12,7 +12,8 @@ typedef struct {
 
 static void multiply_task(void *context, int64_t task, int worker) {
     probe *p = context;
-    (void)task, (void)worker;
+    (void)task;
+    (void)worker;
     p->total += p->tier->probe_multiply(p->size);
 }
 
@@ -23,13 +24,14 @@ static void read_task(void *context, int64_t task, int worker) {
 }
 
 int64_t intattn_probe_multiply(const intattn_tier *tier, int64_t rounds, int32_t threads) {
-    probe p = {tier, NULL, rounds, 0};
-    parallel_for(thread_count(threads), thread_count(threads), multiply_task, &p);
+    probe p = {.tier = tier, .size = rounds};
+    threads = thread_count(threads);
+    parallel_for(threads, threads, multiply_task, &p);
     return p.total;
 }
 
 int64_t intattn_probe_read(const intattn_tier *tier, const uint8_t *data, int64_t bytes, int32_t threads) {
-    probe p = {tier, data, bytes, 0};
+    probe p = {.tier = tier, .data = data, .size = bytes};
     parallel_for(thread_count(threads), ceil_div(bytes, READ_RUN), read_task, &p);
     return p.total;
 }

@@ -15,12 +15,12 @@ static intattn_status check_scales(const scale *scales, int64_t count) {
     return INTATTN_OK;
 }
 
-static intattn_status check_rows(const intattn_rows *x, int64_t count, intattn_dtype widest) {
-    if (!x || !x->codes || !x->scales || x->dtype < INTATTN_INT8 || x->dtype > widest) return INTATTN_BAD_ARGUMENT;
+static intattn_status check_rows(const intattn_rows *x, int64_t count, intattn_dtype largest) {
+    if (!x || !x->codes || !x->scales || x->dtype < INTATTN_INT8 || x->dtype > largest) return INTATTN_BAD_ARGUMENT;
     return check_scales(x->scales, count);
 }
 
-/* int8 codes are widened into `room`. */
+/* int8 codes are copied as int32 into `room`. */
 static row row_at(const intattn_tier *tier, const intattn_rows *x, int64_t i, int64_t width, int32_t *room) {
     if (x->dtype == INTATTN_INT32) return int32_row((const int32_t *)x->codes + i * width, x->scales[i]);
     tier->widen(room, (const int8_t *)x->codes + i * width, width);
@@ -80,21 +80,28 @@ intattn_status intattn_requant_rows(const intattn_tier *tier, int64_t count, int
 
 typedef enum { RMSNORM, SWIGLU, RESIDUAL } table_formula;
 
+static scale apply_formula(const intattn_tier *tier, table_formula formula, int32_t *out, row a, row b, scale eps,
+                           int64_t width) {
+    if (formula == RMSNORM) return tier->rmsnorm(out, a, b, eps, width);
+    if (formula == SWIGLU) return tier->swiglu(out, a, b, false, width);
+    return tier->residual(out, a, b, width);
+}
+
 static intattn_status table_rows(const intattn_tier *tier, table_formula formula, int64_t count, int64_t width,
                                  const intattn_rows *a, const intattn_rows *b, scale eps, int32_t *codes,
                                  scale *scales) {
     if (!sizes_are_valid(tier, count, width, formula == RMSNORM ? width : 1) || !width || !codes || !scales)
         return INTATTN_BAD_ARGUMENT;
     intattn_status status = check_rows(a, count, INTATTN_INT32);
-    if (status || (status = check_rows(b, count, INTATTN_INT32))) return status;
+    if (!status) status = check_rows(b, count, INTATTN_INT32);
+    if (status) return status;
     if (eps.mantissa && !scale_is_valid(eps)) return INTATTN_BAD_SCALE;
     int32_t *room = malloc(width * sizeof *room);
     if (!room) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < count; i++, codes += width) {
-        row first = row_at(tier, a, i, width, codes), second = row_at(tier, b, i, width, room);
-        scales[i] = formula == RMSNORM  ? tier->rmsnorm(codes, first, second, eps, width)
-                    : formula == SWIGLU ? tier->swiglu(codes, first, second, false, width)
-                                        : tier->residual(codes, first, second, width);
+        row first = row_at(tier, a, i, width, codes);
+        row second = row_at(tier, b, i, width, room);
+        scales[i] = apply_formula(tier, formula, codes, first, second, eps, width);
     }
     free(room);
     return check_scales(scales, count);

@@ -8,7 +8,8 @@ static counter_stripe counters[COUNTER_STRIPES];
 /* Counts one row at a site, and says whether it takes the fast path. */
 static bool takes_fast_path(intattn_site site, bool guard) {
     bool taken = HAS_SIMD && guard;
-    atomic_fetch_add_explicit(&counters[current_worker() % COUNTER_STRIPES].rows[site][taken], 1, memory_order_relaxed);
+    counter_stripe *own = &counters[current_worker() % COUNTER_STRIPES];
+    atomic_fetch_add_explicit(&own->rows[site][taken], 1, memory_order_relaxed);
     return taken;
 }
 
@@ -26,8 +27,10 @@ static int64_t peak_of(const int32_t *x, int64_t width) {
     vi32 low = {0}, high = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         vi32 v = v_load_upto(x + i, width - i);
-        low = v_min(low, v), high = v_max(high, v);
+        low = v_min(low, v);
+        high = v_max(high, v);
     }
+    /* Magnitudes less one, so that INT32_MIN's fits a lane. */
     return (int64_t)v_largest(v_max(high - 1, ~low)) + 1;
 }
 
@@ -59,15 +62,20 @@ typedef struct {
 
 INLINE q16_map map_to_q16(scale unit, int32_t limit) {
     int shift = (int)min64(-unit.exponent - 16, 63);
-    if (shift < 1) return (q16_map){-1, 1, limit, limit, 0};
+    if (shift < 1) return (q16_map){.low = -1, .high = 1, .mantissa = limit, .limit = limit, .shift = 0};
     int64_t reach = shift + bit_length(limit) < 63 ? ((int64_t)limit << shift) / unit.mantissa + 1 : INT64_MAX;
-    return (q16_map){(int32_t)-min64(reach, 1ll << 31), (int32_t)min64(reach, INT32_MAX), unit.mantissa, limit, shift};
+    return (q16_map){.low = (int32_t)-min64(reach, 1ll << 31),
+                     .high = (int32_t)min64(reach, INT32_MAX),
+                     .mantissa = unit.mantissa,
+                     .limit = limit,
+                     .shift = shift};
 }
 
 INLINE vi32 v_q16_size(vi32 x, q16_map map) {
     vu32 size = v_abs(v_max(v_min(x, v_splat(map.high)), v_splat(map.low)));
     vu32 scaled = v_mul_shift(size, (vu32)v_splat(map.mantissa), 1ull << map.shift >> 1, map.shift);
-    return v_select((vi32)scaled >> 31, v_splat(map.limit), v_min((vi32)scaled, v_splat(map.limit)));
+    vi32 past_int32 = (vi32)scaled >> 31;
+    return v_select(past_int32, v_splat(map.limit), v_min((vi32)scaled, v_splat(map.limit)));
 }
 
 static void widen(int32_t *out, const int8_t *codes, int64_t width) {

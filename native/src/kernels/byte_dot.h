@@ -18,125 +18,185 @@ typedef struct {
     uint32_t unflip; /* per octet, -128 times its sum */
 } byte_block;
 
+/* ---- Taming a token's operands ---- */
+
+/* Half a block of int16 operands, seen in two ways. */
 typedef int16_t eight_codes __attribute__((vector_size(16)));
 typedef uint64_t two_quads __attribute__((vector_size(16)));
 
-INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)QUAD_BYTES(quad); }
-INLINE eight_codes pair_sums(eight_codes x) { return x + (eight_codes)((two_quads)x >> 32); }
+#define QUAD_OF_LANE ((eight_codes){0, 0, 0, 0, 1, 1, 1, 1})
+#define TOP_RANK 0x7FFC /* the two bits below a rank number its quad */
 
-/* The sums of the even and of the odd codes, in the low lanes. */
-INLINE eight_codes octet_sums(eight_codes x) {
-    two_quads sums = (two_quads)pair_sums(x);
-    return (eight_codes)sums + (eight_codes)(two_quads){sums[1], sums[0]};
+INLINE uint32_t quad_bytes(uint64_t quad) { return (uint32_t)QUAD_BYTES(quad); }
+INLINE eight_codes larger(eight_codes a, eight_codes b) { return (a & (a > b)) | (b & ~(a > b)); }
+
+INLINE eight_codes swap_quads(eight_codes x) {
+    two_quads quads = (two_quads)x;
+    return (eight_codes)(two_quads){quads[1], quads[0]};
 }
 
-INLINE eight_codes larger(eight_codes a, eight_codes b) { return (a & (a > b)) | (b & ~(a > b)); }
+/* The sums of each quad's even and of its odd codes, in its two low lanes. */
+INLINE eight_codes pair_sums(eight_codes x) { return x + (eight_codes)((two_quads)x >> 32); }
+
+/* The same over both quads. */
+INLINE eight_codes octet_sums(eight_codes x) {
+    eight_codes pairs = pair_sums(x);
+    return pairs + swap_quads(pairs);
+}
+
 INLINE eight_codes wild_pairs(eight_codes x) { return (pair_sums(x) > 128) | (pair_sums(x) < -128); }
+
+/* How much each pair needs a patch: a wild pair most, then those of a wild octet by their energy. */
+INLINE eight_codes rank_pairs(eight_codes codes, eight_codes squares, eight_codes wild_octets) {
+    eight_codes energy = pair_sums(squares);
+    eight_codes energy_rank = energy | (4 & (energy > 0)); /* so that a small energy outlives the mask */
+    return ((energy_rank & wild_octets) | wild_pairs(codes)) & TOP_RANK;
+}
 
 /* Which quad of a block's two halves to take a patch from, or -1 if it is tame. Energies count in fours, to fit. */
 INLINE int wildest_quad(const eight_codes halves[2], int16_t energy_limit) {
     eight_codes squares[2] = {halves[0] * halves[0], halves[1] * halves[1]};
-    eight_codes wild_octets = octet_sums((squares[0] + squares[1] + 3) >> 2) > energy_limit, ranks[2];
+    eight_codes octet_energy = octet_sums((squares[0] + squares[1] + 3) >> 2);
+    eight_codes wild_octets = octet_energy > energy_limit;
     two_quads wild = (two_quads)(wild_octets | wild_pairs(halves[0]) | wild_pairs(halves[1]));
-    if (!(uint32_t)(wild[0] | wild[1])) return -1;
-    UNROLLED for (int i = 0; i < 2;
-                  i++) { /* a wild pair, else the largest in a wild octet; the low bits number the quad */
-        eight_codes energy = pair_sums(squares[i]), number = (eight_codes){0, 0, 0, 0, 1, 1, 1, 1} + (int16_t)(2 * i);
-        ranks[i] = (((energy | (4 & (energy > 0))) & wild_octets) | (wild_pairs(halves[i]) & 0x7FFC)) & 0x7FFC;
-        ranks[i] |= number;
+    uint32_t any_wild = (uint32_t)(wild[0] | wild[1]);
+    if (!any_wild) return -1;
+
+    eight_codes ranks[2];
+    UNROLLED for (int half = 0; half < 2; half++) {
+        eight_codes quad_numbers = QUAD_OF_LANE + (int16_t)(2 * half);
+        ranks[half] = rank_pairs(halves[half], squares[half], wild_octets) | quad_numbers;
     }
-    two_quads best = (two_quads)larger(ranks[0], ranks[1]);
-    eight_codes lanes = larger((eight_codes)best, (eight_codes)(two_quads){best[1], best[0]});
-    return (lanes[0] > lanes[1] ? lanes[0] : lanes[1]) & 3;
+    eight_codes best_of_halves = larger(ranks[0], ranks[1]);
+    eight_codes best_of_octet = larger(best_of_halves, swap_quads(best_of_halves));
+    int best = best_of_octet[0] > best_of_octet[1] ? best_of_octet[0] : best_of_octet[1];
+    return best & 3;
 }
 
 /* Takes half of a quad away, or all that is left if it was halved before. Half a quad is always tame. */
 INLINE uint32_t take_patch(eight_codes halves[2], int quad, bool halved) {
     two_quads moved = {0};
-    UNROLLED for (int i = 0; i < 2; i++) {
-        eight_codes chosen = (eight_codes){0, 0, 0, 0, 1, 1, 1, 1} == (int16_t)(quad - 2 * i);
-        eight_codes part = (halves[i] >> (int16_t)!halved) & chosen;
-        halves[i] -= part, moved |= (two_quads)part;
+    UNROLLED for (int half = 0; half < 2; half++) {
+        eight_codes chosen = QUAD_OF_LANE == (int16_t)(quad - 2 * half);
+        eight_codes part = (halves[half] >> (int16_t)!halved) & chosen;
+        halves[half] -= part;
+        moved |= (two_quads)part;
     }
     return quad_bytes(moved[0] | moved[1]);
+}
+
+/* Word by word through memcpy, since the same bytes were just read as int16. */
+INLINE void store_byte_block(byte_block *to, const eight_codes halves[2]) {
+    two_quads low = (two_quads)halves[0], high = (two_quads)halves[1];
+    two_quads negated_sums = (two_quads)-octet_sums(halves[0] + halves[1]);
+    two_quads unflip = negated_sums << 7 & 0xFF80FF80; /* the mask keeps one lane's bits out of the next */
+    const uint32_t words[5] = {quad_bytes(low[0]), quad_bytes(low[1]), quad_bytes(high[0]), quad_bytes(high[1]),
+                               (uint32_t)unflip[0]};
+    UNROLLED for (int i = 0; i < 5; i++) memcpy((char *)to + 4 * i, &words[i], 4);
+}
+
+INLINE int32_t sum_of_patches(const patch *first, const patch *end) {
+    int32_t sum = 0;
+    for (const patch *p = first; p < end; p++) {
+        UNROLLED for (int i = 0; i < 4; i++) sum += (int8_t)(p->quad >> 8 * i);
+        KEEP_LOOP;
+    }
+    return sum;
 }
 
 /* Rewrites a token's int16 operands in place as byte blocks, and lists its patches: at most two a quad. */
 static void to_byte_blocks(const operand *to, int64_t token) {
     int16_t *codes = to->codes + token * to->stride;
-    patch *patches = to->patches + token * patch_stride(to->width), *next = patches;
+    patch *patches = to->patches + token * patch_stride(to->width);
+    patch *next = patches;
     int16_t energy_limit = (int16_t)min64(32767ll * 32767 / 4 / max64(to->weight_energy, 1), INT16_MAX);
-    for (int64_t b = 0, blocks = to->width / BLOCK; b < blocks; b++) {
+    int64_t blocks = to->width / BLOCK;
+    for (int64_t b = 0; b < blocks; b++) {
         eight_codes halves[2];
-        memcpy(&halves[0], codes + b * BLOCK, 16), memcpy(&halves[1], codes + b * BLOCK + 8, 16);
-        for (int quad, halved = 0; (quad = wildest_quad(halves, energy_limit)) >= 0; halved |= 1 << quad)
-            *next++ = (patch){(uint32_t)(to->block_table[b] + 64 * quad), take_patch(halves, quad, halved >> quad & 1)};
-        two_quads low = (two_quads)halves[0], high = (two_quads)halves[1];
-        two_quads unflip = (two_quads)-octet_sums(halves[0] + halves[1]) << 7 & 0xFF80FF80;
-        byte_block *packed = (byte_block *)codes + b;
-        const uint32_t words[5] = {quad_bytes(low[0]), quad_bytes(low[1]), quad_bytes(high[0]), quad_bytes(high[1]),
-                                   (uint32_t)unflip[0]};
-        UNROLLED for (int i = 0; i < 5; i++) memcpy((char *)packed + 4 * i, &words[i], 4);
+        memcpy(&halves[0], codes + b * BLOCK, 16);
+        memcpy(&halves[1], codes + b * BLOCK + 8, 16);
+        int halved = 0; /* a bit a quad */
+        for (int quad; (quad = wildest_quad(halves, energy_limit)) >= 0; next++) {
+            uint32_t weights_at = (uint32_t)(to->block_table[b] + 64 * quad);
+            *next = (patch){weights_at, take_patch(halves, quad, halved >> quad & 1)};
+            halved |= 1 << quad;
+        }
+        store_byte_block((byte_block *)codes + b, halves);
     }
-    int32_t sum = 0;
-    for (const patch *p = patches; p < next; p++) {
-        UNROLLED for (int i = 0; i < 4; i++) sum += (int8_t)(p->quad >> 8 * i);
-        KEEP_LOOP;
-    }
-    to->offsets[token] = -128 * sum, to->patch_counts[token] = (int32_t)(next - patches);
+    to->offsets[token] = -128 * sum_of_patches(patches, next);
+    to->patch_counts[token] = (int32_t)(next - patches);
 }
+
+/* ---- The product. A strip is two vectors of weight rows. ---- */
+
+#define VECTORS_APART (LANES == BLOCK ? BLOCK_BYTES : 4 * LANES) /* bytes */
 
 INLINE bool takes_strips(const operand *x, int64_t first_token, int64_t tokens) {
     (void)tokens;
     return takes_bytes(x, first_token);
 }
 
+INLINE void load_block(vi32 weights[4][2], const uint8_t *block) {
+    UNROLLED for (int quad = 0; quad < 4; quad++) {
+        UNROLLED for (int v = 0; v < 2; v++) {
+            const int64_t at = 64 * quad + v * VECTORS_APART;
+            const bool starts_line = v * LANES % BLOCK == 0;
+            weights[quad][v] = v_load(block + at);
+            if (starts_line) prefetch(block, at + STRIP * BLOCK_BYTES);
+        }
+    }
+}
+
+/* One token's byte block times a block of weights. */
+INLINE void add_block(vi32 sums[2], vi32 weights[4][2], const char *operands) {
+    vu16 unflip = (vu16)v_splat_word(operands + offsetof(byte_block, unflip));
+    vu16 octets[2] = {unflip, unflip};
+    UNROLLED for (int quad = 0; quad < 4; quad++) {
+        vi32 four_operands = v_splat_word(operands + 4 * quad);
+        UNROLLED for (int v = 0; v < 2; v++) {
+            octets[v] += v_madd_bytes(weights[quad][v], four_operands);
+            PIN(octets[v]);
+        }
+    }
+    UNROLLED for (int v = 0; v < 2; v++) sums[v] = v_madd_add(sums[v], (vi32)octets[v], v_int16_ones());
+}
+
+INLINE void add_patch(vi32 sums[2], const uint8_t *strip, const patch *p) {
+    UNROLLED for (int v = 0; v < 2; v++) {
+        vi32 weights = v_load(strip + p->at + v * VECTORS_APART);
+        vu16 pairs = v_madd_bytes(weights, v_splat((int32_t)p->quad));
+        sums[v] = v_madd_add(sums[v], (vi32)pairs, v_int16_ones());
+    }
+}
+
 /* A block of weights stays in registers while every token passes it. */
-static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *panel,
+static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *strip,
                            const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+    typedef vi32 token_sums[2];
     const int64_t width = x->width, stride = x->stride * sizeof *x->codes;
-    const int64_t apart = LANES == BLOCK ? BLOCK_BYTES : 4 * LANES;
-    const vi32 ones = v_splat(0x10001);
     const char *operands = (const char *)x->codes + first_token * stride;
-    vi32 all_sums[PRODUCT_TOKENS][2];
-    for (int64_t token = 0; token < tokens; token++) {
+    token_sums all_sums[PRODUCT_TOKENS];
+    for (int64_t token = 0; token < tokens; token++)
         all_sums[token][0] = all_sums[token][1] = v_splat(x->offsets[first_token + token]);
-    }
+
     for (int64_t b = 0; b < width / BLOCK; b++, operands += sizeof(byte_block)) {
-        const uint8_t *block = panel + x->block_table[b];
         vi32 weights[4][2];
-        UNROLLED for (int quad = 0; quad < 4; quad++) {
-            UNROLLED for (int v = 0; v < 2; v++) {
-                weights[quad][v] = v_load(block + 64 * quad + v * apart);
-                if (v * LANES % BLOCK == 0) prefetch(block, 64 * quad + v * apart + STRIP * BLOCK_BYTES);
-            }
+        load_block(weights, strip + x->block_table[b]);
+        if (2 * b < tokens) { /* the output of two tokens with each block */
+            prefetch(out, 8 * b * out_stride);
+            prefetch(out, (8 * b + 4) * out_stride);
         }
-        if (2 * b < tokens) prefetch(out, 8 * b * out_stride), prefetch(out, (8 * b + 4) * out_stride);
         const char *at = operands;
-        _Pragma("GCC unroll 2") for (vi32(*sums)[2] = all_sums; sums < all_sums + tokens; sums++, at += stride) {
-            vu16 lanes[2] = {(vu16)v_splat_word(at + 16), (vu16)v_splat_word(at + 16)};
-            UNROLLED for (int quad = 0; quad < 4; quad++) {
-                vi32 four = v_splat_word(at + 4 * quad);
-                UNROLLED for (int v = 0; v < 2; v++) {
-                    lanes[v] += v_madd_bytes(weights[quad][v], four);
-                    PIN(lanes[v]);
-                }
-            }
-            UNROLLED for (int v = 0; v < 2; v++)(*sums)[v] = v_madd_add((*sums)[v], (vi32)lanes[v], ones);
-        }
+#pragma GCC unroll 2
+        for (token_sums *sums = all_sums; sums < all_sums + tokens; sums++, at += stride) add_block(*sums, weights, at);
     }
+
     const int shift = linear_shift(x, first_token);
     const int32_t *counts = x->patch_counts + first_token;
     const patch *patches = x->patches + first_token * patch_stride(width);
     for (int64_t token = 0; token < tokens; token++, out += out_stride, patches += patch_stride(width)) {
-        vi32 sums[2] = {all_sums[token][0], all_sums[token][1]};
-        for (const patch *p = patches; p < patches + counts[token]; p++) {
-            UNROLLED for (int v = 0; v < 2; v++) {
-                vu16 pairs = v_madd_bytes(v_load(panel + p->at + v * apart), v_splat((int32_t)p->quad));
-                sums[v] = v_madd_add(sums[v], (vi32)pairs, ones);
-            }
-        }
-        UNROLLED for (int v = 0; v < 2; v++)
-            v_store(out + v * LANES, v_mul_rnd(sums[v], v_load(row_scales + v * LANES), shift));
+        token_sums sums = {all_sums[token][0], all_sums[token][1]};
+        for (const patch *p = patches; p < patches + counts[token]; p++) add_patch(sums, strip, p);
+        UNROLLED for (int v = 0; v < 2; v++) store_scaled(out + v * LANES, sums[v], row_scales + v * LANES, shift);
     }
 }

@@ -27,8 +27,7 @@ typedef struct {
     int64_t operand_stride, rows;
     const int32_t *offsets; /* [rows], from `flip_offset` */
     bool bytes; /* the operands went through `to_byte_operand` */
-    /* Block b of panel p is at codes + panel_stride * p + block_stride * b, each index through its table if it has one.
-     */
+    /* Block b of panel p is at codes + panel_stride * p + block_stride * b, each index through its table, if any. */
     const uint8_t *codes;
     const int64_t *panel_table, *block_table;
     int64_t panels, panel_stride, blocks, block_stride;
@@ -39,13 +38,20 @@ typedef struct {
     int64_t out_stride;
 } product;
 
-/* Operand counts are multiples of 16, which is half a vector on the widest tiers.
+INLINE vi32 v_int16_ones(void) { return v_splat(0x10001); }
+
+/* A linear layer's sums, each times its weight row's scale. */
+INLINE void store_scaled(int32_t *out, vi32 sums, const int32_t *row_scales, int shift) {
+    v_store(out, v_mul_rnd(sums, v_load(row_scales), shift));
+}
+
+/* Operand counts are multiples of 16, which is half a vector on AVX-512.
  * A flipped byte reads as its code plus 128. Returns what undoes that in a dot product with these operands. */
 static int32_t flip_offset(const int16_t *operands, int64_t count) {
     if (!CODE_FLIP) return 0;
-    vi32 sum = {0}, ones = v_splat(0x10001);
+    vi32 sum = {0};
     int64_t i = 0;
-    for (; i + 2 * LANES <= count; i += 2 * LANES) sum += v_madd(v_load(operands + i), ones);
+    for (; i + 2 * LANES <= count; i += 2 * LANES) sum += v_madd(v_load(operands + i), v_int16_ones());
     int32_t total = v_total(sum);
     if (LANES == BLOCK && i < count) UNROLLED for (int j = 0; j < BLOCK; j++) total += operands[i + j];
     return (int32_t)((uint32_t)total * -128u);
@@ -64,7 +70,6 @@ static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int
 /* For a dot instruction, operands within +-127 become bytes, which fill the first half of their row. */
 static void to_byte_operand(int16_t *operands, int64_t count) {
     typedef uint64_t four_quads __attribute__((vector_size(32)));
-    typedef uint32_t four_words __attribute__((vector_size(16)));
     for (int64_t i = 0; HAS_DOT4 && i < count; i += BLOCK) {
         four_quads quads;
         memcpy(&quads, operands + i, sizeof quads);
@@ -75,7 +80,8 @@ static void to_byte_operand(int16_t *operands, int64_t count) {
 
 INLINE vi32 v_splat_word(const void *at) {
     int32_t word;
-    return memcpy(&word, at, 4), v_splat(word);
+    memcpy(&word, at, 4);
+    return v_splat(word);
 }
 
 INLINE vi32 v_even_codes(vi32 stored) {
@@ -83,6 +89,22 @@ INLINE vi32 v_even_codes(vi32 stored) {
 }
 
 INLINE vi32 v_odd_codes(vi32 stored) { return CODE_FLIP ? (vi32)((vu16)stored >> 8) : (vi32)((vi16)stored >> 8); }
+
+/* What a multiply takes from stored quads at this depth: all four bytes, or two of them as int16. */
+INLINE vi32 v_codes_at(vi32 stored, const int depth, const bool bytes) {
+    if (bytes) return stored;
+    return depth & 2 ? v_odd_codes(stored) : v_even_codes(stored);
+}
+
+INLINE vi32 v_multiply_add(vi32 sum, vi32 codes, vi32 operands, const bool bytes) {
+#ifdef v_dot4_add
+    if (bytes) return v_dot4_add(sum, codes, operands);
+#endif
+    (void)bytes;
+    return v_madd_add(sum, codes, operands);
+}
+
+INLINE int64_t through_table(const int64_t *table, int64_t index) { return table ? table[index] : index; }
 
 /* Half a quad of depth; or, for byte operands, all of it. */
 INLINE void accumulate(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const int vectors, const uint8_t **codes,
@@ -93,15 +115,12 @@ INLINE void accumulate(vi32 sums[TILE_ROWS][TILE_VECTORS], const int rows, const
         if (v == first) OPAQUE(codes[first]); /* loading again is cheaper than a register */
         columns[v] = v_load(codes[first] + depth / 4 * 64 + 4 * LANES * (v - first));
         PIN(columns[v]);
-        if (!bytes) columns[v] = depth & 2 ? v_odd_codes(columns[v]) : v_even_codes(columns[v]);
+        columns[v] = v_codes_at(columns[v], depth, bytes);
     }
     UNROLLED for (int r = 0; r < rows; r++) {
         vi32 word = v_splat_word(operands[r] + (bytes ? depth / 2 : depth));
         UNROLLED for (int v = 0; v < vectors; v++) {
-#ifdef v_dot4_add
-            if (bytes) sums[r][v] = v_dot4_add(sums[r][v], columns[v], word);
-#endif
-            if (!bytes) sums[r][v] = v_madd_add(sums[r][v], columns[v], word);
+            sums[r][v] = v_multiply_add(sums[r][v], columns[v], word, bytes);
             PIN(sums[r][v]);
         }
     }
@@ -121,12 +140,12 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
     }
     UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) {
         int64_t panel = (uint64_t)column / BLOCK + v * LANES / BLOCK;
-        panels[v] = p->codes + (p->panel_table ? p->panel_table[panel] : panel) * p->panel_stride +
-                    4 * ((uint64_t)column % BLOCK);
+        int64_t within_panel = 4 * ((uint64_t)column % BLOCK);
+        panels[v] = p->codes + through_table(p->panel_table, panel) * p->panel_stride + within_panel;
     }
     for (int64_t b = 0; b < p->blocks; b++) {
         UNROLLED for (int v = 0; v < vectors; v += BLOCK / LANES) {
-            codes[v] = panels[v] + (p->block_table ? p->block_table[b] : b) * p->block_stride;
+            codes[v] = panels[v] + through_table(p->block_table, b) * p->block_stride;
             for (int64_t ahead = p->prefetch; ahead < p->prefetch_end; ahead += 64) prefetch_far(codes[v], ahead);
         }
         UNROLLED for (int depth = 0; depth < BLOCK; depth += 2) {
@@ -146,14 +165,16 @@ INLINE void multiply_tile(const product *p, int64_t first_row, const int rows, i
 
 INLINE void multiply_rows(const product *shared, int64_t first_row, const int rows, const bool bytes) {
     product p = *shared; /* a copy, which stores cannot alias */
+    const bool whole_tiles = TILE_PANELS == 1 || !p.at_once;
+    const bool panel_pairs = TILE_PANELS > 2 && p.at_once != 1;
+    const bool single_panels = TILE_PANELS > 1;
+    const int64_t columns = p.panels * BLOCK;
     int64_t column = 0;
-    for (; (TILE_PANELS == 1 || !p.at_once) && column + TILE_VECTORS * LANES <= p.panels * BLOCK;
-         column += TILE_VECTORS * LANES)
+    for (; whole_tiles && column + TILE_VECTORS * LANES <= columns; column += TILE_VECTORS * LANES)
         multiply_tile(&p, first_row, rows, column, TILE_VECTORS, bytes);
-    for (; TILE_PANELS > 2 && p.at_once != 1 && column + 2 * BLOCK <= p.panels * BLOCK; column += 2 * BLOCK)
+    for (; panel_pairs && column + 2 * BLOCK <= columns; column += 2 * BLOCK)
         multiply_tile(&p, first_row, rows, column, 2, bytes);
-    for (; TILE_PANELS > 1 && column < p.panels * BLOCK; column += BLOCK)
-        multiply_tile(&p, first_row, rows, column, 1, bytes);
+    for (; single_panels && column < columns; column += BLOCK) multiply_tile(&p, first_row, rows, column, 1, bytes);
 }
 
 #define DEFINE_ROWS(count)                                                                                             \
@@ -167,18 +188,26 @@ INLINE void multiply_rows(const product *shared, int64_t first_row, const int ro
 /* clang-format off */
 DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6)
 
-static void multiply_panels(product *p) {
+/* How much of each block one tile prefetches. */
+INLINE int64_t prefetch_share(int64_t tiles) {
     /* clang-format on */
+    if (tiles == 1) return BLOCK_BYTES;
+    return tiles < 4 ? 128 : 64;
+}
+
+static void multiply_panels(product *p) {
     static void (*const by_rows[])(const product *, int64_t) = {multiply_1, multiply_2, multiply_3,
                                                                 multiply_4, multiply_5, multiply_6};
-    int64_t tiles = ceil_div(p->rows, TILE_ROWS), end = p->prefetch ? p->prefetch + BLOCK_BYTES : 0;
-    int64_t share = tiles == 1 ? BLOCK_BYTES : tiles < 4 ? 128 : 64;
+    int64_t tiles = ceil_div(p->rows, TILE_ROWS);
+    int64_t end = p->prefetch ? p->prefetch + BLOCK_BYTES : 0;
+    int64_t share = prefetch_share(tiles);
     /* Rows are shared evenly between tiles, since a very short tile wastes its loads. So are the lines to prefetch,
      * which keeps the memory busy throughout. */
-    for (int64_t first = 0; tiles; tiles--, p->prefetch = p->prefetch_end) {
+    for (int64_t first = 0; tiles; tiles--) {
         int64_t rows = ceil_div(p->rows - first, tiles);
         p->prefetch_end = min64(p->prefetch + share, end);
         by_rows[rows - 1](p, first);
         first += rows;
+        p->prefetch = p->prefetch_end;
     }
 }

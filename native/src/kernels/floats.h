@@ -34,16 +34,20 @@ INLINE vi32 v_load_floats(const char *data, int64_t i, int64_t left, const intat
 }
 
 INLINE scale read_floats_in_lanes(int32_t *out, const char *data, const intattn_dtype dtype, int64_t width) {
-    const int fraction = fraction_bits(dtype) + 32 - 8 * float_bytes(dtype), infinite = infinite_field(dtype);
+    const int fraction = fraction_bits(dtype) + 32 - 8 * float_bytes(dtype); /* with the padding below it */
+    const int infinite = infinite_field(dtype);
     vi32 largest = {0};
     for (int64_t i = 0; i < width; i += LANES)
         largest = v_max(largest, v_load_floats(data, i, width - i, dtype) & INT32_MAX);
     int top = v_largest(largest) >> fraction;
     if (top == 0 || top == infinite) return read_floats_one_by_one(out, data, dtype, width);
     for (int64_t i = 0; i < width; i += LANES) {
-        vi32 bits = v_load_floats(data, i, width - i, dtype), field = v_max((bits & INT32_MAX) >> fraction, v_splat(1));
-        vu32 significand = (vu32)((bits & INT32_MAX) - ((field - 1) << fraction));
-        vu32 size = (v_shift_right(significand << (30 - fraction), top - field) + 1) >> 1;
+        vi32 bits = v_load_floats(data, i, width - i, dtype);
+        vi32 unsigned_bits = bits & INT32_MAX;
+        vi32 field = v_max(unsigned_bits >> fraction, v_splat(1));
+        vu32 significand = (vu32)(unsigned_bits - ((field - 1) << fraction));
+        vu32 doubled = v_shift_right(significand << (30 - fraction), top - field);
+        vu32 size = (doubled + 1) >> 1;
         v_store_upto(out + i, v_with_sign(size, bits), width - i);
     }
     return power_of_two(top - (infinite >> 1) - 29);
@@ -60,9 +64,13 @@ static scale read_floats(int32_t *out, const void *data, intattn_dtype dtype, in
 /* Exact, short of the subnormal range that a dominant sink can reach. */
 static void write_doubles(char *data, const int32_t *codes, int exponent, int64_t width) {
     for (int64_t i = 0; i < width; i++) {
-        uint64_t size = magnitude(codes[i]), bits = (uint64_t)(codes[i] < 0) << 63;
-        int length = bit_length(size), field = (int)max64(length + exponent + 1022, 1);
-        if (size) bits |= ((uint64_t)(field - 1) << 52) + (uint64_t)rnd_shift((int64_t)size, field - 1075 - exponent);
+        uint64_t size = magnitude(codes[i]);
+        uint64_t bits = (uint64_t)(codes[i] < 0) << 63;
+        int field = (int)max64(bit_length(size) + exponent + 1022, 1);
+        if (size) {
+            uint64_t significand = (uint64_t)rnd_shift((int64_t)size, field - 1075 - exponent);
+            bits |= ((uint64_t)(field - 1) << 52) + significand; /* its leading bit completes the field */
+        }
         memcpy(data + 8 * i, &bits, 8);
     }
 }
@@ -76,8 +84,11 @@ INLINE vi32 normalise(vi32 *size) {
     vi32 shifts = {0};
     UNROLLED for (int stage = 4; stage >= 0; stage--) {
         /* From a select, or a shift by a vector of counts, Clang makes float conversions on SSE2. */
-        vi32 small = *size < 1 << (31 - (1 << stage));
-        *size = (*size ^ (*size & small)) | (*size & small) << (1 << stage), shifts += small & 1 << stage;
+        const int distance = 1 << stage;
+        vi32 small = *size < 1 << (31 - distance);
+        vi32 moving = *size & small;
+        *size = (*size ^ moving) | moving << distance;
+        shifts += small & distance;
     }
 #endif
     return shifts;
@@ -91,12 +102,17 @@ static void write_floats(char *data, intattn_dtype dtype, const int32_t *codes, 
     }
     const int fraction = fraction_bits(dtype), infinite = infinite_field(dtype), bytes = float_bytes(dtype);
     for (int64_t i = 0; i < width; i += LANES) {
-        vi32 v = v_load_upto(codes + i, width - i), size = (vi32)v_abs(v);
+        vi32 v = v_load_upto(codes + i, width - i);
+        vi32 size = (vi32)v_abs(v);
         vi32 true_field = 30 + exponent + (infinite >> 1) - normalise(&size);
-        vi32 field = v_max(true_field, v_splat(1)), base = (v_min(field, v_splat(infinite)) - 1) << fraction;
-        vi32 significand = (vi32)(v_shift_right((vu32)size, 29 - fraction + field - true_field) + 1) >> 1;
-        vi32 bits = (base + v_min(significand, (infinite << fraction) - 1 - base)) & (v != 0);
-        bits |= (vi32)((vu32)v >> 31 << (8 * bytes - 1));
+        vi32 field = v_max(true_field, v_splat(1));
+        vi32 base = (v_min(field, v_splat(infinite)) - 1) << fraction; /* the significand's leading bit adds the 1 */
+        vu32 doubled = v_shift_right((vu32)size, 29 - fraction + field - true_field);
+        vi32 significand = (vi32)(doubled + 1) >> 1;
+        vi32 finite_room = (infinite << fraction) - 1 - base;
+        vi32 unsigned_bits = (base + v_min(significand, finite_room)) & (v != 0);
+        vi32 sign = (vi32)((vu32)v >> 31 << (8 * bytes - 1));
+        vi32 bits = unsigned_bits | sign;
         if (bytes == 4) {
             v_store_upto((int32_t *)data + i, bits, width - i);
         } else {

@@ -1,4 +1,4 @@
-/* The int8 linear layer, and the steps on either side of it. */
+/* The int8 linear layer, and the work on either side of it. */
 #pragma once
 #include "dot.h"
 #include "softmax.h"
@@ -60,10 +60,18 @@ static void multiply_weights(const operand *x, int64_t first_token, int64_t toke
                                .at_once = tokens <= TILE_ROWS ? STRIP : 0,
                                .out = out,
                                .out_stride = out_stride});
-    for (int shift = linear_shift(x, first_token); tokens--; out += out_stride) {
+    int shift = linear_shift(x, first_token);
+    for (; tokens > 0; tokens--, out += out_stride) {
         for (int64_t i = 0; i < run.panels * BLOCK; i += LANES)
-            v_store(out + i, v_mul_rnd(v_load(out + i), v_load(run.row_scales + i), shift));
+            store_scaled(out + i, v_load(out + i), run.row_scales + i, shift);
     }
+}
+
+/* The end of the tokens from `token` on that are all fine, or all not. */
+INLINE int64_t end_of_alike(const operand *x, int64_t token, int64_t limit) {
+    int64_t end = token + 1;
+    while (end < limit && x->fine[end] == x->fine[token]) end++;
+    return end;
 }
 
 /* Takes whole strips. `out` is token 0, column 0, and has room for the padded rows; so have the row scales. */
@@ -72,10 +80,12 @@ static void linear(const operand *x, int64_t first_token, int64_t tokens, const 
     int64_t places[RUN_PANELS];
     for (int panel = 0; panel < RUN_PANELS; panel++) places[panel] = weight_panel_at(panel, STRIP, x->width);
     for (int64_t token = first_token, end; token < first_token + tokens; token = end) {
-        for (end = token + 1; end < first_token + tokens && x->fine[end] == x->fine[token];) end++;
+        end = end_of_alike(x, token, first_token + tokens);
         for (int64_t panel = first_panel; panel < first_panel + panels; panel += RUN_PANELS) {
-            weight_run run = {matrix->panels + weight_panel_at(panel, STRIP, x->width), places,
-                              matrix->row_scales + panel * BLOCK, min64(RUN_PANELS, first_panel + panels - panel)};
+            weight_run run = {.codes = matrix->panels + weight_panel_at(panel, STRIP, x->width),
+                              .places = places,
+                              .row_scales = matrix->row_scales + panel * BLOCK,
+                              .panels = min64(RUN_PANELS, first_panel + panels - panel)};
             multiply_weights(x, token, end - token, run, out + token * out_stride + panel * BLOCK, out_stride);
         }
     }

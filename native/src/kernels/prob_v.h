@@ -13,7 +13,7 @@ typedef struct {
 } value_blocks;
 
 INLINE const uint8_t *value_group(const value_blocks *from, int64_t key) {
-    return from->values.codes + (from->group ? from->group[key / BLOCK] : key / BLOCK) * from->values.group_bytes;
+    return from->values.codes + through_table(from->group, key / BLOCK) * from->values.group_bytes;
 }
 
 /* A key whose weight passes 15 bits, and the part that does. */
@@ -25,22 +25,26 @@ typedef struct {
  * rest to the list of heavy keys, whose length is returned. The length is a multiple of 32. */
 INLINE int64_t split_weights(const int32_t *amounts, int64_t length, int shift, int fraction_bits, int16_t *fractions,
                              int16_t *low, heavy_key *heavy) {
+    const int32_t half = 1 << shift >> 1;
     int64_t count = 0;
     for (int64_t j = 0; j < length; j += 2 * LANES) {
-        vi32 first = (v_load(amounts + j) + (1 << shift >> 1)) >> shift;
-        vi32 second = (v_load(amounts + j + LANES) + (1 << shift >> 1)) >> shift;
+        vi32 first = (v_load(amounts + j) + half) >> shift;
+        vi32 second = (v_load(amounts + j + LANES) + half) >> shift;
         if (fractions) {
             int32_t mask = (1 << fraction_bits) - 1;
             v_store(fractions + j, (vi32)v_pack16(first & mask, second & mask));
-            first >>= fraction_bits, second >>= fraction_bits;
+            first >>= fraction_bits;
+            second >>= fraction_bits;
         }
         if (__builtin_expect(v_sign_bits(0x7FFF - (first | second)), 0)) {
-            for (uint32_t lanes = v_sign_bits(0x7FFF - first) | v_sign_bits(0x7FFF - second) << LANES; lanes;
-                 lanes &= lanes - 1) {
-                int32_t key = (int32_t)j + __builtin_ctz(lanes);
-                heavy[count++] = (heavy_key){key, (amounts[key] + (1 << shift >> 1)) >> shift >> fraction_bits >> 15};
+            uint32_t heavy_lanes = v_sign_bits(0x7FFF - first) | v_sign_bits(0x7FFF - second) << LANES;
+            for (; heavy_lanes; heavy_lanes &= heavy_lanes - 1) {
+                int32_t key = (int32_t)j + __builtin_ctz(heavy_lanes);
+                int32_t weight = (amounts[key] + half) >> shift;
+                heavy[count++] = (heavy_key){key, weight >> fraction_bits >> 15};
             }
-            first &= 0x7FFF, second &= 0x7FFF;
+            first &= 0x7FFF;
+            second &= 0x7FFF;
         }
         v_store(low + j, (vi32)v_pack16(first, second));
     }
@@ -59,12 +63,14 @@ static void add_heavy_keys(int64_t *sums, const heavy_key *heavy, int64_t count,
     bool any = false;
     for (const heavy_key *h = heavy; h < heavy + count && h->key < end_key; h++) {
         if (h->key < first_key) continue;
-        if (!any) memset(lanes, 0, all_planes * sizeof *lanes), any = true;
+        if (!any) memset(lanes, 0, all_planes * sizeof *lanes);
+        any = true;
         const uint8_t *quad = value_group(from, h->key) + h->key % BLOCK / 4 * 64;
         const int lift = 24 - 8 * quad_byte(h->key), high = h->high;
         for (uint64_t d = 0; d < all_planes; d += LANES) {
             vu32 stored = (vu32)v_load(quad + d / BLOCK * BLOCK_BYTES + d % BLOCK * 4) ^ CODE_FLIP;
-            v_store(lanes + d, v_load(lanes + d) + ((vi32)(stored << lift) >> 24) * high);
+            vi32 codes = (vi32)(stored << lift) >> 24;
+            v_store(lanes + d, v_load(lanes + d) + codes * high);
         }
     }
     for (int plane = 0; any && plane < from->values.planes; plane++)
@@ -76,7 +82,7 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                          int plane, int64_t first_block, int64_t blocks) {
     const head_codes *values = &from->values;
     int32_t offsets[MAX_TILE_ROWS];
-    bool one_pass = values->planes == 1 && values->width <= TILE_PANELS * BLOCK;
+    bool one_sweep = values->planes == 1 && values->width <= TILE_PANELS * BLOCK;
     weights += first_block * BLOCK;
     for (int r = 0; r < rows; r++) offsets[r] = flip_offset(weights + r * stride, blocks * BLOCK);
     multiply_panels(&(product){.operands = weights,
@@ -89,7 +95,7 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
                                .panel_stride = BLOCK_BYTES,
                                .blocks = blocks,
                                .block_stride = values->group_bytes,
-                               .prefetch = one_pass ? PREFETCH_BYTES : blocks * values->group_bytes,
+                               .prefetch = one_sweep ? PREFETCH_BYTES : blocks * values->group_bytes,
                                .out = lanes,
                                .out_stride = values->width});
 }
@@ -99,8 +105,9 @@ static void weigh_values(int32_t *lanes, const int16_t *weights, int64_t stride,
 INLINE void pack_quad(uint8_t *quad, const int8_t *values, int64_t stride, int64_t width) {
     for (uint64_t d = 0; d < (uint64_t)width; d += 4 * LANES) {
         vu32 keys[4], even[2], odd[2];
-        UNROLLED for (int key = 0; key < 4; key++) keys[quad_byte(key)] =
-            (vu32)v_load(values + key * stride + d) ^ CODE_FLIP;
+        UNROLLED for (int key = 0; key < 4; key++) {
+            keys[quad_byte(key)] = (vu32)v_load(values + key * stride + d) ^ CODE_FLIP;
+        }
         UNROLLED for (int i = 0; i < 2; i++) {
             even[i] = (keys[2 * i] & 0x00FF00FF) | (vu32)((vu16)keys[2 * i + 1] << 8);
             odd[i] = (vu32)((vu16)keys[2 * i] >> 8) | (keys[2 * i + 1] & 0xFF00FF00);
@@ -115,7 +122,9 @@ INLINE void pack_quad(uint8_t *quad, const int8_t *values, int64_t stride, int64
 }
 
 INLINE uint64_t column_of(uint64_t channel) {
-    return channel / (4 * LANES) * (4 * LANES) + channel % 4 * LANES + channel / 4 % LANES;
+    uint64_t run_start = channel / (4 * LANES) * (4 * LANES);
+    uint64_t byte = channel % 4, lane = channel / 4 % LANES;
+    return run_start + byte * LANES + lane;
 }
 
 /* `channels` of `count` plain values as blocks, with zeros up to `padded` keys. */
@@ -139,16 +148,21 @@ static void prob_v_row_fast(const int32_t *p, const int8_t *values, int64_t leng
     int16_t low[PACKED_KEYS];
     heavy_key heavy[PACKED_KEYS];
     for (int64_t channel = 0; channel < dim; channel += PACKED_CHANNELS) {
-        int64_t channels = min64(dim - channel, PACKED_CHANNELS), width = round_up(channels, max64(4 * LANES, BLOCK)),
-                sums[PACKED_CHANNELS] = {0};
-        value_blocks from = {{codes, NULL, width, width * BLOCK, width * BLOCK, 1}, NULL};
+        int64_t channels = min64(dim - channel, PACKED_CHANNELS);
+        int64_t width = round_up(channels, max64(4 * LANES, BLOCK));
+        int64_t sums[PACKED_CHANNELS] = {0};
+        value_blocks from = {.values = {.codes = codes,
+                                        .width = width,
+                                        .plane_bytes = width * BLOCK,
+                                        .group_bytes = width * BLOCK,
+                                        .planes = 1}};
         for (int64_t first = 0; first < length; first += PACKED_KEYS) {
             int64_t count = min64(length - first, PACKED_KEYS), padded = round_up(count, 2 * BLOCK);
             memcpy(amounts, p + first, count * sizeof *p);
             memset(amounts + count, 0, (padded - count) * sizeof *p);
             pack_values(&from.values, values + first * dim + channel, count, padded, channels, dim);
-            add_heavy_keys(sums, heavy, split_weights(amounts, padded, 0, 0, NULL, low, heavy), 0, padded, &from,
-                           lanes);
+            int64_t heavy_count = split_weights(amounts, padded, 0, 0, NULL, low, heavy);
+            add_heavy_keys(sums, heavy, heavy_count, 0, padded, &from, lanes);
             weigh_values(lanes, low, 0, 1, &from, 0, 0, padded / BLOCK);
             add_shifted(sums, lanes, width, 0);
         }

@@ -6,7 +6,6 @@
 static int64_t probe_multiply(int64_t rounds) {
     vi32 sums[12], codes = v_iota(), operands = v_splat((int32_t)rounds);
     UNROLLED for (int i = 0; i < 12; i++) sums[i] = v_splat(i);
-    int per_lane = 2;
     for (int64_t round = 0; round < rounds; round++) {
         UNROLLED for (int i = 0; i < 12; i++) {
 #ifdef VECTOR_REGISTER
@@ -14,17 +13,14 @@ static int64_t probe_multiply(int64_t rounds) {
 #else
             codes = sums[(i + 6) % 12];
 #endif
-#ifdef v_dot4_add
-            sums[i] = v_dot4_add(sums[i], codes, operands), per_lane = 4;
-#else
-            sums[i] = v_madd_add(sums[i], codes, operands);
-#endif
+            sums[i] = v_multiply_add(sums[i], codes, operands, HAS_DOT4);
             PIN(sums[i]);
         }
     }
     volatile vi32 kept;
     UNROLLED for (int i = 0; i < 12; i++) kept = sums[i];
     (void)kept;
+    const int per_lane = HAS_DOT4 ? 4 : 2;
     return rounds * 12 * LANES * per_lane;
 }
 

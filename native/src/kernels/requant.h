@@ -19,9 +19,11 @@ static void quantise(int32_t *out, const int32_t *x, int64_t width, int64_t top,
     vu32 reciprocal = (vu32)v_splat((int32_t)(((int64_t)limit << shift) / top));
     for (int64_t i = 0; i < width; i += LANES) {
         vi32 v = v_load_upto(x + i, width - i);
-        vu32 size = v_abs(v), code = v_mul_shift(size, reciprocal, 1ull << shift >> 1, shift);
+        vu32 size = v_abs(v);
+        vu32 code = v_mul_shift(size, reciprocal, 1ull << shift >> 1, shift);
         vi32 remainder = (vi32)(size * (uint32_t)limit - code * (uint32_t)top);
-        v_store_upto(out + i, v_with_sign(code - (vu32)(remainder > (int32_t)((top - 1) / 2)), v), width - i);
+        vi32 too_low = remainder > (int32_t)((top - 1) / 2); /* -1 where true */
+        v_store_upto(out + i, v_with_sign(code - (vu32)too_low, v), width - i);
     }
 }
 
@@ -38,16 +40,21 @@ static scale requant(int32_t *out, row x, int64_t width, int limit) {
 #if HAS_SIMD
 /* The estimate reads the top 31 bits. Returns how many codes it wrote. */
 static int64_t quantise64(int8_t *out, const int64_t *x, int64_t width, uint64_t top) {
-    int drop = (int)max64(bit_length(top) - 31, 0), shift = bit_length(top >> drop) + 19;
+    int drop = (int)max64(bit_length(top) - 31, 0);
+    int shift = bit_length(top >> drop) + 19;
     vu64 reciprocal = (vu64){0} + ((uint64_t)127 << shift) / ((top >> drop) + (drop > 0));
     int64_t i = 0;
     for (; i + LANES / 2 <= width; i += LANES / 2) {
-        vi64 v = (vi64)v_load(x + i), sign = v < 0;
+        vi64 v = (vi64)v_load(x + i);
+        vi64 sign = v < 0;
         vu64 size = (vu64)((v ^ sign) - sign);
         vu64 code = (v_mul_even(size >> drop, reciprocal) + ((uint64_t)1 << shift >> 1)) >> shift;
-        vu64 back = v_mul_even(code, (vu64){0} + top) + (v_mul_even(code, (vu64){0} + (top >> 32)) << 32);
-        vi64 exact = (vi64)code - ((vi64)(size * 127 - back) > (int64_t)((top - 1) / 2));
-        exact = (exact ^ sign) - sign;
+        vu64 times_low = v_mul_even(code, (vu64){0} + top);
+        vu64 times_high = v_mul_even(code, (vu64){0} + (top >> 32));
+        vi64 remainder = (vi64)(size * 127 - (times_low + (times_high << 32)));
+        vi64 too_low = remainder > (int64_t)((top - 1) / 2);
+        vi64 exact_size = (vi64)code - too_low;
+        vi64 exact = (exact_size ^ sign) - sign;
         UNROLLED for (int lane = 0; lane < LANES / 2; lane++) out[i + lane] = (int8_t)exact[lane];
     }
     return i;
@@ -57,8 +64,12 @@ static int64_t quantise64(int8_t *out, const int64_t *x, int64_t width, uint64_t
 /* Guard: every magnitude fits a signed lane, which leaves out INT64_MIN. */
 static scale requant64(int8_t *out, const int64_t *x, scale unit, int64_t width) {
     int64_t low = 0, high = 0, done = 0;
-    for (int64_t i = 0; i < width; i++) low = min64(low, x[i]), high = max64(high, x[i]);
-    uint64_t peak = magnitude(low) > (uint64_t)high ? magnitude(low) : (uint64_t)high, top = peak ? peak : 1;
+    for (int64_t i = 0; i < width; i++) {
+        low = min64(low, x[i]);
+        high = max64(high, x[i]);
+    }
+    uint64_t peak = magnitude(low) > (uint64_t)high ? magnitude(low) : (uint64_t)high;
+    uint64_t top = peak ? peak : 1;
     if (takes_fast_path(INTATTN_SITE_REQUANT, peak <= INT64_MAX)) {
 #if HAS_SIMD
         done = quantise64(out, x, width, top);

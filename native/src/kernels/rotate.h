@@ -17,7 +17,8 @@ INLINE void hadamard_block(int32_t *x, const int block, const int32_t *flips, co
             int partner = i | 1 << stage;
             if (partner == i || partner >= block / LANES) continue;
             vi32 difference = v[i] - v[partner];
-            v[i] += v[partner], v[partner] = difference;
+            v[i] += v[partner];
+            v[partner] = difference;
         }
     }
     UNROLLED for (int i = 0; i < block / LANES; i++)
@@ -74,8 +75,10 @@ static scale rope(int32_t *x, scale unit, const int32_t *turn, int64_t width) {
     for (int64_t i = 0; i < half; i += LANES) {
         vi32 first = v_load_upto(x + i, half - i), second = v_load_upto(x + half + i, half - i);
         vi32 cos = v_load_upto(turn + i, half - i), sin = v_load_upto(turn + half + i, half - i);
-        v_store_upto(x + i, v_mul_rnd_signed(first, cos, 31) - v_mul_rnd_signed(second, sin, 31), half - i);
-        v_store_upto(x + half + i, v_mul_rnd_signed(second, cos, 31) + v_mul_rnd_signed(first, sin, 31), half - i);
+        vi32 turned_first = v_mul_rnd_signed(first, cos, 31) - v_mul_rnd_signed(second, sin, 31);
+        v_store_upto(x + i, turned_first, half - i);
+        vi32 turned_second = v_mul_rnd_signed(second, cos, 31) + v_mul_rnd_signed(first, sin, 31);
+        v_store_upto(x + half + i, turned_second, half - i);
     }
     return scale_shift(unit, 1);
 }

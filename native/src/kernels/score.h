@@ -8,7 +8,8 @@ typedef struct {
 } q31_sum;
 
 INLINE void q31_add(q31_sum *sum, int product, int64_t ratio) {
-    sum->whole += product * (ratio >> 31), sum->rest += product * (ratio & INT32_MAX);
+    sum->whole += product * (ratio >> 31);
+    sum->rest += product * (ratio & INT32_MAX);
 }
 
 INLINE int64_t q31_round(q31_sum sum) {
@@ -19,11 +20,15 @@ INLINE int64_t q31_round(q31_sum sum) {
 /* Guard: at most 512 channels, and ratios in [0, 2^32). Ratios that share low zero bits need fewer pieces. */
 static ratio_plan plan_ratios(const int64_t *ratios, int64_t dim, int query_peak) {
     int64_t any = 0, largest = 0;
-    for (int64_t d = 0; d < dim; d++) any |= ratios[d], largest = max64(largest, ratios[d]);
-    if (dim > MAX_PIECE_WIDTH || any >> 32) return (ratio_plan){0, 0, true};
+    for (int64_t d = 0; d < dim; d++) {
+        any |= ratios[d];
+        largest = max64(largest, ratios[d]);
+    }
+    if (dim > MAX_PIECE_WIDTH || any >> 32) return (ratio_plan){.pieces = 0, .above_one = true};
     int zeros = __builtin_ctzll((uint64_t)any | 1ull << 31);
-    return (ratio_plan){(int)max64(ceil_div(bit_length((largest >> zeros) * query_peak), 15), 1), zeros,
-                        largest > 1ll << 31};
+    int product_bits = bit_length((largest >> zeros) * query_peak);
+    int pieces = (int)max64(ceil_div(product_bits, 15), 1);
+    return (ratio_plan){.pieces = pieces, .zeros = zeros, .above_one = largest > 1ll << 31};
 }
 
 /* Piece i goes to operands + i * stride, with zeros up to a multiple of 16. */
@@ -31,7 +36,9 @@ static void split_query(int16_t *operands, int64_t stride, const int32_t *q, con
                         ratio_plan plan) {
     for (int piece = 0; piece < plan.pieces; piece++, operands += stride) {
         for (int64_t d = 0; d < dim; d++) {
-            uint64_t size = (uint64_t)(uint32_t)(q[d] < 0 ? -q[d] : q[d]) * (uint32_t)(ratios[d] >> plan.zeros);
+            uint32_t code_size = (uint32_t)(q[d] < 0 ? -q[d] : q[d]);
+            uint32_t ratio = (uint32_t)(ratios[d] >> plan.zeros);
+            uint64_t size = (uint64_t)code_size * ratio;
             int32_t part = (int32_t)(size >> 15 * piece & 0x7FFF);
             operands[d] = (int16_t)(q[d] < 0 ? -part : part);
         }
@@ -49,14 +56,14 @@ static void join_pieces(int32_t *dots, int64_t stride, int64_t length, ratio_pla
         }
         return;
     }
-    const int32_t *third = dots + (plan.pieces - 1) * stride, uses_third = plan.pieces == 3 ? -1 : 0;
+    const int32_t *third = dots + (plan.pieces - 1) * stride;
+    const int32_t uses_third = plan.pieces == 3 ? -1 : 0;
     for (int64_t j = 0; j < length; j++) {
         int64_t sum = dots[j] + shift_left(dots[stride + j], 15) + shift_left(third[j] & uses_third, 30);
-        dots[j] = (int32_t)with_sign((int64_t)((magnitude(sum) + (1ull << shift >> 1)) >> shift), sum);
+        uint64_t size = (magnitude(sum) + (1ull << shift >> 1)) >> shift;
+        dots[j] = (int32_t)with_sign((int64_t)size, sum);
     }
 }
-
-typedef uint32_t four_words __attribute__((vector_size(16)));
 
 #ifdef __clang__
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -67,8 +74,10 @@ typedef uint32_t four_words __attribute__((vector_size(16)));
 INLINE void transpose_words(four_words x[4]) {
     four_words low[2] = {SHUFFLE(x[0], x[1], 0, 4, 1, 5), SHUFFLE(x[2], x[3], 0, 4, 1, 5)};
     four_words high[2] = {SHUFFLE(x[0], x[1], 2, 6, 3, 7), SHUFFLE(x[2], x[3], 2, 6, 3, 7)};
-    x[0] = SHUFFLE(low[0], low[1], 0, 1, 4, 5), x[1] = SHUFFLE(low[0], low[1], 2, 3, 6, 7);
-    x[2] = SHUFFLE(high[0], high[1], 0, 1, 4, 5), x[3] = SHUFFLE(high[0], high[1], 2, 3, 6, 7);
+    x[0] = SHUFFLE(low[0], low[1], 0, 1, 4, 5);
+    x[1] = SHUFFLE(low[0], low[1], 2, 3, 6, 7);
+    x[2] = SHUFFLE(high[0], high[1], 0, 1, 4, 5);
+    x[3] = SHUFFLE(high[0], high[1], 2, 3, 6, 7);
 }
 
 /* Up to 16 plain keys as one panel. Their bytes keep their order, so the caller reorders the query instead. */
@@ -107,7 +116,8 @@ static void score_row_fast(const int8_t *q, const int8_t *keys, const int64_t *r
     for (int piece = 0; piece < plan.pieces; piece++) {
         for (int16_t *quad = operands[piece]; quad < operands[piece] + width; quad += 4) {
             int16_t second = quad[1];
-            quad[1] = quad[2], quad[2] = second;
+            quad[1] = quad[2];
+            quad[2] = second;
         }
         offsets[piece] = flip_offset(operands[piece], width);
     }

@@ -3,7 +3,7 @@
 #include "base.h"
 
 #define FAR 1024 /* a key this many halvings below the best has no weight, whatever its value's step */
-#define LOGIT_PADDING 32 /* rows of logits come in whole pairs of the widest vectors */
+#define LOGIT_PADDING 32 /* rows of logits come in whole pairs of the longest vectors */
 
 /* 2^-f in Q30, for the fraction f of a gap. */
 INLINE int64_t exp_mantissa(int64_t gap, bool wide) {
@@ -13,7 +13,8 @@ INLINE int64_t exp_mantissa(int64_t gap, bool wide) {
         return value;
     }
     int64_t entry = EXP_WORDS[gap >> 8 & 15];
-    return (entry - (entry * ((gap & 255) * EXP_DROP_Q16 >> 8) >> 16)) << 16;
+    int64_t drop_q16 = (gap & 255) * EXP_DROP_Q16 >> 8;
+    return (entry - (entry * drop_q16 >> 16)) << 16;
 }
 
 /* The same for two vectors: in Q30 if wide, else in Q14 and both at once, in 16-bit lanes. */
@@ -21,8 +22,10 @@ INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wi
     if (wide) {
         UNROLLED for (int v = 0; v < 2; v++) {
             mantissas[v] = (vu32)v_splat((int32_t)EXP_POLYNOMIAL[5]);
-            UNROLLED for (int i = 4; i >= 0; i--) mantissas[v] =
-                EXP_POLYNOMIAL[i] - v_mul_shift(mantissas[v], gaps[v] << 12, 0, 32);
+            vu32 fraction_q32 = gaps[v] << 12;
+            UNROLLED for (int i = 4; i >= 0; i--) {
+                mantissas[v] = EXP_POLYNOMIAL[i] - v_mul_shift(mantissas[v], fraction_q32, 0, 32);
+            }
         }
         return;
     }
@@ -33,8 +36,10 @@ INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wi
     vu16 index = both >> 8 & 15;
     vu16 entry = v_look_up(EXP_LOW_BYTES, index) | v_look_up(EXP_HIGH_BYTES, index) << 8; /* low byte 0 is zero */
 #endif
-    vu32 value = (vu32)(entry - v_mul_high16(entry, v_mul_high16(both << 8, (vu16){0} + EXP_DROP_Q16)));
-    mantissas[0] = value & 0xFFFF, mantissas[1] = value >> 16;
+    vu16 drop_q16 = v_mul_high16(both << 8, (vu16){0} + EXP_DROP_Q16);
+    vu32 value = (vu32)(entry - v_mul_high16(entry, drop_q16));
+    mantissas[0] = value & 0xFFFF;
+    mantissas[1] = value >> 16;
 }
 
 /* An exact sum of up to 2^15 terms in all: the wrapped sum and the sum of high halves determine it. */
@@ -42,7 +47,10 @@ typedef struct {
     vu32 wrapped, high;
 } lane_sum;
 
-INLINE void add_lanes(lane_sum *sum, vu32 terms) { sum->wrapped += terms, sum->high += terms >> 16; }
+INLINE void add_lanes(lane_sum *sum, vu32 terms) {
+    sum->wrapped += terms;
+    sum->high += terms >> 16;
+}
 
 INLINE int64_t sum_of(lane_sum sum) {
     vu32 low = sum.wrapped - (sum.high << 16);
@@ -55,7 +63,8 @@ typedef struct {
 
 /* The right shift that brings the amounts' sum under 2^S, with S = 15 + max(0, ceil(log2 n) - 4). */
 INLINE int mass_shift(mass m) {
-    return (int)max64(bit_length(m.amounts) - 15 - max64(bit_length(m.count - 1) - 4, 0), 0);
+    int64_t extra_bits = max64(bit_length(m.count - 1) - 4, 0);
+    return (int)max64(bit_length(m.amounts) - 15 - extra_bits, 0);
 }
 
 /* The steps of a row's values, by block; `top` is the largest biased exponent less its key's whole gap. */
@@ -68,6 +77,15 @@ typedef struct {
 INLINE const int32_t *steps_at(const int32_t *steps, const int64_t *group, int64_t key) {
     return steps + group[(uint64_t)key / BLOCK] * BLOCK + (uint64_t)key % BLOCK;
 }
+
+/* The steps of vector v of a pair that starts at `key`. A pair of short vectors lies within one block. */
+INLINE vi32 v_load_steps(value_steps values, int64_t key, int v) {
+    if (LANES < BLOCK) return v_load(steps_at(values.steps, values.group, key) + v * LANES);
+    return v_load(steps_at(values.steps, values.group, key + v * LANES));
+}
+
+/* 1 in each lane that is positive, for lanes that are not negative. SSE2 has no minimum. */
+INLINE vi32 v_count_positive(vi32 v) { return LANES < 8 ? -(v > 0) : v_min(v, v_splat(1)); }
 
 /* Turns padded logits into amounts, in place: each key's exponential, times its value's step if `stepped`. */
 INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, value_steps values, const bool stepped,
@@ -82,21 +100,23 @@ INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, value_steps v
             v_exp_mantissas(mantissas, gaps, wide);
             UNROLLED for (int v = 0; v < 2; v++) {
                 vi32 whole = (vi32)(gaps[v] >> logit_bits(wide));
-                amounts[v] = exponentials[v] = v_shift_right(wide ? mantissas[v] : mantissas[v] << 16, whole);
+                vu32 mantissa_q30 = wide ? mantissas[v] : mantissas[v] << 16;
+                exponentials[v] = v_shift_right(mantissa_q30, whole);
+                amounts[v] = exponentials[v];
                 if (stepped) {
-                    vi32 step = v_load(LANES < BLOCK ? steps_at(values.steps, values.group, j) + v * LANES
-                                                     : steps_at(values.steps, values.group, j + v * LANES));
+                    vi32 step = v_load_steps(values, j, v);
                     vu32 weighted = wide ? mantissas[v] : (vu32)v_madd((vi32)mantissas[v], step);
                     amounts[v] = v_shift_right(weighted, whole + values.top - (step >> 16));
                 }
-                count += LANES < 8 ? -((vi32)amounts[v] > 0) : v_min((vi32)amounts[v], v_splat(1));
+                count += v_count_positive((vi32)amounts[v]);
                 v_store(x + j + v * LANES, (vi32)amounts[v]);
             }
             add_lanes(&exponential_sum, exponentials[0] + exponentials[1]);
             add_lanes(&amount_sum, amounts[0] + amounts[1]);
         }
-        total.exponentials += sum_of(exponential_sum), total.amounts += sum_of(amount_sum),
-            total.count += v_total(count);
+        total.exponentials += sum_of(exponential_sum);
+        total.amounts += sum_of(amount_sum);
+        total.count += v_total(count);
     }
     return total;
 }
@@ -110,8 +130,8 @@ typedef struct {
 
 INLINE gap_map map_to_gaps(scale unit, bool wide) {
     scale factor = scale_mul(unit, LOG2E);
-    return (gap_map){factor.mantissa, (int)clamp64(-factor.exponent - logit_bits(wide), 0, 127),
-                     FAR << logit_bits(wide)};
+    int shift = (int)clamp64(-factor.exponent - logit_bits(wide), 0, 127);
+    return (gap_map){.mantissa = factor.mantissa, .shift = shift, .far = FAR << logit_bits(wide)};
 }
 
 INLINE int32_t gap_of(uint64_t distance, gap_map map) {
@@ -124,7 +144,8 @@ static void logits_from_distances(int32_t *x, int64_t length, gap_map map) {
     int shift = (int)min64(map.shift, 63);
     /* Clamping a distance to just past `far` keeps the product inside its lane. */
     uint64_t reach = shift + bit_length(map.far) < 64 ? ((uint64_t)map.far << shift) / map.mantissa + 1 : UINT32_MAX;
-    vu32 limit = (vu32){0} + (uint32_t)min64((int64_t)reach, UINT32_MAX), far = (vu32)v_splat(map.far);
+    vu32 limit = (vu32){0} + (uint32_t)min64((int64_t)reach, UINT32_MAX);
+    vu32 far = (vu32)v_splat(map.far);
     for (int64_t j = 0; j < length; j += LANES) {
         vu32 distance = (vu32)v_load_upto(x + j, length - j);
         distance = (vu32)v_select(distance < limit, (vi32)distance, (vi32)limit);
@@ -137,7 +158,10 @@ static void logits_from_distances(int32_t *x, int64_t length, gap_map map) {
 /* Guard: the scores span less than 2^32, so that each distance fits a lane. Returns the weights' sum. */
 static int64_t softmax_row(const int64_t *scores, int64_t length, scale unit, int32_t *weights, int32_t *amounts) {
     int64_t low = INT64_MAX, best = INT64_MIN, sum = 0;
-    for (int64_t j = 0; j < length; j++) low = min64(low, scores[j]), best = max64(best, scores[j]);
+    for (int64_t j = 0; j < length; j++) {
+        low = min64(low, scores[j]);
+        best = max64(best, scores[j]);
+    }
     gap_map map = map_to_gaps(unit, false);
     mass total = {0, 0, 0};
     if (takes_fast_path(INTATTN_SITE_SOFTMAX, (uint64_t)best - (uint64_t)low <= UINT32_MAX)) {
@@ -148,11 +172,15 @@ static int64_t softmax_row(const int64_t *scores, int64_t length, scale unit, in
         for (int64_t j = 0; j < length; j++) {
             int32_t gap = gap_of((uint64_t)best - (uint64_t)scores[j], map);
             amounts[j] = (int32_t)floor_shift(exp_mantissa(gap, false), gap >> logit_bits(false));
-            total.amounts += amounts[j], total.count += amounts[j] > 0;
+            total.amounts += amounts[j];
+            total.count += amounts[j] > 0;
         }
     }
     int shift = mass_shift(total);
-    for (int64_t j = 0; j < length; j++) sum += weights[j] = (amounts[j] + (1 << shift >> 1)) >> shift;
+    for (int64_t j = 0; j < length; j++) {
+        weights[j] = (amounts[j] + (1 << shift >> 1)) >> shift;
+        sum += weights[j];
+    }
     return sum;
 }
 
@@ -170,16 +198,22 @@ typedef struct {
 } softcap_plan;
 
 INLINE softcap_plan plan_softcap(int64_t cap) {
-    int drop = (int)max64(bit_length(12 * cap) - 32, 0);
-    return (softcap_plan){12 * cap, (12ll << 56) / (12 * cap >> drop), drop};
+    int64_t reach = 12 * cap; /* where the table ends */
+    int drop = (int)max64(bit_length(reach) - 32, 0);
+    return (softcap_plan){.reach = reach, .inverse = (12ll << 56) / (reach >> drop), .drop = drop};
 }
 
 /* cap * tanh(logit / cap), by quadratic interpolation. */
 INLINE int64_t softcap(int64_t logit, softcap_plan plan) {
     int64_t size = min64((int64_t)magnitude(logit), plan.reach);
-    int64_t x = (size >> plan.drop) * plan.inverse >> 32, f = x & 0x3FFFF; /* size / cap in Q24 */
+    int64_t short_size = size >> plan.drop;
+    int64_t x = short_size * plan.inverse >> 32; /* size / cap in Q24 */
+    int64_t fraction = x & 0x3FFFF;
     const int32_t *at = SOFTCAP_TABLE + (x >> 18);
-    int64_t slope = at[1] - at[0], bend = at[2] - at[1] - slope;
-    int64_t loss = at[0] + (f * (slope + ((f - (1 << 18)) * bend >> 19)) >> 18);
-    return with_sign(size - shift_left((size >> plan.drop) * loss >> 30, plan.drop), logit);
+    int64_t slope = at[1] - at[0];
+    int64_t bend = at[2] - at[1] - slope;
+    int64_t bent_slope = slope + ((fraction - (1 << 18)) * bend >> 19);
+    int64_t loss_q30 = at[0] + (fraction * bent_slope >> 18);
+    int64_t lost = shift_left(short_size * loss_q30 >> 30, plan.drop);
+    return with_sign(size - lost, logit);
 }

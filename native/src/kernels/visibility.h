@@ -8,14 +8,19 @@ INLINE uint16_t *seen_by(const tile *t, int r) { return t->seen + r * (t->stride
 
 /* The keys of a block that lie in [first, end). */
 INLINE uint16_t range_bits(int64_t block, int64_t first, int64_t end) {
-    int64_t low = clamp64(first - block * BLOCK, 0, BLOCK), high = clamp64(end - block * BLOCK, low, BLOCK);
+    int64_t low = clamp64(first - block * BLOCK, 0, BLOCK);
+    int64_t high = clamp64(end - block * BLOCK, low, BLOCK);
     return (uint16_t)((1u << high) - (1u << low));
 }
 
+/* A bit for each of eight bytes that is not zero. */
 INLINE uint32_t true_bytes(const char *mask) {
-    uint64_t bytes, low = 0x7F7F7F7F7F7F7F7F;
+    const uint64_t low_bits = 0x7F7F7F7F7F7F7F7F;
+    const uint64_t gather = 0x0002040810204081; /* moves each byte's top bit into the last byte */
+    uint64_t bytes;
     memcpy(&bytes, mask, 8);
-    return (uint32_t)(((((bytes & low) + low) | bytes) & ~low) * 0x0002040810204081 >> 56);
+    uint64_t top_bits = (((bytes & low_bits) + low_bits) | bytes) & ~low_bits;
+    return (uint32_t)(top_bits * gather >> 56);
 }
 
 /* In each of these, `seen` is indexed by the sequence's blocks less `base`, and starts as the row's range. */
@@ -59,19 +64,23 @@ INLINE bool apply_float_mask(uint16_t *seen, int64_t base, tile_row *row, const 
 static bool apply_usual_mask(uint16_t *seen, int64_t base, tile_row *row) {
     const int32_t two_to_22 = 0x4A800000, two_to_23 = 0x4B000000, two_to_25 = 0x4C000000, infinity = 0x7F800000;
     const int32_t *mask = (const int32_t *)row->mask;
-    vi32 largest = v_splat(INT32_MIN), odd = {0}, smallest_near = v_splat(INT32_MAX);
+    vi32 largest = v_splat(INT32_MIN), unusual = {0}, smallest_near = v_splat(INT32_MAX);
     for (int64_t j = row->first_key / LANES * LANES; j < row->end_key; j += LANES) {
         uint16_t *bits = &seen[(uint64_t)j / BLOCK - base];
-        vi32 bias = v_load_upto(mask + j, row->end_key - j), order = bias ^ (bias >> 31 & INT32_MAX);
+        vi32 bias = v_load_upto(mask + j, row->end_key - j);
+        vi32 order = bias ^ (bias >> 31 & INT32_MAX);
         if (*bits != 0xFFFF) order = v_select(v_mask_of(*bits >> j % BLOCK), order, v_splat(~infinity));
         vi32 near = order > ~two_to_23;
-        odd |= (~near & (order > ~two_to_25)) | (order < ~infinity);
-        largest = v_max(largest, order),
+        vi32 borderline = ~near & (order > ~two_to_25);
+        vi32 negative_nan = order < ~infinity;
+        unusual |= borderline | negative_nan;
+        largest = v_max(largest, order);
         smallest_near = v_min(smallest_near, v_select(near, order, v_splat(INT32_MAX)));
         *bits &= (uint16_t)~(v_sign_bits(~near) << j % BLOCK);
     }
-    int32_t best = v_largest(largest), bits = best ^ (best >> 31 & INT32_MAX);
-    if (v_sign_bits(odd) || (bits & INT32_MAX) >= two_to_22) return false;
+    int32_t best = v_largest(largest);
+    int32_t bits = best ^ (best >> 31 & INT32_MAX);
+    if (v_sign_bits(unusual) || (bits & INT32_MAX) >= two_to_22) return false;
     row->largest_bias = to_q24(unpack_float(&bits, 0, INTATTN_FLOAT32));
     row->biased = ~v_largest(~smallest_near) != best;
     return true;
@@ -87,11 +96,13 @@ static void see_range(uint16_t *seen, int64_t base, int64_t blocks, const tile_r
 }
 
 static void see_row(tile *t, int r, int64_t base) {
-    tile_row *row = &t->row[r], *before = r ? row - 1 : NULL;
+    tile_row *row = &t->row[r];
+    const tile_row *before = r ? row - 1 : NULL;
     uint16_t *seen = seen_by(t, r);
     if (before && before->mask == row->mask && before->first_key == row->first_key && before->end_key == row->end_key) {
         memcpy(seen, seen_by(t, r - 1), t->blocks * sizeof *seen);
-        row->biased = before->biased, row->largest_bias = before->largest_bias;
+        row->biased = before->biased;
+        row->largest_bias = before->largest_bias;
         return;
     }
     see_range(seen, base, t->blocks, row);
@@ -123,9 +134,12 @@ static void keep_seen_blocks(tile *t) {
 static void find_blocks(tile *t) {
     const attention_call *call = t->call;
     bool all = call->score_kind == INTATTN_SCORES_RAW || call->score_kind == INTATTN_SCORES_CAPPED;
-    int64_t first = all ? 0 : t->span->keys, end = all ? t->span->keys : 0;
+    int64_t first = all ? 0 : t->span->keys;
+    int64_t end = all ? t->span->keys : 0;
     for (const tile_row *row = t->row; row < t->row + t->rows; row++) {
-        if (row->first_key < row->end_key) first = min64(first, row->first_key), end = max64(end, row->end_key);
+        if (row->first_key >= row->end_key) continue;
+        first = min64(first, row->first_key);
+        end = max64(end, row->end_key);
     }
     int64_t base = first / BLOCK;
     t->blocks = first < end ? ceil_div(end, BLOCK) - base : 0;
@@ -137,7 +151,10 @@ static void find_blocks(tile *t) {
     const int64_t *pages = call->table->pages + t->span->first_page;
     uint32_t per_page = (uint32_t)(call->table->page_size / BLOCK);
     for (int64_t b = 0, page = 0, start = 0; b < t->blocks; b++) {
-        while (t->position[b] >= start + per_page) page++, start += per_page;
+        while (t->position[b] >= start + per_page) {
+            page++;
+            start += per_page;
+        }
         t->group[b] = pages[page] * per_page + t->position[b] - start;
     }
     t->group[t->blocks] = t->blocks ? t->group[0] : 0;

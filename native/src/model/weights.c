@@ -17,7 +17,8 @@ typedef struct {
 
 static void convert_run(void *context, int64_t task, int worker) {
     conversion *c = context;
-    int32_t *rotated = c->scratch + worker * 3 * c->padded, *plain = rotated + 2 * c->padded;
+    int32_t *rotated = c->scratch + worker * 3 * c->padded;
+    int32_t *plain = rotated + 2 * c->padded;
     for (int64_t r = task * CONVERT_RUN; r < min64(c->rows, (task + 1) * CONVERT_RUN); r++) {
         scale unit = c->tier->read_floats(plain, tensor_at(c->weights, 0, 0, r), c->weights->dtype, c->width);
         if (!unit.mantissa) {
@@ -32,9 +33,16 @@ static void convert_run(void *context, int64_t task, int worker) {
 
 intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_tensor *weights, int64_t rows,
                                         int64_t width, int8_t *codes, scale *scales, int32_t threads) {
-    conversion c = {tier, weights, rows, width, round_up(width, 64), codes, scales, NULL, INTATTN_OK};
+    conversion c = {.tier = tier,
+                    .weights = weights,
+                    .rows = rows,
+                    .width = width,
+                    .padded = round_up(width, 64),
+                    .codes = codes,
+                    .scales = scales};
     threads = thread_count(threads);
-    if (!(c.scratch = aligned_alloc(64, threads * 3 * c.padded * sizeof *c.scratch))) return INTATTN_NO_MEMORY;
+    c.scratch = aligned_alloc(64, threads * 3 * c.padded * sizeof *c.scratch);
+    if (!c.scratch) return INTATTN_NO_MEMORY;
     parallel_for(threads, ceil_div(rows, CONVERT_RUN), convert_run, &c);
     free(c.scratch);
     return (intattn_status)c.status;
@@ -45,8 +53,14 @@ typedef uint16_t halves __attribute__((vector_size(BLOCK)));
 typedef uint32_t words __attribute__((vector_size(BLOCK)));
 
 static uint32_t sum_of_squares(signed_halves codes) {
-    words squares = (words)(codes * codes), sums = (squares & 0xFFFF) + (squares >> 16);
+    words squares = (words)(codes * codes);
+    words sums = (squares & 0xFFFF) + (squares >> 16);
     return sums[0] + sums[1] + sums[2] + sums[3];
+}
+
+/* Depths 0, 1, 2, 3 to the stored order, 0, 2, 1, 3. */
+static words swap_middle_bytes(words quads) {
+    return (quads & 0xFF0000FF) | (quads >> 8 & 0xFF00) | (quads << 8 & 0xFF0000);
 }
 
 int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels) {
@@ -58,9 +72,11 @@ int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows
         for (int64_t d = 0; d < width; d += BLOCK) {
             words quads;
             memcpy(&quads, codes + r * width + d, BLOCK);
-            energy = max64(energy, sum_of_squares((signed_halves)((halves)quads << 8) >> 8));
-            energy = max64(energy, sum_of_squares((signed_halves)quads >> 8));
-            quads = ((quads & 0xFF0000FF) | (quads >> 8 & 0xFF00) | (quads << 8 & 0xFF0000)) ^ flip;
+            signed_halves even_codes = (signed_halves)((halves)quads << 8) >> 8;
+            signed_halves odd_codes = (signed_halves)quads >> 8;
+            energy = max64(energy, sum_of_squares(even_codes));
+            energy = max64(energy, sum_of_squares(odd_codes));
+            quads = swap_middle_bytes(quads) ^ flip;
             uint8_t *block = column + weight_block_at(d / BLOCK, strip, stream_bytes(rows, width, strip));
             for (int quad = 0; quad < 4; quad++) memcpy(block + 64 * quad, (uint32_t *)&quads + quad, 4);
         }
@@ -71,8 +87,9 @@ int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds) {
     const intattn_matrix *table = &network->embedding;
-    int64_t start = now_nanoseconds(), padded = round_up(network->hidden, 64),
-            stream = stream_bytes(table->rows, padded, tier->strip);
+    int64_t start = now_nanoseconds();
+    int64_t padded = round_up(network->hidden, 64);
+    int64_t stream = stream_bytes(table->rows, padded, tier->strip);
     uint32_t flip = tier->flip;
     int32_t *scratch = malloc(2 * padded * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
@@ -86,8 +103,8 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
         }
         tier->unrotate(scratch, network->hidden);
         memcpy(hidden->codes + i * network->hidden, scratch, network->hidden * sizeof *scratch);
-        hidden->scales[i] =
-            scale_mul(make_scale(table->row_scales[tokens[i]], table->exponent - 6), network->embedding_scale);
+        scale row_scale = make_scale(table->row_scales[tokens[i]], table->exponent - 6);
+        hidden->scales[i] = scale_mul(row_scale, network->embedding_scale);
     }
     free(scratch);
     nanoseconds[INTATTN_STAGE_EMBED] += now_nanoseconds() - start;

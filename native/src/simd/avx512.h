@@ -36,8 +36,8 @@
 INLINE __m512i masked_negation(__mmask16 mask, __m512i a) { return _mm512_mask_sub_epi32(a, mask, (__m512i){0}, a); }
 
 INLINE __m512i masked_butterfly(__m512i v, __m512i partner, int distance) {
-    const __mmask16 upper = distance == 1 ? 0xAAAA : distance == 2 ? 0xCCCC : distance == 4 ? 0xF0F0 : 0xFF00;
-    return _mm512_mask_sub_epi32(_mm512_add_epi32(partner, v), upper, partner, v);
+    const __mmask16 upper_lanes[] = {[1] = 0xAAAA, [2] = 0xCCCC, [4] = 0xF0F0, [8] = 0xFF00};
+    return _mm512_mask_sub_epi32(_mm512_add_epi32(partner, v), upper_lanes[distance], partner, v);
 }
 
 #ifdef TIER_VNNI

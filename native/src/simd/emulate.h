@@ -6,9 +6,10 @@
 #define EMULATE_BY_HALVES(name, half)                                                                                  \
     static inline simde__m512i name(simde__m512i a, simde__m512i b) {                                                  \
         simde__m256i x[2], y[2];                                                                                       \
-        memcpy(x, &a, 64), memcpy(y, &b, 64);                                                                          \
-        x[0] = half(x[0], y[0]), x[1] = half(x[1], y[1]);                                                              \
-        return memcpy(&a, x, 64), a;                                                                                   \
+        memcpy(x, &a, 64);                                                                                             \
+        memcpy(y, &b, 64);                                                                                             \
+        for (int i = 0; i < 2; i++) x[i] = half(x[i], y[i]);                                                           \
+        return simde_mm512_loadu_si512(x);                                                                             \
     }
 EMULATE_BY_HALVES(emulated_srav_epi32, simde_mm256_srav_epi32)
 EMULATE_BY_HALVES(emulated_mulhi_epu16, simde_mm256_mulhi_epu16)
@@ -27,7 +28,8 @@ static inline simde__m512i emulated_lzcnt_epi32(simde__m512i a) {
 
 static inline simde__m512i emulated_mask_shuffle_epi32(simde__m512i rest, int mask, simde__m512i a, int order) {
     uint32_t from[16], lanes[16];
-    memcpy(from, &a, 64), memcpy(lanes, &rest, 64);
+    memcpy(from, &a, 64);
+    memcpy(lanes, &rest, 64);
     for (int i = 0; i < 16; i++) lanes[i] = mask >> i & 1 ? from[(i & 12) | (order >> 2 * (i & 3) & 3)] : lanes[i];
     return simde_mm512_loadu_si512(lanes);
 }

@@ -15,6 +15,7 @@ typedef int32_t vi32 __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu32 __attribute__((vector_size(4 * LANES)));
 typedef int16_t vi16 __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
+typedef uint32_t four_words __attribute__((vector_size(16))); /* whatever the tier's lanes */
 #if HAS_SIMD
 typedef int64_t vi64 __attribute__((vector_size(4 * LANES)));
 typedef uint64_t vu64 __attribute__((vector_size(4 * LANES)));
@@ -26,7 +27,8 @@ INLINE void v_store(void *p, vi32 v) { memcpy(p, &v, sizeof v); }
 
 INLINE vi32 v_load(const void *p) {
     vi32 v;
-    return memcpy(&v, p, sizeof v), v;
+    memcpy(&v, p, sizeof v);
+    return v;
 }
 
 /* i ^ d for each lane i. Only a literal list lets the compiler choose its quickest shuffle. */
@@ -43,7 +45,8 @@ INLINE vi32 v_iota(void) { return (vi32){PARTNERS(LANES, 0)}; }
 /* The first `count` lanes, fewer than all: the others read as zero, and are not written. */
 __attribute__((noinline)) static vi32 v_load_some(const int32_t *p, int count) {
     vi32 v = {0};
-    return memcpy(&v, p, count * sizeof *p), v;
+    memcpy(&v, p, count * sizeof *p);
+    return v;
 }
 
 __attribute__((noinline)) static void v_store_some(int32_t *p, vi32 v, int count) { memcpy(p, &v, count * sizeof *p); }
@@ -69,7 +72,10 @@ INLINE void v_store_upto(int32_t *p, vi32 v, int64_t left) {
 
 /* Lane i takes lane i ^ distance. */
 INLINE vi32 v_swap(vi32 v, int distance) {
-    return distance == 1 ? SWAP(v, 1) : distance == 2 ? SWAP(v, 2) : distance == 4 ? SWAP(v, 4) : SWAP(v, 8);
+    if (distance == 1) return SWAP(v, 1);
+    if (distance == 2) return SWAP(v, 2);
+    if (distance == 4) return SWAP(v, 4);
+    return SWAP(v, 8);
 }
 
 INLINE vi32 v_flip(vi32 v, vi32 mask) { return (v ^ mask) - mask; }
@@ -99,19 +105,25 @@ INLINE vi32 v_shift_right_signed(vi32 a, vi32 count) { return a >> ((count | ((v
 #ifndef v_madd
 /* Each lane: the sum of the products of its two signed halves. */
 INLINE vi32 v_madd(vi32 a, vi32 b) {
-    return (vi32)((vu32)(((vi32)((vu32)a << 16) >> 16) * ((vi32)((vu32)b << 16) >> 16)) +
-                  (vu32)((a >> 16) * (b >> 16)));
+    vi32 a_low = (vi32)((vu32)a << 16) >> 16, b_low = (vi32)((vu32)b << 16) >> 16;
+    vi32 a_high = a >> 16, b_high = b >> 16;
+    return (vi32)((vu32)(a_low * b_low) + (vu32)(a_high * b_high));
 }
 
 INLINE vu16 v_mul_high16(vu16 a, vu16 b) {
     vu32 x = (vu32)a, y = (vu32)b;
-    return (vu16)((x & 0xFFFF) * (y & 0xFFFF) >> 16 | ((x >> 16) * (y >> 16) & 0xFFFF0000));
+    vu32 low_product = (x & 0xFFFF) * (y & 0xFFFF);
+    vu32 high_product = (x >> 16) * (y >> 16);
+    return (vu16)(low_product >> 16 | (high_product & 0xFFFF0000));
 }
 
 /* The lanes of a, then of b, as int16; each must fit. */
 INLINE vu16 v_pack16(vi32 a, vi32 b) {
     vu16 packed = {0};
-    EACH_LANE(i) packed[i] = (uint16_t)a[i], packed[LANES + i] = (uint16_t)b[i];
+    EACH_LANE(i) {
+        packed[i] = (uint16_t)a[i];
+        packed[LANES + i] = (uint16_t)b[i];
+    }
     return packed;
 }
 
@@ -151,7 +163,8 @@ INLINE vu32 v_interleave(vu64 even, vu64 odd) { return (vu32)((even & 0xFFFFFFFF
 /* The low 32 bits of (a * b + add) >> shift. */
 INLINE vu32 v_mul_shift(vu32 a, vu32 b, uint64_t add, int shift) {
 #if HAS_SIMD
-    vu64 even = v_mul_even(a, b) + add, odd = v_mul_even((vu64)a >> 32, (vu64)b >> 32) + add;
+    vu64 even = v_mul_even(a, b) + add;
+    vu64 odd = v_mul_even((vu64)a >> 32, (vu64)b >> 32) + add;
     return v_interleave(even >> shift, odd >> shift);
 #else
     return (vu32){(uint32_t)(((uint64_t)a[0] * b[0] + add) >> shift)};
@@ -168,12 +181,16 @@ INLINE vi32 v_mul_rnd_signed(vi32 a, vi32 b, int shift) {
 }
 
 INLINE int32_t v_largest(vi32 v) {
-    UNROLLED for (int stage = 0; stage < 4; stage++) if (1 << stage < LANES) v = v_max(v, v_swap(v, 1 << stage));
+    UNROLLED for (int stage = 0; stage < 4; stage++) {
+        if (1 << stage < LANES) v = v_max(v, v_swap(v, 1 << stage));
+    }
     return v[0];
 }
 
 INLINE int32_t v_total(vi32 v) {
-    UNROLLED for (int stage = 0; stage < 4; stage++) if (1 << stage < LANES) v += v_swap(v, 1 << stage);
+    UNROLLED for (int stage = 0; stage < 4; stage++) {
+        if (1 << stage < LANES) v += v_swap(v, 1 << stage);
+    }
     return v[0];
 }
 
