@@ -35,6 +35,8 @@ class LoraSettings:
         self._rank, self._alpha = _rank(settings.get("r", 8)), _alpha(settings.get("lora_alpha", 8))
         self._ranks = [(key, _rank(value)) for key, value in self._patterns("rank_pattern")]
         self._alphas = [(key, _alpha(value)) for key, value in self._patterns("alpha_pattern")]
+        self._copied, self._layers = self._list("modules_to_save", str), self._list("layers_to_transform", int)
+        self._targeted, self._excluded = self._selector("target_modules"), self._selector("exclude_modules")
         self.ties_head = bool(settings.get("ensure_weight_tying"))
 
     def rank(self, module: str) -> int:
@@ -47,26 +49,25 @@ class LoraSettings:
 
     def copies(self, module: str) -> bool:
         """Whether the adapter trained a copy of its own, which a tied module does not share."""
-        return any(f".{name}." in f".{module}." for name in self._list("modules_to_save", str))
+        return any(f".{name}." in f".{module}." for name in self._copied)
 
     def targets(self, module: str, layer: int | None) -> bool:
         """Whether PEFT would give the module factors."""
         targets = self._settings.get("target_modules")
-        if self._names("exclude_modules", module) or self.copies(module):
+        if self._excluded.fullmatch(module) or self.copies(module):
             return False
         if targets is None or str(targets).lower() == "all-linear":  # PEFT chooses among the layers' matrices
             return layer is not None
-        if not self._names("target_modules", module):
+        if not self._targeted.fullmatch(module):
             return False
-        layers = self._list("layers_to_transform", int)
-        return isinstance(targets, str) or module in targets or not layers or layer in layers
+        return isinstance(targets, str) or module in targets or not self._layers or layer in self._layers
 
-    def _names(self, key: str, module: str) -> bool:
+    def _selector(self, key: str) -> re.Pattern[str]:
         """A string is a regular expression for the whole name; a list holds its possible endings."""
         value = self._settings.get(key)
         if isinstance(value, str):
-            return bool(_compiled(key, value).fullmatch(module))
-        return any(f".{module}".endswith(f".{ending}") for ending in self._list(key, str))
+            return _compiled(key, value)
+        return re.compile("|".join(rf"(.*\.)?{re.escape(ending)}" for ending in self._list(key, str)))
 
     def _list(self, key: str, kind: type) -> list[Any]:
         value = self._settings.get(key)

@@ -5,16 +5,22 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import intattn
 from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.checkpoint.weights import tensor_shapes
-from tests.checkpoints import DTYPES, edit_json, save_llama
+from tests.checkpoints import (
+    DTYPES,
+    edit_json,
+    edit_tensors,
+    save_checkpoint,
+    save_llama,
+    token_ids,
+    transformers_logits,
+)
+from tests.runtime.converted import mean_kl
 
+WHOLE, EMBEDDING, HEAD = "model.safetensors", "model.embed_tokens.weight", "lm_head.weight"
 NORM, SHARD, INDEX = "model.norm.weight", "model-00002-of-00002.safetensors", "model.safetensors.index.json"
-
-
-def edit_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
 
 
 def assert_refused(source, cause):
@@ -79,18 +85,44 @@ def test_damaged_files_are_named(tmp_path, damage, cause):
     [(None, f"lacks tensor {NORM}"), (np.ones(5, np.float32), r"shape \(5,\)"), (np.ones(128, np.int8), "dtype I8")],
 )
 def test_bad_tensors_are_named(tmp_path, tensor, cause):
-    edit_tensors(save_llama(tmp_path), {NORM: tensor})
+    edit_tensors(save_llama(tmp_path) / WHOLE, {NORM: tensor})
     assert_refused(tmp_path, cause)
 
 
 def test_a_stored_head_that_differs_overrules_the_tie(tmp_path):
     embedding = Checkpoint.open(save_llama(tmp_path)).tensor("embedding")
     for head, tied in ((embedding, True), (-embedding, False)):
-        edit_tensors(tmp_path, {"lm_head.weight": head})
+        edit_tensors(tmp_path / WHOLE, {HEAD: head})
         checkpoint = Checkpoint.open(tmp_path)
         assert checkpoint.config.tied_head == tied
         np.testing.assert_array_equal(checkpoint.tensor("head"), head)
         np.testing.assert_array_equal(checkpoint.tensor("embedding"), embedding)
+
+
+def only_the_head(folder):
+    edit_tensors(folder / WHOLE, {HEAD: load_file(folder / WHOLE)[EMBEDDING], EMBEDDING: None})
+
+
+def bare_names(folder):
+    tensors = {name.removeprefix("model."): x for name, x in load_file(folder / WHOLE).items()}
+    save_file(tensors, folder / WHOLE, {"format": "pt"})
+    edit_json(folder / "config.json", architectures=["LlamaModel"])
+
+
+def another_head(folder):
+    edit_tensors(folder / WHOLE, {HEAD: load_file(folder / WHOLE)[EMBEDDING][::-1].copy()})
+
+
+def null_yarn_factor(folder):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": None, "original_max_position_embeddings": 64}
+    edit_json(folder / "config.json", rope_parameters=yarn)
+
+
+@pytest.mark.parametrize("change", [only_the_head, bare_names, another_head, null_yarn_factor])
+def test_ordinary_variants_are_close_to_transformers(tmp_path, change):
+    change(save_checkpoint(tmp_path))
+    model, ids = intattn.load(tmp_path), token_ids(100)
+    assert mean_kl(transformers_logits(tmp_path, ids), model.logits(ids)) < 0.005
 
 
 def test_what_is_not_a_checkpoint_is_refused(tmp_path):
