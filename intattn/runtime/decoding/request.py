@@ -1,11 +1,13 @@
 """From what a caller asks for to all that decides its result, checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..engine.runner import Runner
 from ..formats.receipt import Reading, Receipt
 from ..identity import Identity
+from ..text.long_text import TooLongError
 from ..text.tokenizer import Tokenizer
 from .settings import Settings
 
@@ -30,8 +32,8 @@ class Intake:
     def from_prompt(self, prompt: Any, given: dict[str, Any]) -> Request:
         settings, context = self._settings(given), self.runner.context
         if isinstance(prompt, str):
-            self._check_characters(len(prompt), "prompt")
-            prompt = self.tokenizer.encode(prompt, limit=context)
+            with self._bounded(len(prompt), "prompt"):
+                prompt = self.tokenizer.encode(prompt, limit=context)
         return Request(self._prompt(prompt, context), settings, context, self._reading(continues=True))
 
     def from_messages(self, messages: Any, template_options: dict[str, Any], given: dict[str, Any]) -> Request:
@@ -49,10 +51,10 @@ class Intake:
         )
 
     def encode_chat(self, messages: Any, template_options: dict[str, Any], limit: int | None = None) -> list[int]:
-        if isinstance(messages, list | tuple):  # the template's own check names any other fault
-            contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-            self._check_characters(sum(len(content) for content in contents if isinstance(content, str)), "messages")
-        return self.tokenizer.encode_chat(messages, **template_options, limit=limit)
+        listed = messages if isinstance(messages, list | tuple) else ()  # the tokenizer names any other fault
+        contents = (message.get("content") for message in listed if isinstance(message, Mapping))
+        with self._bounded(sum(len(content) for content in contents if isinstance(content, str)), "messages"):
+            return self.tokenizer.encode_chat(messages, **template_options, limit=limit)
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         config = self.runner.engine.config
@@ -73,8 +75,16 @@ class Intake:
     def _reading(self, continues: bool) -> Reading:
         return Reading(bool(continues), amended=bool(self.tokenizer.assets.amendments))
 
-    def _check_characters(self, count: int, name: str) -> None:
+    @contextmanager
+    def _bounded(self, characters: int, name: str) -> Iterator[None]:
+        """Around tokenizing a text, which may turn out too long. One that is far too long is not read at all."""
         context = self.runner.context
-        if count > MAX_CHARACTERS * context:
-            remedy = self.runner.longer_context(context)
-            raise ValueError(f"{name} has {count} characters, too long for the context of {context} tokens{remedy}")
+        remedy = self.runner.longer_context(context)
+        if characters > MAX_CHARACTERS * context:
+            raise ValueError(
+                f"{name} has {characters} characters, too long for the context of {context} tokens{remedy}"
+            )
+        try:
+            yield
+        except TooLongError as error:
+            raise ValueError(f"{error}{remedy}") from None

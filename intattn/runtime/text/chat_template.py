@@ -1,19 +1,28 @@
 """Rendering a checkpoint's chat template, in a sandbox and with no clock or randomness."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from ...files import one_line
+from .budget import Budget
+from .conversation import ROLES, Conversation
 
 # Templates that print today's date get this one, which Llama 3's templates also use when there is no clock.
 TEMPLATE_DATE = datetime(2024, 7, 26)
+MAX_TEMPLATE_CHARACTERS = 1 << 18
+_MAX_DATE_PATTERN = 256
+
+_PROBE = "first line\nsecond line"  # printing a list that holds it, or its JSON, escapes the line end
+_END_MARK = "WhereTheLastMessageEnds"
 
 
 def _strftime_now(pattern: str) -> str:
     """Names are filled in here, since strftime would take them from the locale."""
+    if len(pattern) > _MAX_DATE_PATTERN:
+        raise ValueError(f"its date pattern has more than {_MAX_DATE_PATTERN} characters")
     names = {"%b": "Jul", "%B": "July", "%a": "Fri", "%A": "Friday", "%p": "AM"}
     for code, name in names.items():
         pattern = pattern.replace(code, name)
@@ -24,53 +33,98 @@ def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike jinja's own filter, this neither escapes HTML nor sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+_FUNCTIONS: dict[str, Any] = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+# What a caller's template_args must not hide, besides the special tokens.
+RESERVED_NAMES = (
+    *("messages", "add_generation_prompt", "continue_final_message", "chat_template"),
+    *("range", "dict", "namespace", "cycler", "joiner", *_FUNCTIONS),
+)
 
 
 @lru_cache(maxsize=8)
-def _compile(template: str) -> Any:
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+def _compile(source: str) -> Any:
+    from .sandbox import compile_template
 
-    class GenerationBlock(Extension):
-        """{% generation %} marks the assistant's text for training; here it only passes its body through."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationBlock]
-    )
-    del environment.filters["random"], environment.globals["lipsum"]
-    environment.filters["tojson"] = _to_json
-    return environment.from_string(template, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+    if len(source) > MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(f"it has more than {MAX_TEMPLATE_CHARACTERS} characters")
+    return compile_template(source, _FUNCTIONS)
 
 
-def _check_messages(messages: Any) -> None:
-    if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
-        raise TypeError(f"messages must be a list of dicts with 'role' and 'content', not {type(messages).__name__}")
-    if not messages:
-        raise ValueError("messages must not be empty")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping):
-            raise TypeError(f"messages[{index}] must be a dict with 'role' and 'content', not {type(message).__name__}")
-        for key in ("role", "content"):
-            if key not in message:
-                raise ValueError(f"messages[{index}] has no {key!r}")
-            if not isinstance(message[key], str):
-                raise TypeError(f"messages[{index}][{key!r}] must be a str, not {type(message[key]).__name__}")
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
 
+    def fit(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """The conversation in a form that this template takes, and its prompt."""
+        try:
+            fitted = self._with_parts_it_reads(conversation)
+            return fitted, self.render(fitted)
+        except ValueError:
+            if all("content" in message for message in conversation.messages):
+                raise
+        return self.fit(conversation.with_contents(lambda message: message.get("content", "")))
 
-def render_chat(template: str, messages: Sequence[Mapping[str, Any]], special_tokens: Mapping[str, str]) -> str:
-    """The prompt for the assistant's next turn."""
-    _check_messages(messages)
-    variables = {"messages": [dict(message) for message in messages], "tools": None, "documents": None}
-    try:
-        return _compile(template).render({**special_tokens, **variables}, add_generation_prompt=True)
-    except Exception as error:  # a template is a program, and can raise anything
-        raise ValueError(f"the chat template failed on these messages: {one_line(error)}") from None
+    def render(self, conversation: Conversation) -> str:
+        """The prompt for the assistant's next turn, or for more of the last message."""
+        if not conversation.continue_last:
+            return self._run(conversation, add_generation_prompt=True)
+        text = self._run(conversation.extended(f"{_END_MARK} "), add_generation_prompt=False)
+        before, mark, after = text.rpartition(_END_MARK)
+        if not mark:
+            raise ValueError("continue_last cannot be used: the chat template leaves out the last message's end")
+        return before if after.startswith(" ") else before.rstrip()  # a template that trims the mark trims the text
+
+    @cached_property
+    def frame(self) -> str:
+        """All that the template writes up to the last message of a plain exchange."""
+        return (
+            self._exchange("system", "user", "assistant", "user")[0] or self._exchange("user", "assistant", "user")[0]
+        )
+
+    @cached_property
+    def after_reply(self) -> str:
+        return self._exchange("user", "assistant")[1]
+
+    def _exchange(self, *roles: str) -> tuple[str, str]:
+        """The text before and after the last message. Both are empty if the template refuses these roles."""
+        messages = [{"role": role, "content": "text"} for role in roles[:-1]] + [{"role": roles[-1], "content": _PROBE}]
+        before, found, after = self._try(Conversation(messages, {})).partition(_PROBE)
+        return (before, after) if found else ("", "")
+
+    def _with_parts_it_reads(self, conversation: Conversation) -> Conversation:
+        """Joins lists of parts, for each role in which the template would print the list, drop it or fail."""
+
+        def role_of(message: dict[str, Any]) -> str:
+            return message["role"] if message["role"] in ROLES else ""
+
+        def reads_parts(role: str) -> bool:
+            parts = [{"type": "text", "text": _PROBE}]
+            probe = conversation.with_contents(lambda message: parts if role_of(message) == role else "text")
+            return _PROBE in self._try(replace(probe, continue_last=False))
+
+        with_parts = {role_of(message) for message in conversation.messages if isinstance(message.get("content"), list)}
+        joined = {role for role in with_parts if not reads_parts(role)}
+
+        def content(message: dict[str, Any]) -> Any:
+            given = message.get("content")
+            is_joined = isinstance(given, list) and role_of(message) in joined
+            return "".join(part["text"] for part in message["content"]) if is_joined else given
+
+        return conversation.with_contents(content) if joined else conversation
+
+    def _try(self, conversation: Conversation) -> str:
+        try:
+            return self._run(conversation, add_generation_prompt=False)
+        except ValueError:
+            return ""
+
+    def _run(self, conversation: Conversation, *, add_generation_prompt: bool) -> str:
+        from .sandbox import render
+
+        variables = {"tools": None, "documents": None, **self._special_tokens, **conversation.arguments}
+        variables |= {"messages": conversation.messages, "add_generation_prompt": add_generation_prompt}
+        try:
+            return render(_compile(self.source), variables, Budget(variables, len(conversation.messages)))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ValueError(f"the chat template failed on these messages: {one_line(error)}") from None

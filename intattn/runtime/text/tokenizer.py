@@ -1,17 +1,18 @@
 """Text to token ids and back."""
 
 import operator
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ...files import one_line
+from .amendments import SPECIAL_NAMES, TURN_END_NAMES, amended_backend
 from .assets import TextAssets
-from .chat_template import render_chat
-
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+from .chat_template import RESERVED_NAMES, ChatTemplate
+from .control_tokens import ControlTokens
+from .conversation import Conversation
+from .long_text import TooLongError, first_tokens, surely_exceeds
+from .stream import REPLACEMENT, text_of
 
 
 class Tokenizer:
@@ -19,17 +20,15 @@ class Tokenizer:
 
     def __init__(self, assets: TextAssets) -> None:
         self.assets = assets
+        self._special_tokens = assets.special_tokens | assets.amendments.get("special_tokens", {})
+        self._controls: dict[str, ControlTokens] = {}  # by template
 
     @cached_property
-    def _backend(self) -> Any:
+    def backend(self) -> Any:
+        """The `tokenizers` library's tokenizer, amended. Threads share it, so it must not be changed."""
         if self.assets.tokenizer_json is None:
             raise ValueError("this model has no tokenizer.json, so it works on token ids only, not on text")
-        import tokenizers
-
-        try:
-            backend = tokenizers.Tokenizer.from_str(self.assets.tokenizer_json)
-        except Exception as error:  # the library raises nothing more specific
-            raise ValueError(f"tokenizer.json is not a valid tokenizer: {one_line(error)}") from None
+        backend = amended_backend(self.assets.tokenizer_json, self.assets.amendments)
         # A file may keep its training settings, which would cut, pad or randomise a prompt.
         backend.no_truncation()
         backend.no_padding()
@@ -45,23 +44,34 @@ class Tokenizer:
     @cached_property
     def opening_tokens(self) -> tuple[int, ...]:
         """What `encode` puts before any text, often a BOS."""
-        encoding = self._backend.encode("a")
-        return tuple(encoding.ids[: encoding.sequence_ids.index(0)]) if 0 in encoding.sequence_ids else ()
+        encoding = self.backend.encode("a")
+        sources = encoding.sequence_ids  # None for a token that is not from the text
+        return tuple(encoding.ids[: sources.index(0) if 0 in sources else len(sources)])
 
     @cached_property
     def turn_end_tokens(self) -> tuple[int, ...]:
-        """The tokens that end a chat turn, according to the tokenizer's config."""
-        name = self.assets.special_tokens.get("eos_token")
-        token = self._backend.token_to_id(name) if name and self.assets.tokenizer_json else None
-        return () if token is None else (token,)
+        """The tokens that the tokenizer's config names as a turn's end, or with which its template closes a reply."""
+        if self.assets.tokenizer_json is None:
+            return ()
+        spellings = (self._special_tokens[name] for name in TURN_END_NAMES if name in self._special_tokens)
+        tokens = set(map(self.backend.token_to_id, spellings)) - {None}
+        if self.assets.chat_template is not None:
+            tokens.update(self._controls_of(self._template()).turn_end())
+        return tuple(sorted(tokens))
 
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
-        """With the tokens that the tokenizer adds to any text (often a BOS), and no chat template."""
-        return self._encode(text, "text", limit, add_special_tokens=True)
+        """With the tokens that the tokenizer adds to any text (often a BOS), and no chat template.
+
+        A text with far more tokens than `limit` is refused without tokenizing all of it.
+        """
+        self._check_text(text, "text", limit)
+        return self.backend.encode(text).ids
 
     def encode_start(self, text: str, tokens: int) -> list[int]:
-        """The first ids of `encode(text)`."""
-        return self.encode(text)[:tokens]
+        """The first ids of `encode(text)`, at a cost that follows their number."""
+        self._check_text(text, "text", None)
+        start = first_tokens(self.backend, text, tokens)
+        return (self.encode(text) if start is None else [*self.opening_tokens, *start])[:tokens]
 
     def encode_chat(
         self,
@@ -72,31 +82,49 @@ class Tokenizer:
         control_tokens: bool = False,
         limit: int | None = None,
     ) -> list[int]:
-        """The conversation through the chat template, ending where the assistant's reply starts."""
-        if self._backend and self.assets.chat_template is None:  # a missing tokenizer is the first thing to report
-            raise ValueError("this model has no chat template; give it raw text instead")
-        text = render_chat(self.assets.chat_template or "", messages, self.assets.special_tokens)
-        return self._encode(text, "messages", limit, add_special_tokens=False)
+        """The conversation through the chat template, ending where the reply starts. docs/text.md has the rules."""
+        backend = self.backend  # a missing tokenizer is the first thing to report
+        for name, flag in (("continue_last", continue_last), ("control_tokens", control_tokens)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
+        reserved = {*RESERVED_NAMES, *SPECIAL_NAMES, *self._special_tokens}
+        conversation = Conversation.checked(messages, template_args, continue_last, reserved)
+        template = self._template(with_tools=conversation.arguments.get("tools") is not None)
+        conversation, text = template.fit(conversation)
+        self._check_text(text, "messages", limit)
+        if control_tokens:
+            return backend.encode(text, add_special_tokens=False).ids
+        return self._controls_of(template).encode(conversation, text)
 
-    def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         """Ids that the tokenizer lacks give no text: many models pad their vocabulary."""
-        return self._backend.decode(_token_ids(ids), skip_special_tokens=skip_special)
+        backend = self.backend
+        tokens = _token_ids(ids)
+        text = backend.decode(tokens, skip_special_tokens=False)
+        return text_of(backend, tokens) if REPLACEMENT in text else text  # the library may have given up valid bytes
 
-    def _encode(self, text: str, argument: str, limit: int | None, *, add_special_tokens: bool) -> list[int]:
+    def _template(self, *, with_tools: bool = False) -> ChatTemplate:
+        source = self.assets.chat_template
+        if with_tools:
+            source = self.assets.amendments.get("tool_template", source)
+        if source is None:
+            raise ValueError("this model has no chat template; give it raw text instead")
+        return ChatTemplate(source, self._special_tokens)
+
+    def _controls_of(self, template: ChatTemplate) -> ControlTokens:
+        if template.source not in self._controls:
+            self._controls[template.source] = ControlTokens(self.backend, template, {*self._special_tokens.values()})
+        return self._controls[template.source]
+
+    def _check_text(self, text: str, argument: str, limit: int | None) -> None:
         if not isinstance(text, str):
             raise TypeError(f"{argument} must be a str, not {type(text).__name__}")
-        if limit is not None and len(text) > 64 * limit:
-            raise ValueError(f"{argument} has {len(text)} characters, too long for the context of {limit} tokens")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"{argument} is not valid Unicode: lone surrogate {text[error.start]!r}") from None
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
-
-    def _may_join_next(self, token: int, skip_special: bool) -> bool:
-        """A run of byte-fallback tokens is decoded as a whole, so a later byte can undo an earlier character."""
-        name = self._backend.id_to_token(token)
-        return bool(name and _BYTE_TOKEN.fullmatch(name)) or not self.decode([token], skip_special=skip_special)
+        if limit is not None and surely_exceeds(self.backend, text, limit):
+            raise TooLongError(f"prompt has {len(text)} characters, too long for the context of {limit} tokens")
 
 
 def _token_ids(ids: Iterable[int]) -> list[int]:
@@ -108,39 +136,3 @@ def _token_ids(ids: Iterable[int]) -> list[int]:
         if not 0 <= token < 1 << 32:
             raise ValueError(f"token id {token} is out of range")
     return tokens
-
-
-class TextStream:
-    """Decodes token by token. The pieces from `push`, then `finish`, join to `decode` of all the tokens.
-
-    tokenizers' own DecodeStream cannot flush an unfinished end, and fails on invalid byte sequences.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, *, skip_special: bool = False) -> None:
-        self._tokenizer = tokenizer
-        self._skip_special = skip_special
-        self._context: list[int] = []  # already given out; kept since decoders treat a first token differently
-        self._pending: list[int] = []
-
-    def push(self, token: int) -> str:
-        """The text that this token completes, which may be none."""
-        self._pending += _token_ids([token])
-        if self._tokenizer._may_join_next(self._pending[-1], self._skip_special):
-            return ""
-        piece = self._pending_text()
-        return "" if piece.endswith("\ufffd") else self._give(piece)
-
-    def finish(self) -> str:
-        """Whatever was held back. An unfinished character comes out as U+FFFD."""
-        return self._give(self._pending_text()) if self._pending else ""
-
-    def _pending_text(self) -> str:
-        before, after = (
-            self._tokenizer.decode(ids, skip_special=self._skip_special)
-            for ids in (self._context, self._context + self._pending)
-        )
-        return after[len(before) :]
-
-    def _give(self, piece: str) -> str:
-        self._context, self._pending = self._pending, []
-        return piece
