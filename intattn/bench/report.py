@@ -3,6 +3,7 @@
 import platform
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ class Report:
             table.rows.append(row | ratios | {"settled": timing.settled and base.settled})
 
     def machine(self) -> Record:
-        return {"cpu": _cpu_name(), "tier": self.tier, "threads": self.threads}
+        return {"cpu": cpu_name(), "tier": self.tier, "threads": self.threads}
 
     def to_json(self) -> Record:
         tables = {name: table.rows for name, table in self.tables.items()}
@@ -71,7 +72,8 @@ class Report:
         return head | {"tables": tables, "skipped": self.skipped}
 
 
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
-    return found[1].strip() if found else platform.processor() or platform.machine()
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1].strip()
+    return platform.processor() or platform.machine()

@@ -1,16 +1,13 @@
 """intattn info"""
 
 import argparse
-import platform
-import re
 import warnings
-from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 
 import intattn
 
 from .. import tiers
+from ..bench.report import cpu_name
 from ..runtime.loading import cache_folder
 from ..tiers.registry import DTYPES, KINDS, PRECISIONS
 from .common import add_engine_arguments, print_fields, print_json
@@ -31,13 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser, model=False)
 
 
-def _cpu_name() -> str:
-    with suppress(OSError):
-        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return found[1].strip()
-    return platform.processor() or platform.machine()
-
-
 def run(args: argparse.Namespace) -> int:
     request = {name: getattr(args, name) for name in ("head_dim", "dtype", "precision", "page_size", "kinds")}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the notice below says the same
@@ -46,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     facts = {
         "version": intattn.__version__,
         "arithmetic": intattn.ARITHMETIC_VERSION,
-        "cpu": _cpu_name(),
+        "cpu": cpu_name(),
         "features": sorted(tiers.cpu_features()),
         "tiers": available,
         "tier": explanation.tier,
