@@ -2,14 +2,14 @@
 
 import argparse
 import importlib
-import io
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import intattn
+
+from . import stdio
 
 # name: its module, and its summary
 COMMANDS = {
@@ -27,7 +27,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _report(f"{message} (see {self.prog} --help)")
+        stdio.report(f"{message} (see {self.prog} --help)")
         self.exit(2)
 
 
@@ -39,8 +39,8 @@ class _Version(argparse.Action):
         parser.exit()
 
 
-def _report(message: object, *_: Any, **__: Any) -> None:
-    print("intattn:", *str(message).splitlines(), file=sys.stderr)
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    stdio.report(message)
 
 
 def _run(argv: Sequence[str]) -> int:
@@ -53,37 +53,27 @@ def _run(argv: Sequence[str]) -> int:
             module = importlib.import_module(f"{__name__}.{module_name}")
             module.add_arguments(command)
     args = parser.parse_args(argv or ["--help"])
-    status = module.run(args)
+    try:
+        status = module.run(args)
+    except argparse.ArgumentError as error:  # a rule between flags that the parser cannot state
+        commands.choices[argv[0]].error(str(error))
     sys.stdout.flush()  # so that a full disk is reported like any other fault
     return status
 
 
-def _drop_unwritable_output() -> None:
-    """Else Python tries again as it exits, and prints a traceback."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a model may say what the terminal's encoding lacks
     try:
+        stdio.prepare()
         with warnings.catch_warnings():
-            warnings.showwarning = _report
+            warnings.showwarning = _show_warning
             return _run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
-        _report("interrupted")
+        stdio.report("interrupted")
         return _INTERRUPTED
     except BrokenPipeError:
-        _drop_unwritable_output()
         return _PIPE_CLOSED
-    except MemoryError as error:
-        _report(f"out of memory: {error}" if str(error) else "out of memory")
-    except OSError as error:
-        _drop_unwritable_output()
-        _report(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
-    except (ValueError, TypeError) as error:
-        _report(error)
-    return 1
+    except (MemoryError, OSError, TypeError, ValueError) as error:
+        stdio.report(stdio.describe(error))
+        return 1
+    finally:
+        stdio.drop_unwritable_output()

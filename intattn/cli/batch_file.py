@@ -2,80 +2,93 @@
 
 import argparse
 import codecs
-import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from ..files import decode_text
+from ..files import decode_text, json_object, text_encoding
 from ..runtime.decoding.settings import NAMES
 from .common import print_json
-from .prompting import check_prompt, json_object, prompt_for, result_fields
+from .prompting import chat_options, check_prompt, messages_for, result_fields
+from .stdio import describe, report
 
 if TYPE_CHECKING:
     from ..runtime.decoding.scheduler import Batch, Stream
     from ..runtime.model import Model
 
 _RUNNING = 16
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)  # the first starts UTF-32-LE's too
-_KINDS: dict[str, Any] = {"id": str | int, "raw": bool, "system": str, "logprobs": bool, "receipt": bool}
+_CHAT_KINDS: dict[str, Any] = {"template_args": dict, "continue_last": bool, "control_tokens": bool}
+# Every key but the prompt, the messages and the settings, which the model checks.
+_KINDS = {"id": str | int, "raw": bool, "system": str, "logprobs": bool, "receipt": bool} | _CHAT_KINDS
 
 
 def numbered_lines(data: bytes, name: str) -> list[tuple[int, bytes]]:
-    """Still undecoded, so that a bad byte costs only its own line."""
-    data = decode_text(data, name).encode() if data.startswith(_WIDE_MARKS) else data.removeprefix(codecs.BOM_UTF8)
-    lines = [(number, line) for number, line in enumerate(data.splitlines(), 1) if line.strip()]
-    if not lines:
+    """As UTF-8 and still undecoded, so that a bad byte costs only its own line."""
+    if not text_encoding(data).startswith("utf-8"):
+        data = decode_text(data, name).encode()
+    lines = data.removeprefix(codecs.BOM_UTF8).splitlines()
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if not filled:
         raise ValueError(f"{name} is empty")
-    return lines
+    return filled
 
 
 def run_lines(model: "Model", lines: list[tuple[int, bytes]], args: argparse.Namespace, options: dict[str, Any]) -> int:
-    batch, failed = model.batch(size=_RUNNING), False
+    batch, status = model.batch(size=_RUNNING), 0
     unread, unwritten = deque(lines), deque[_Line]()
     while unread or unwritten:
         if unread and len(batch) < _RUNNING:
             line = _Line(*unread.popleft())
-            try:
-                line.submit(model, batch, args, options)
-            except (ValueError, TypeError) as error:
-                line.fields["error"], failed = str(error), True
-                print(f"intattn: {args.batch}, line {line.fields['line']}: {error}", file=sys.stderr)
+            line.submit(batch, args, options)
             unwritten.append(line)
         else:
             batch.step()
-        while unwritten and unwritten[0].write():
+        while unwritten and (outcome := unwritten[0].outcome()):
             unwritten.popleft()
-    return int(failed)
+            if "error" in outcome:
+                report(f"{args.batch}, line {outcome['line']}: {outcome['error']}")
+                status = 1
+            print_json(outcome)
+    return status
 
 
 class _Line:
     def __init__(self, number: int, data: bytes) -> None:
-        self.fields: dict[str, Any] = {"line": number}
+        self._labels: dict[str, Any] = {"line": number}
         self._data, self._with_receipt = data, False
         self._stream: Stream | None = None
+        self._refusal = ""
 
-    def submit(self, model: "Model", batch: "Batch", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    def submit(self, batch: "Batch", args: argparse.Namespace, options: dict[str, Any]) -> None:
+        try:
+            self._stream = _add(batch, self._request(), args, options | {"logprobs": args.logprobs})
+        except (MemoryError, TypeError, ValueError) as error:
+            self._refusal = describe(error)
+
+    def outcome(self) -> dict[str, Any] | None:
+        """What to print, once the line has ended."""
+        if self._stream is None:
+            return self._labels | {"error": self._refusal}
+        if self._stream.error is not None:
+            return self._labels | {"error": describe(self._stream.error)}
+        if (result := self._stream.result) is None:
+            return None
+        return self._labels | result_fields(result) | ({"receipt": result.receipt} if self._with_receipt else {})
+
+    def _request(self) -> dict[str, Any]:
+        """The line's keys, less those that only shape its outcome."""
         given = json_object(decode_text(self._data, "the line"), "the line")
         request = {name: _whole(value) for name, value in given.items() if value is not None}
         if isinstance(request.get("id"), str | int):  # first, so that an error carries it too
-            self.fields["id"] = request.pop("id")
+            self._labels["id"] = request.pop("id")
+        if unknown := request.keys() - {"prompt", "messages", *_KINDS, *NAMES}:
+            raise ValueError(
+                f"unknown key {min(unknown)!r:.40}; the keys are {', '.join(['prompt', 'messages', *_KINDS, *NAMES])}"
+            )
         for name, kind in _KINDS.items():
             if name in request and not isinstance(request[name], kind):
                 raise TypeError(f"{name} cannot be a {type(request[name]).__name__}")
         self._with_receipt = request.pop("receipt", False)
-        prompt = _take_prompt(model, request, args)
-        if unknown := request.keys() - {*NAMES, "logprobs"}:
-            raise ValueError(f"unknown key {min(unknown)!r:.40}; the settings are {', '.join(NAMES)}")
-        self._stream = batch.add(prompt, **options | {"logprobs": args.logprobs} | request)
-
-    def write(self) -> bool:
-        """Prints the line's outcome, if it has one yet."""
-        if self._stream is not None:
-            if (result := self._stream.result) is None:
-                return False
-            self.fields |= result_fields(result) | ({"receipt": result.receipt} if self._with_receipt else {})
-        print_json(self.fields)
-        return True
+        return request
 
 
 def _whole(value: Any) -> Any:
@@ -83,18 +96,29 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _take_prompt(model: "Model", request: dict[str, Any], args: argparse.Namespace) -> Any:
-    """Removes the keys that make up the prompt, which leaves the settings."""
+def _add(batch: "Batch", request: dict[str, Any], args: argparse.Namespace, options: dict[str, Any]) -> "Stream":
     if ("prompt" in request) == ("messages" in request):
         raise ValueError('the line must have either "prompt" or "messages"')
-    prompt = request.pop("prompt", None)
+    chat = {name: request.pop(name) for name in _CHAT_KINDS if name in request}
+    prompt, messages = request.pop("prompt", None), request.pop("messages", None)
     if isinstance(prompt, str):
-        raw, system = request.pop("raw", args.raw), request.pop("system", None)
-        system = args.system if system is None and not raw else system
-        check_prompt(prompt, raw, system)
-        return prompt_for(model, prompt, raw, system)
-    if request.keys() & {"raw", "system"}:
+        messages = _messages_of_text(prompt, request.pop("raw", args.raw), request.pop("system", None), args.system)
+    elif request.keys() & {"raw", "system"}:
         raise ValueError('"raw" and "system" go only with a prompt that is text')
-    if not isinstance(prompt, list | None):
+    elif not isinstance(prompt, list | None):
         raise TypeError(f"prompt must be text or a list of token ids, not {type(prompt).__name__}")
-    return model.encode_chat(request.pop("messages")) if prompt is None else prompt
+    if messages is not None:
+        return batch.add_chat(messages, **chat_options(args) | chat, **options | request)
+    if needless := [name for name, value in chat.items() if value]:
+        raise ValueError(f'"{needless[0]}" needs the chat template, so it cannot go with a raw prompt or token ids')
+    return batch.add(prompt, **options | request)
+
+
+def _messages_of_text(
+    text: str, raw: bool, system: str | None, default_system: str | None
+) -> list[dict[str, str]] | None:
+    """None for a raw prompt."""
+    if raw and system is not None:
+        raise ValueError("a system message needs the chat template, so it cannot go with a raw prompt")
+    check_prompt(text, raw)
+    return None if raw else messages_for(text, default_system if system is None else system)

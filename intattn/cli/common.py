@@ -2,11 +2,14 @@
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import intattn
 
+from ..files import printable
+
 if TYPE_CHECKING:
+    from ..runtime.identity import AdapterName
     from ..runtime.model import Model
 
 
@@ -23,8 +26,41 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model: bool = True)
     group.add_argument("--threads", type=int, metavar="N", help="(default: INTATTN_THREADS, else the usable cores)")
 
 
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags that `load_model` reads."""
+    add_engine_arguments(parser)
+    add_adapter_arguments(parser)
+    parser.add_argument(
+        "--context",
+        type=int,
+        metavar="N",
+        help="fewer positions than the model's, or as many as its YaRN factor allows",
+    )
+
+
+def add_adapter_arguments(parser: argparse.ArgumentParser, *, default: str = "one beside the checkpoint") -> None:
+    """`args.adapter` takes the values of `load`'s argument: a place, None or False."""
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--adapter", help=f"a LoRA adapter: a folder, a hub name or NAME@REVISION (default: {default})")
+    either.add_argument("--no-adapter", dest="adapter", action="store_const", const=False, help="use the base model")
+
+
+def adapter_argument(adapter: "AdapterName | None") -> str | Literal[False]:
+    """The value of `adapter=` that merges this one again, or none."""
+    if adapter is None:
+        return False
+    return adapter.name if adapter.revision is None else f"{adapter.name}@{adapter.revision}"
+
+
 def load_model(args: argparse.Namespace) -> "Model":
-    return intattn.load(args.model, revision=args.revision, tier=args.tier, threads=args.threads)
+    return intattn.load(
+        args.model,
+        revision=args.revision,
+        adapter=args.adapter,
+        context=args.context,
+        tier=args.tier,
+        threads=args.threads,
+    )
 
 
 def print_json(value: Any) -> None:
@@ -35,4 +71,4 @@ def print_json(value: Any) -> None:
 def print_fields(fields: dict[str, Any]) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():
-        print(f"{name:{width}}  {value}")
+        print(printable(f"{name:{width}}  {value}"))

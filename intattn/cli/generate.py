@@ -1,81 +1,88 @@
 """intattn generate"""
 
 import argparse
-import json
 import os
-import sys
-from contextlib import nullcontext
-from pathlib import Path
 
-from ..files import MAX_BYTES, decode_text, replacing
 from .batch_file import numbered_lines, run_lines
-from .common import add_engine_arguments, load_model, print_json
-from .prompting import add_sampling_arguments, check_prompt, print_stream, prompt_for, result_fields, sampling_options
+from .common import add_model_arguments, load_model
+from .prompting import add_prompting_arguments, chat_options, check_prompt, messages_for, print_reply, sampling_options
+from .receipt_file import check_destination, write_receipt
+from .stdio import STDIN, input_is_waiting, read_input, read_input_text, report, same_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("prompt", nargs="?", metavar="PROMPT", help="the user's message")
-    source.add_argument("--prompt-file", metavar="FILE", help="read the prompt from a file; - is standard input")
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the user's message")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt-file", metavar="FILE", help="the prompt, or what follows it; - is standard input")
     source.add_argument("--batch", metavar="FILE", help='JSON Lines such as {"prompt": "Hi", "seed": 1}, in and out')
     parser.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming text")
     parser.add_argument("--logprobs", action="store_true", help="add each token's log-probability; implies --json")
-    parser.add_argument("--receipt", metavar="FILE", help="write a receipt for `intattn verify`")
-    add_sampling_arguments(parser)
-    add_engine_arguments(parser)
+    parser.add_argument(
+        "--receipt", metavar="FILE", help="write a receipt for `intattn verify`; - prints it as the last line"
+    )
+    add_prompting_arguments(parser)
+    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = sampling_options(args)
-    if args.raw and args.system is not None:
-        raise ValueError("--system needs the chat template, so it cannot go with --raw")
+    _check_flags(args)
     if args.batch is not None:
-        if args.receipt is not None:
-            raise ValueError('--receipt takes one prompt; in a batch file, give a line "receipt": true')
-        lines = numbered_lines(*_read(args.batch))
+        options = sampling_options(args)
+        lines = numbered_lines(*read_input(args.batch))
         return run_lines(load_model(args), lines, args, options)
-
-    text = _prompt_in(args.prompt_file, args.raw) if args.prompt is None else args.prompt
-    check_prompt(text, args.raw, args.system)
-    if args.receipt is not None:
-        _check_destination(Path(args.receipt))
-    model = load_model(args)
-    stream = model.generate(
-        prompt_for(model, text, args.raw, args.system), stream=True, logprobs=args.logprobs, **options
-    )
-    if args.json or args.logprobs:
-        print_json(result_fields(stream.wait()))
-    else:
-        print_stream(stream)
-    if args.receipt is not None:
-        with replacing(Path(args.receipt)) as file:
-            file.write(json.dumps(stream.wait().receipt).encode() + b"\n")
+    _answer(args)
+    if not _is_prompt_file(STDIN, args) and input_is_waiting():  # asked last, which gives a slow writer the most time
+        report("standard input was not read: --prompt-file - adds it to the prompt")
     return 0
 
 
-def _check_destination(path: Path) -> None:
-    """Before the work, so that a mistyped path does not cost a long reply."""
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot write the receipt to {path}: it is not a regular file")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise ValueError(f"cannot write the receipt to {path}: {path.parent} is not a writable folder")
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.prompt is None and args.prompt_file is None and args.batch is None:
+        raise argparse.ArgumentError(None, "give a PROMPT, --prompt-file (- is standard input) or --batch")
+    if args.prompt is not None and args.batch is not None:
+        raise argparse.ArgumentError(None, "a PROMPT cannot go with --batch")
+    if args.batch is not None and args.receipt is not None:
+        raise ValueError('--receipt takes one prompt; in a batch file, give a line "receipt": true')
+    for flag, is_given in (("--system", args.system is not None), ("--template-args", args.template_args is not None)):
+        if args.raw and is_given:
+            raise ValueError(f"{flag} needs the chat template, so it cannot go with --raw")
 
 
-def _read(path: str) -> tuple[bytes, str]:
-    """The bytes, and what to call them in a message."""
-    name = "standard input" if path == "-" else path
-    with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    return data, name
+def _answer(args: argparse.Namespace) -> None:
+    options = sampling_options(args) | {"logprobs": args.logprobs}
+    text = _prompt(args)
+    if args.receipt is not None:
+        if os.path.isfile(args.receipt) and _is_prompt_file(args.receipt, args):
+            raise ValueError(f"cannot write the receipt to {args.receipt}: it is the prompt file")
+        check_destination(args.receipt)
+    model = load_model(args)
+    if args.raw:
+        stream = model.generate(text, stream=True, **options)
+    else:
+        stream = model.chat(messages_for(text, args.system), stream=True, **options, **chat_options(args))
+    print_reply(stream, args.max_tokens, as_json=args.json or args.logprobs)
+    if args.receipt is not None:
+        write_receipt(args.receipt, stream.wait().receipt)
+
+
+def _is_prompt_file(file: str | int, args: argparse.Namespace) -> bool:
+    return args.prompt_file is not None and same_file(file, STDIN if args.prompt_file == "-" else args.prompt_file)
+
+
+def _prompt(args: argparse.Namespace) -> str:
+    parts = []
+    if args.prompt is not None:
+        check_prompt(args.prompt, args.raw)
+        parts.append(args.prompt)
+    if args.prompt_file is not None:
+        parts.append(_prompt_in(args.prompt_file, args.raw))
+    return "\n\n".join(parts)
 
 
 def _prompt_in(path: str, raw: bool) -> str:
     """What an editor adds must not change the reply: its kind of line end, and the one that closes the file."""
-    data, name = _read(path)
-    text = decode_text(data, name).replace("\r\n", "\n").replace("\r", "\n")
+    text, name = read_input_text(path)
     text = text.removesuffix("\n") if raw else text.strip()
     if not text:
         raise ValueError(f"{name} is empty: it holds no prompt")

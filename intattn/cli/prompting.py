@@ -1,18 +1,17 @@
 """What the commands that generate share: sampling flags, prompts, and how results are shown."""
 
 import argparse
-import json
 import sys
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from ..files import one_line
+from ..files import json_object, printable
 from ..runtime.decoding.settings import NAMES, Settings
+from .common import print_json
+from .stdio import report
 
 if TYPE_CHECKING:
     from ..runtime.decoding.generation import Generation
     from ..runtime.decoding.scheduler import Stream
-    from ..runtime.model import Model
 
 _FLAGS = {
     "max_tokens": "the longest reply",
@@ -25,8 +24,13 @@ _FLAGS = {
 }
 
 
-def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+def add_prompting_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("chat template")
+    group.add_argument("--system", metavar="TEXT", help="a system message")
+    group.add_argument(
+        "--template-args", type=_template_args, metavar="JSON", help='its variables, such as {"enable_thinking": false}'
+    )
+    group.add_argument("--control-tokens", action="store_true", help="let messages spell the model's special tokens")
     group = parser.add_argument_group("sampling")
     for name, summary in _FLAGS.items():
         default = getattr(Settings, name)
@@ -35,6 +39,17 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
             flag, type=type(default), default=default, metavar=metavar, help=f"{summary} (default: {default})"
         )
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable")
+    # Scripts shorten --temperature to these, which would otherwise be ambiguous with --template-args.
+    group.add_argument(
+        "--temp", "--tem", "--te", dest="temperature", type=float, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+    )
+
+
+def _template_args(text: str) -> dict[str, Any]:
+    try:
+        return json_object(text, "it")
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -44,49 +59,37 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
+def chat_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {"template_args": args.template_args, "control_tokens": args.control_tokens}
+
+
 def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def check_prompt(text: str, raw: bool, system: str | None) -> None:
-    if raw and system is not None:
-        raise ValueError("a system message needs the chat template, so it cannot go with a raw prompt")
+def messages_for(text: str, system: str | None) -> list[dict[str, str]]:
+    return [*opening(system), {"role": "user", "content": text}]
+
+
+def check_prompt(text: str, raw: bool) -> None:
     if not (text if raw else text.strip()):
         raise ValueError("the prompt is empty")
 
 
-def prompt_for(model: "Model", text: str, raw: bool, system: str | None) -> str | list[int]:
-    return text if raw else model.encode_chat([*opening(system), {"role": "user", "content": text}])
-
-
-def print_stream(stream: "Stream") -> None:
+def print_reply(stream: "Stream", max_tokens: int, *, as_json: bool) -> None:
+    if as_json:
+        print_json(result_fields(stream.wait()))
+        return
+    to_terminal = sys.stdout.isatty()
     for piece in stream:
-        sys.stdout.write(piece)
-        sys.stdout.flush()
+        print(printable(piece, keep="\n\t") if to_terminal else piece, end="", flush=True)
     print(flush=True)
+    result = stream.wait()
+    if result.finish_reason == "length" and (to_terminal or sys.stderr.isatty()):
+        cause = "--max-tokens allows no more" if len(result.tokens) == max_tokens else "the model's context is full"
+        report(f"the reply was cut after {len(result.tokens)} tokens: {cause}")
 
 
 def result_fields(result: "Generation") -> dict[str, Any]:
     names = ("text", "tokens", "finish_reason", "digest", "logprobs")
     return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
-
-
-def json_object(text: str, name: str) -> dict[str, Any]:
-    """A repeated key is refused, since readers disagree on which one counts."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise ValueError(f"the key {key!r:.40} is repeated")
-        return dict(pairs)
-
-    try:
-        value = json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text else ""  # a batch line has a number of its own
-        raise ValueError(f"{name} is not valid JSON: {error.msg} ({line}column {error.colno})") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON: {one_line(error)}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{name} must be a JSON object, not a {type(value).__name__}")
-    return value

@@ -1,12 +1,12 @@
-"""generate, chat and verify."""
+"""generate and verify."""
 
-import io
 import json
 
 import pytest
 
 from intattn.cli import main
-from tests.runtime.generating import opened, passes, scripted
+from intattn.runtime.engine import pages
+from tests.runtime.generating import opened
 
 OPTIONS = {"max_tokens": 8, "temperature": 6.0, "seed": 3}
 
@@ -44,6 +44,19 @@ def test_a_prompt_file_reads_as_the_clean_text(command, tmp_path, encoding, flag
     assert command("generate", "--prompt-file", path, *flags).out == command("generate", "Café\nnow", *flags).out
 
 
+def test_a_prompt_file_follows_the_prompt(command, tmp_path, monkeypatch):
+    expected = command("generate", "Why?\n\nSome text", "--json")
+    (path := tmp_path / "text").write_text("Some text\n")
+    assert command("generate", "Why?", "--prompt-file", path, "--json") == expected
+    with path.open() as file:
+        monkeypatch.setattr("sys.stdin", file)
+        assert command("generate", "--prompt-file", "-", "Why?", "--json") == expected
+
+
+def test_temperature_may_still_be_shortened(command):
+    assert command("generate", "Hi", "--json", "--temp", 9) == command("generate", "Hi", "--json", "--temperature", 9)
+
+
 def test_faults_get_one_line(command, tmp_path):
     (empty := tmp_path / "empty").write_text("\n")
     (latin := tmp_path / "latin").write_bytes(b"caf\xe9")
@@ -56,6 +69,7 @@ def test_faults_get_one_line(command, tmp_path):
         (["a" * 600], "context is 512"),
         (["a", "--top-p", 2], "top_p"),
         (["a", "--raw", "--system", "b"], "--system"),
+        (["a", "--raw", "--template-args", "{}"], "--template-args"),
         (["a", "--receipt", tmp_path], "not a regular file"),
         (["a", "--receipt", tmp_path / "no" / "r.json"], "not a writable folder"),
     ]:
@@ -83,6 +97,27 @@ def test_a_bad_batch_line_costs_no_other(tiny, command, tmp_path):
     assert model.verify(results[-1]["receipt"]) == expected[-1]
 
 
+def test_a_batch_line_that_needs_too_much_memory_costs_no_other(tiny, command, tmp_path, monkeypatch):
+    prompts = [[1] * length for length in (5, 500, 30)]
+    expected = [out.digest for out in opened(tiny).generate_batch(prompts[::2], **OPTIONS)]
+    (path := tmp_path / "batch.jsonl").write_text("\n".join(json.dumps({"prompt": ids, "id": 7}) for ids in prompts))
+    room = opened(tiny)._engine.weight_bytes + 100_000  # the keys and values of about 230 tokens
+    monkeypatch.setattr(pages, "memory_limit", lambda: room)
+    out, err = command("generate", "--batch", path, status=1)
+    first, failed, last = map(json.loads, out.splitlines())
+    assert [first["digest"], last["digest"]] == expected
+    assert list(failed) == ["line", "id", "error"] and failed["error"].startswith("out of memory")
+    assert err == f"intattn: {path}, line 2: {failed['error']}\n"
+
+
+def test_equal_lines_share_the_seed_unless_they_give_their_own(command, tmp_path):
+    (path := tmp_path / "batch.jsonl").write_text('{"prompt": "Hi"}\n{"prompt": "Hi"}\n{"prompt": "Hi", "seed": 4}')
+    first, second, third = (
+        json.loads(line)["tokens"] for line in command("generate", "--batch", path).out.splitlines()
+    )
+    assert first == second != third
+
+
 def test_verify_checks_what_generate_wrote(command, tmp_path):
     path = tmp_path / "receipt.json"
     digest = json.loads(command("generate", "Hi", "--json", "--receipt", path).out)["digest"]
@@ -96,13 +131,3 @@ def test_verify_checks_what_generate_wrote(command, tmp_path):
     for damaged, message in ((text[:-40], "not valid JSON"), ('{"text": "", ' + text[1:], "repeated"), ("{}", "not a")):
         path.write_text(damaged)
         assert message in command("verify", path, status=1).err
-
-
-def test_chat_keeps_its_history_and_its_cache(tiny, command, monkeypatch):
-    model = opened(tiny)
-    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nMore\n/reset\nHi\n/exit\nunread\n"))
-    with scripted(b"onetwosix"), passes() as rows:
-        assert command("chat", "--max-tokens", 3).out == "one\ntwo\nsix\n"
-    first = model.encode_chat([user("Hi")])
-    second = model.encode_chat([user("Hi"), {"role": "assistant", "content": "one"}, user("More")])
-    assert rows == [len(first), 1, 1, len(second) - len(first) - 2, 1, 1, 1, 1, 1]

@@ -17,41 +17,6 @@ LACKED_TIER = next(name for name in tiers.PRIORITY if name not in intattn.availa
 
 
 @pytest.fixture
-def run(capsys):
-    def run(*argv):
-        capsys.readouterr()
-        try:
-            status = cli.main(list(map(str, argv)))
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def result(run):
-    def result(*argv):
-        status, out, err = run(*argv, "--json")
-        assert status == 0, err
-        return json.loads(out)
-
-    return result
-
-
-@pytest.fixture
-def refusal(run):
-    def refusal(*argv):
-        status, out, err = run(*argv)
-        assert status != 0 and out == ""
-        (line,) = (line for line in err.splitlines() if not line.startswith(("Converting", "Evaluating")))
-        assert line.startswith("intattn: ")
-        return line
-
-    return refusal
-
-
-@pytest.fixture
 def text(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     return tmp_path / "text.txt"
@@ -78,6 +43,10 @@ def test_version_as_a_program():
 def test_bad_usage(refusal):
     assert "'genrate'" in refusal("genrate")
     assert "--threads" in refusal("info", "--threads", "many")
+    assert "give a PROMPT" in refusal("generate")
+    assert "cannot go with --batch" in refusal("generate", "Hi", "--batch", "lines")
+    assert "must be a JSON object" in refusal("chat", "--template-args", "[]")
+    assert "not allowed with" in refusal("chat", "--adapter", "a", "--no-adapter")
 
 
 def test_a_missing_model(refusal, tmp_path):
@@ -139,8 +108,9 @@ def test_other_faults(refusal, monkeypatch, fault, line):
 
 def test_convert_is_reproducible(result, tiny, converted):
     first = converted.read_bytes()
+    converted.chmod(0o600)
     facts = result("convert", converted, "--model", tiny, "--tier", intattn.available_tiers()[-1], "--threads", 3)
-    assert converted.read_bytes() == first
+    assert (converted.read_bytes(), converted.stat().st_mode & 0o777) == (first, 0o600)
     assert (facts["digest"], facts["bytes"]) == (intattn.load(tiny).digest, len(first))
 
 
@@ -149,6 +119,7 @@ def test_convert_destroys_nothing_and_leaves_nothing(refusal, tiny, tmp_path, co
         assert "is not replaced" in refusal("convert", output, "--model", tiny)
     assert "cannot write" in refusal("convert", tmp_path / "absent" / "out", "--model", tiny)
     assert "no such folder" in refusal("convert", tmp_path / "out", "--model", tmp_path / "absent")
+    assert "standard output" in refusal("convert", "-", "--model", tiny)
     assert "is a file" in refusal("convert", tmp_path / "out", "--model", converted)
     assert list(tmp_path.iterdir()) == [converted]
 
