@@ -61,8 +61,8 @@ class FloatModel:
             raise ValueError("ids must not be empty")
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
             raise TypeError("ids must be a flat sequence of integers")
-        if len(tokens) > self.config.context:
-            raise ValueError(f"ids has {len(tokens)} tokens, more than the model's context of {self.config.context}")
+        if len(tokens) > (context := self.config.longest_context):
+            raise ValueError(f"ids has {len(tokens)} tokens, more than the model's context of {context}")
         for token in (tokens.min(), tokens.max()):
             integer(int(token), "each token id", 0, self.config.vocab - 1)
         return tokens
