@@ -77,6 +77,22 @@ def test_bert(calls):
 
 
 @pytest.mark.hub
+@pytest.mark.parametrize(("implementation", "limit"), [("sdpa", 1e-5), ("intattn", 3e-3), ("intattn_wide", 3e-5)])
+def test_how_far_a_batch_moves_an_embedding(implementation, limit):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation=implementation, dtype=torch.float32)
+
+    def embedded(texts):
+        inputs = encoded(name, texts, "right")
+        return torch.nn.functional.normalize((model(**inputs)[0] * inputs["attention_mask"][..., None]).sum(1))
+
+    texts = [" ".join(text.split()[:words]) for text in TEXTS for words in (1, 3, 9, 60)]
+    moved = (embedded(texts) - torch.cat([embedded([text]) for text in texts])).abs().max().item()
+    print(f"{implementation}: moved by {moved:.1g}")
+    assert moved < limit
+
+
+@pytest.mark.hub
 def test_auto_keeps_real_rows_on_int8(calls):
     model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn", dtype=torch.float32)
     inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")
