@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import json
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,19 @@ def numbered_lines(data: bytes, name: str) -> list[tuple[int, bytes]]:
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not filled:
         raise ValueError(f"{name} is empty")
+    if filled[0][1].lstrip().startswith(b"[") and _is_json(data):
+        raise ValueError(
+            f"{name} is one JSON array, but a batch file has an object on each line: jq -c '.[]' writes that"
+        )
     return filled
+
+
+def _is_json(data: bytes) -> bool:
+    try:
+        json.loads(data)
+    except (RecursionError, ValueError):
+        return False
+    return True
 
 
 def run_lines(model: "Model", lines: list[tuple[int, bytes]], args: argparse.Namespace, options: dict[str, Any]) -> int:

@@ -5,14 +5,16 @@ from contextlib import suppress
 from typing import TextIO
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 
 def typed_turns(screen: TextIO, commands: Collection[str]) -> Iterator[str]:
-    editor = PromptSession[str]("> ", key_bindings=_keys(commands), enable_suspend=True, output=create_output(screen))
-    with suppress(EOFError):
+    # Given an output of its own, the editor would send escape sequences even where TERM is "dumb".
+    with create_app_session(output=create_output(screen)), suppress(EOFError):
+        editor = PromptSession[str]("> ", key_bindings=_keys(commands), enable_suspend=True)
         while True:
             yield editor.prompt()
 

@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     data, name = read_input(args.file)
+    if not data.strip():
+        raise ValueError(f"{name} is empty: it holds no receipt")
     receipt = json_object(decode_text(data, name), name)
     try:
         named = read(receipt).model

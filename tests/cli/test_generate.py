@@ -60,7 +60,9 @@ def test_temperature_may_still_be_shortened(command):
 def test_faults_get_one_line(command, tmp_path):
     (empty := tmp_path / "empty").write_text("\n")
     (latin := tmp_path / "latin").write_bytes(b"caf\xe9")
+    (array := tmp_path / "array").write_text('[\n{"prompt": "a"},\n{"prompt": "b"}\n]')
     for arguments, message in [
+        (["--batch", array], "one JSON array"),
         (["--prompt-file", empty], "is empty"),
         (["--batch", empty], "is empty"),
         (["--prompt-file", latin], "not UTF-8"),
@@ -110,6 +112,13 @@ def test_a_batch_line_that_needs_too_much_memory_costs_no_other(tiny, command, t
     assert err == f"intattn: {path}, line 2: {failed['error']}\n"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_batch_file_may_have_any_byte_order_mark(command, tmp_path, encoding):
+    (path := tmp_path / "batch.jsonl").write_bytes('\ufeff\r\n{"prompt": "Café"}\r\n'.encode(encoding))
+    expected = {"line": 2} | json.loads(command("generate", "Café", "--json").out)
+    assert json.loads(command("generate", "--batch", path).out) == expected
+
+
 def test_equal_lines_share_the_seed_unless_they_give_their_own(command, tmp_path):
     (path := tmp_path / "batch.jsonl").write_text('{"prompt": "Hi"}\n{"prompt": "Hi"}\n{"prompt": "Hi", "seed": 4}')
     first, second, third = (
@@ -131,3 +140,5 @@ def test_verify_checks_what_generate_wrote(command, tmp_path):
     for damaged, message in ((text[:-40], "not valid JSON"), ('{"text": "", ' + text[1:], "repeated"), ("{}", "not a")):
         path.write_text(damaged)
         assert message in command("verify", path, status=1).err
+    path.write_text("\n")
+    assert "is empty" in command("verify", path, status=1).err
