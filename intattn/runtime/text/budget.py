@@ -7,6 +7,7 @@ from typing import Any
 
 _VALUE_SIZE = 16  # what any value counts for, in characters, besides its text
 _MAX_INTEGER_BITS = 1 << 12
+_MAX_MESSAGES_SQUARED = 1 << 11  # more messages than this add only their size
 _TEXTS = (str, bytes)
 _COLLECTIONS = (list, tuple, set, range, KeysView, ValuesView, ItemsView)
 
@@ -16,6 +17,7 @@ class Budget:
 
     def __init__(self, variables: Any, messages: int) -> None:
         sizes = list(_sizes(variables))
+        messages = min(messages, _MAX_MESSAGES_SQUARED)
         self._operations = 2_000_000 + 500 * len(sizes) + 16 * messages**2
         self._characters = 32_000_000 + (256 + 8 * messages) * sum(sizes)  # read or written, in all
         self._largest = 2_000_000 + 32 * sum(sizes)  # in one value

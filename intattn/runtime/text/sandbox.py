@@ -76,7 +76,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
-        budget.spend(16 + len(args) + len(kwargs))
+        budget.spend(48 + len(args) + len(kwargs))
         if isinstance(function, Macro) or function is _OpaqueNamespace:  # these only keep their arguments
             return super().call(context, function, *args, **kwargs)
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
@@ -145,7 +145,7 @@ class _Metering(NodeTransformer):
     """Rewrites a template to pay for what the sandbox has no hook for."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
-        bodies = [body for field in ("body", "else_") if (body := getattr(node, field, None))]
+        bodies = [body for field in ("body", "else_") if (body := getattr(node, field, None)) is not None]
         entry = _own_nodes(node) if isinstance(node, nodes.Macro | nodes.CallBlock | nodes.For) else 0
         costs = [entry + sum(map(_own_nodes, body)) for body in bodies]
         super().generic_visit(node)
