@@ -1,24 +1,23 @@
 """Attention on whole tensors, with the semantics of ONNX's operator."""
 
-from typing import Any, NamedTuple
+import warnings
+from typing import Any
 
 import numpy as np
 
 from . import floats, tiers
-from .backend import NO_SCORE, Array, Options, Span
+from .backend import NO_SCORE, Array, Attended, Options, Span
 from .checks import integer
 from .options import MAX_KEYS, MAX_POSITION, check_heads, make_options, window
 from .tiers.registry import MAX_HEAD_DIM
 
-PRECISIONS = ("auto", "int8", "wide")
+PRECISIONS = ("auto", "int8", "wide", "careful")
 SCORES = (None, "raw", "capped", "masked", "softmax")
 MAX_OFFSET = MAX_POSITION // 2  # so that a window cut to MAX_POSITION still reaches every key
-
-
-class Attended(NamedTuple):
-    y: Array
-    scores: Array | None
-    wide_rows: Array  # bool [batch, heads, queries]
+_ADVICE = (
+    'q or k has a channel so much larger than the rest that int8 roundings may add up: precision="careful" serves '
+    "those rows wide"
+)
 
 
 def attention(
@@ -62,6 +61,8 @@ def attention(
         tier=tier,
         threads=threads,
     )
+    if result.careful_differs:
+        warnings.warn(_ADVICE, RuntimeWarning, stacklevel=2)
     return result.y if return_scores is None else (result.y, result.scores)
 
 
@@ -99,7 +100,7 @@ def attend(
     tier: str | None = None,
     threads: int | None = None,
 ) -> Attended:
-    """`attention` on checked operands, for this package's own callers. It also says which rows went wide."""
+    """`attention` on checked operands, for this package's own callers. It says which rows went wide, and is silent."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if scores not in SCORES:
@@ -129,14 +130,15 @@ def attend(
     if scores in ("raw", "capped") and lengths is not None:  # padding has scores too, so it is hidden by a mask
         served, options = spans.copy(), options._replace(mask=_without_padding(options.mask, spans, shape))
         served[:, Span._fields.index("keys")] = shape[3]
-    y, fixed_scores, wide_rows = tiers.backend(chosen.name).attention(q, k, v, served, options, precision, threads)
+    result = tiers.backend(chosen.name).attention(q, k, v, served, options, precision, threads)
+    fixed_scores = result.scores
     if fixed_scores is None:
-        return Attended(y, None, wide_rows)
+        return result
     if scores == "masked":
-        return Attended(y, _masked_scores(fixed_scores, mask, spans, options, q.dtype), wide_rows)
+        return result._replace(scores=_masked_scores(fixed_scores, mask, spans, options, q.dtype))
     out = floats.from_fixed(fixed_scores, -60 if scores == "softmax" else -24, q.dtype)
     out[fixed_scores == NO_SCORE] = np.nan
-    return Attended(y, out, wide_rows)
+    return result._replace(scores=out)
 
 
 def _spans(shape: tuple[int, ...], q_offset: int | None, lengths: Any) -> Array:

@@ -32,7 +32,7 @@ class _Slots:
         threads: int | None,
     ) -> None:
         if precision not in ("int8", "wide"):
-            raise ValueError(f"precision must be int8 or wide for a cache, not {precision!r}")
+            raise ValueError(f"precision must be int8 or wide for a cache, which keeps no floats, not {precision!r}")
         kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
         v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
         self.page_size = check_page_size(page_size)

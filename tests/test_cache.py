@@ -164,6 +164,7 @@ Q, K, V = sequence(0, 2)
         (lambda pool: PagePool(1, 8, page_size=24), "page_size must be a multiple of 16"),
         (lambda pool: PagePool(1, 8, pages=-1), "pages"),
         (lambda pool: KVCache(1, 8, precision="auto"), "precision must be int8 or wide"),
+        (lambda pool: KVCache(1, 8, precision="careful"), "int8 or wide for a cache, which keeps no floats"),
         (lambda pool: PagePool(1, 2, key_ratios=[1, 1], precision="wide"), "key_ratios go with int8"),
         (lambda pool: PagePool(1, 2, key_ratios=[1]), "key_ratios must have shape"),
         (lambda pool: PagePool(1, 2, key_ratios=[1, 2**32]), "key_ratios holds 4294967296"),

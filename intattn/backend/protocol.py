@@ -4,7 +4,7 @@ from typing import Protocol
 
 from .network import Network, Packed, Placement
 from .store import Store, StoreShape
-from .types import Array, Options, Pair, Rows
+from .types import Array, Attended, Options, Pair, Rows
 
 
 class Forward(Protocol):
@@ -34,8 +34,7 @@ class Backend(Protocol):
 
     def attention(
         self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
-    ) -> tuple[Array, Array | None, Array]:
-        """The output, the int64 scores if asked for (Q24 nats, or Q60 shares), and which rows were wide."""
+    ) -> Attended: ...
 
     def store(self, shape: StoreShape) -> Store: ...
 

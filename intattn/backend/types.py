@@ -51,6 +51,13 @@ class Layout(NamedTuple):
     page_size: int
 
 
+class Attended(NamedTuple):
+    y: Array
+    scores: Array | None  # from a tier, int64: Q24 nats, or Q60 shares
+    wide_rows: Array  # bool [batch, heads, queries]
+    careful_differs: bool = False  # at "auto": whether "careful" would serve more rows wide
+
+
 class Options(NamedTuple):
     scale: float
     softcap: float = 0.0

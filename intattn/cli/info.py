@@ -9,7 +9,7 @@ import intattn
 from .. import tiers
 from ..bench.report import cpu_name
 from ..runtime.loading import cache_folder
-from ..tiers.registry import DTYPES, KINDS, PRECISIONS
+from ..tiers.registry import CHOOSING_PRECISIONS, DTYPES, KINDS, PRECISIONS
 from .common import add_engine_arguments, print_fields, print_json
 
 _NO_COMPILER = (
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request = parser.add_argument_group("the attention request to explain")
     request.add_argument("--head-dim", type=int, default=64, metavar="N", help="(default: %(default)s)")
     request.add_argument("--dtype", choices=sorted(DTYPES), default="float32", help="(default: %(default)s)")
-    request.add_argument("--precision", choices=("auto", *PRECISIONS), default="auto", help="(default: %(default)s)")
+    precisions = (*CHOOSING_PRECISIONS, *PRECISIONS)
+    request.add_argument("--precision", choices=precisions, default="auto", help="(default: %(default)s)")
     request.add_argument("--page-size", type=int, default=16, metavar="N", help="(default: %(default)s)")
     request.add_argument("--kinds", nargs="+", choices=sorted(KINDS), default=[], help="the features that it uses")
     add_engine_arguments(parser, model=False)

@@ -1,5 +1,6 @@
 """Attention at each precision, on whole tensors and through the caches. Each section yields its results."""
 
+import warnings
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import floats
-from ..attend import SCORES, attention
+from ..attend import SCORES, attend, attention
 from ..backend import Array
 from ..cache import KVCache, PagePool
 from .formula import Formula, around
@@ -79,8 +80,38 @@ def tensors(precision: str, tier: str, threads: int) -> Iterator[Array]:
     formula = Formula("attention")
     for cases in (_sizes, _magnitudes, _settings):
         for operands, settings in cases(formula):
-            result = attention(*operands, **settings, precision=precision, tier=tier, threads=threads)
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # some are poor inputs for `auto`
+                result = attention(*operands, **settings, precision=precision, tier=tier, threads=threads)
             yield from result if isinstance(result, tuple) else (result,)
+
+
+def _spiked(formula: Formula, dim: int, query_rest: int, key_rest: int) -> tuple[Array, Array, Array]:
+    """Channel 0 stands out from others within 2^rest. The queries' sizes span both rules, and the keys nearly tie."""
+    _, _, v = _operands(formula, 12, 20, dim, heads=(2, 2))
+    q, k = formula.integers((1, 2, 12, dim), -256, 256), formula.integers((1, 2, 20, dim), -256, 256)
+    q, k = q << 8 + query_rest, k << 8 + key_rest
+    q[..., 0], k[..., 0] = formula.integers((1, 2, 12), 2**16, 2**17), formula.integers((1, 2, 20), 77000, 78000)
+    sizes = np.arange(12).reshape(12, 1) * 2 // 3 - 16
+    return floats.from_fixed(q, sizes, v.dtype), floats.from_fixed(k, -16, v.dtype), v
+
+
+def _spikes(formula: Formula) -> Iterator[Case]:
+    """Either side of what makes a query or a key a spike, and of the head size up to which the harm is measured."""
+    for dim in (1, 3, 16, 17, 64, 80):
+        yield _spiked(formula, dim, -8, -8), {"scale": 1.0, "right": 0}
+    for rests in ((-2, 0), (-3, 0), (0, -3), (0, -4)):
+        yield _spiked(formula, 64, *rests), {"scale": 1.0, "left": 1, "right": 0}
+    everything = {"softcap": 500.0, "sinks": [-400.0, -40.0], "left": 3, "right": 2, "scores": "softmax"}
+    for dim in (2, 32):
+        yield _spiked(formula, dim, -7, -7), {"scale": -1.0, "attn_mask": formula.reals((12, 20)), **everything}
+
+
+def careful(tier: str, threads: int) -> Iterator[Array]:
+    """The results, the rows that went wide, and whether `auto` would have warned."""
+    for operands, settings in _spikes(Formula("careful")):
+        result = attend(*operands, **settings, precision="careful", tier=tier, threads=threads)
+        yield from (array for array in (result.y, result.scores, result.wide_rows) if array is not None)
+        yield np.array([attend(*operands, **settings, tier=tier, threads=threads).careful_differs])
 
 
 def caches(tier: str, threads: int) -> Iterator[Array]:

@@ -32,6 +32,7 @@ SECTIONS: dict[str, Section] = {
 # Those that came later, whose total is ADDED.
 ADDED_SECTIONS: dict[str, Section] = {
     "model.long_pass": models.long_pass,
+    "attention.careful": attention.careful,
 }
 
 # A wheel carries the pins; a checkout has them at its top.

@@ -50,12 +50,6 @@ def quantise_head(x: Array, scale: Pair, step_bits: int, wide: bool, rotated: bo
 
 
 @kernel
-def is_noisy(mantissa: int, exponent: int, width: int) -> bool:
-    """`auto`'s rule, on the product of two steps: its square times the width reaches 2^-14, about 0.1 nat of noise."""
-    return bit_length(mantissa * mantissa * width) + 2 * exponent > -14
-
-
-@kernel
 def logits_of(dots: Array, mantissas: Array, exponents: Array, wide: bool) -> Array:
     """floor(dot * mantissa * 2^exponent) in the logit format, saturated at 2^36."""
     bits = logit_bits(wide)

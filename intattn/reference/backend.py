@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..backend import SITES, Array, Layout, Network, Options, Packed, Pair, Rows, StoreShape
+from ..backend import SITES, Array, Attended, Layout, Network, Options, Packed, Pair, Rows, StoreShape
 from ..fixed import scale_pair
 from .base import Row, power_of_two
 from .decoder import ReferenceForward, row_at, stack
+from .precision import Choice, Keys
 from .prob_v import prob_v
 from .requant import requant
 from .rotate import rotate
@@ -66,11 +67,14 @@ class ReferenceBackend:
 
     def attention(
         self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
-    ) -> tuple[Array, Array | None, Array]:
+    ) -> Attended:
         batch, kv_heads, keys, head_dim = k.shape
         y = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
         scores = None if options.scores is None else np.zeros((*q.shape[:3], keys), np.int64)
-        wide_rows = np.full(q.shape[:3], precision == "wide")
+        wide_rows, choice = np.full(q.shape[:3], precision == "wide"), None
+        if precision in ("auto", "careful"):
+            codes, grids, _ = read_heads(k.swapaxes(1, 2).reshape(batch * keys, kv_heads, head_dim))
+            choice = Choice(precision == "careful", Keys(codes, grids), wide_rows)
         layout = Layout(spans, np.arange(batch), max(keys, 1))
         for wide in (False, True):
             if wide_rows.any() if wide else precision != "wide":
@@ -78,8 +82,8 @@ class ReferenceBackend:
                 store.grow(batch * keys)
                 for entry in range(batch):
                     store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
-                store.attend_floats(q, y, layout, options, scores, wide_rows if precision == "auto" else None)
-        return y, scores, wide_rows
+                store.attend_floats(q, y, layout, options, scores, choice)
+        return Attended(y, scores, wide_rows, choice is not None and choice.careful_differs)
 
     def store(self, shape: StoreShape) -> ReferenceStore:
         return ReferenceStore(shape)

@@ -9,11 +9,13 @@ from .. import backend, floats
 from ..backend import STEP_BIAS, Array, Layout, Options, Pair, Span, Stored, StoreShape, padded_width
 from ..fixed import scale_pair
 from . import attention as row
+from . import precision
 from .base import Row, bit_length, land, power_of_two, scale_mul
+from .precision import Choice, Keys
 from .rotate import head_block, padded
 from .score import dots, q31_scores, wide_dots
 from .softmax import LOG2E, cap_in_units, logit_bits, softcap
-from .visibility import sight_of
+from .visibility import Sight, sight_of
 
 
 class Place(NamedTuple):
@@ -47,6 +49,37 @@ def read_heads(x: Array) -> tuple[Array, Array, Array]:
 
 def _unpack(steps: Array) -> tuple[Array, Array]:
     return steps.astype(np.int64) & 0xFFFF, (steps.astype(np.int64) >> 16 & 0x3FF) - STEP_BIAS
+
+
+def _rotation_gain(width: int) -> int:
+    """The doublings by which rotating both sides raises a dot product."""
+    return bit_length(head_block(width)) - 1
+
+
+def _scaled(q: Array, scale: Pair, score_scale: float) -> Row:
+    """The query takes on the score scale and log2(e), so that a dot product needs only the two steps."""
+    mantissa, exponent = scale_pair(score_scale)
+    if mantissa:
+        scale = scale_mul(scale, scale_mul((abs(mantissa), exponent), LOG2E))
+    return q * np.sign(mantissa), scale
+
+
+def _capped(logits: Array, cap: float, wide: bool) -> Array:
+    return softcap(logits, cap_in_units(scale_mul(scale_pair(cap), LOG2E), logit_bits(wide))) if cap else logits
+
+
+def _softmax_terms(raw: Array, sight: Sight, head: int, options: Options, wide: bool) -> tuple[Array, Pair]:
+    """The gaps and the denominator, from the raw logits of the keys in sight."""
+    logits = row.biased(_capped(raw, options.softcap, wide), sight.biases, wide)
+    best = int(logits.max())
+    if abs(best) >= 1 << (35 + logit_bits(wide)):
+        raise ValueError(backend.SCORE_OUT_OF_RANGE)
+    sink_gaps = []
+    if options.sinks is not None and options.sinks[head] != -np.inf:
+        sink = int(floats.to_q24(options.sinks)[head]) - sight.largest
+        sink_gaps.append(best - row.nats_to_logit(sink, wide))
+    gaps = row.gaps_of(logits, wide)
+    return gaps, row.denominator(gaps, np.array(sink_gaps, np.int64), wide)
 
 
 class ReferenceStore:
@@ -107,28 +140,28 @@ class ReferenceStore:
         layout: Layout,
         options: Options,
         scores: Array | None = None,
-        noisy: Array | None = None,
+        choice: Choice | None = None,
     ) -> None:
-        """Tensors are [batch, heads, tokens, ...]. An int8 store marks `noisy` rows; a wide one serves only those."""
+        """Tensors are [batch, heads, tokens, ...]. An int8 store chooses rows, and a wide one serves only those."""
         codes, exponents, usable = read_heads(q)
         if not usable.all():
             raise ValueError(backend.QUERY_NOT_FINITE)
         for place in places(layout, q.shape[1], self.shape.kv_heads):
             at = (place.span.batch, place.head, place.token)
-            if noisy is not None and self.shape.wide and not noisy[at]:
+            if choice and self.shape.wide and not choice.wide_rows[at]:
                 continue
             result = self.attend_row(
                 (codes[at], power_of_two(exponents[at])),
                 place,
                 options,
                 None if scores is None else scores[at],
-                watch_noise=noisy is not None and not self.shape.wide,
+                None if self.shape.wide else choice,
             )
             if result is not None:
                 out, exponent = land(*result, 30)
                 y[at] = floats.from_fixed(out, exponent, y.dtype)
-            elif noisy is not None:
-                noisy[at] = True
+            elif choice:
+                choice.wide_rows[at] = True
 
     def attend_row(
         self,
@@ -136,56 +169,63 @@ class ReferenceStore:
         place: Place,
         options: Options,
         scores: Array | None = None,
-        watch_noise: bool = False,
+        choice: Choice | None = None,
     ) -> Row | None:
         """The output row, or None for one that is too noisy for int8."""
         data, wide, kv_head = self._data, self.shape.wide, place.kv_head
-        query = self._quantise_query(*q, options.scale)
+        q = _scaled(*q, options.scale)
+        query = self._quantise_query(*q)
         sight = sight_of(place.span, place.query, place.head, options)
         slots = place.slots[sight.keys]
         coarsest = int(data.key_steps[slots, kv_head].max(initial=0))
         if coarsest >= backend.BAD_VALUE:
             raise ValueError(backend.KEY_NOT_FINITE if coarsest >= backend.BAD_KEY else backend.VALUE_NOT_FINITE)
         noise = query[1] * (coarsest & 0xFFFF), query[2] + (coarsest >> 16) - STEP_BIAS
-        if watch_noise and len(slots) and row.is_noisy(*noise, len(query[0])):
+        if choice and len(slots) and precision.is_noisy(*noise, len(query[0])):
             return None
+        if choice and not choice.careful_differs and self._needs_care(q, query, choice.keys, place, sight, options):
+            if choice.careful:
+                return None
+            choice.careful_differs = True
         if scores is not None and options.scores != "softmax":
             cap = options.softcap if options.scores == "capped" else 0.0
-            nats = row.logits_to_nats(self._logits(query, place.slots, kv_head, cap), wide)
+            nats = row.logits_to_nats(_capped(self._logits(query, place.slots, kv_head), cap, wide), wide)
             bad = data.key_steps[place.slots, kv_head] >= backend.BAD_KEY
             scores[: len(nats)] = np.where(bad, backend.NO_SCORE, nats)
         if not len(slots):
             return np.zeros(self.shape.v_head_dim, np.int64), power_of_two(0)
 
-        logits = row.biased(self._logits(query, slots, kv_head, options.softcap), sight.biases, wide)
-        best = int(logits.max())
-        if abs(best) >= 1 << (35 + logit_bits(wide)):
-            raise ValueError(backend.SCORE_OUT_OF_RANGE)
-        sink_gaps = []
-        if options.sinks is not None and options.sinks[place.head] != -np.inf:
-            sink = int(floats.to_q24(options.sinks)[place.head]) - sight.largest
-            sink_gaps.append(best - row.nats_to_logit(sink, wide))
-        gaps = row.gaps_of(logits, wide)
-        total = row.denominator(gaps, np.array(sink_gaps, np.int64), wide)
+        gaps, total = _softmax_terms(self._logits(query, slots, kv_head), sight, place.head, options, wide)
         if scores is not None and options.scores == "softmax":
             scores[sight.keys] = row.probabilities(gaps, total, wide)
         out, scale = row.mix(gaps, total, data.values[slots, kv_head], *_unpack(data.value_steps[slots, kv_head]), wide)
         return out[: self.shape.v_head_dim], scale
 
-    def _quantise_query(self, q: Array, scale: Pair, score_scale: float) -> tuple[Array, int, int]:
-        """The query takes on the score scale and log2(e), so that a dot product needs only the two steps."""
-        mantissa, exponent = scale_pair(score_scale)
-        if mantissa:
-            scale = scale_mul(scale, scale_mul((abs(mantissa), exponent), LOG2E))
+    def _needs_care(
+        self, q: Row, query: tuple[Array, int, int], all_keys: Keys, place: Place, sight: Sight, options: Options
+    ) -> bool:
+        """`careful`'s own rule, on the scaled query before and after it is quantised."""
+        at, width = (place.slots[sight.keys], place.kv_head), len(query[0])
+        keys, step = Keys(all_keys.codes[at], all_keys.grids[at]), (query[1], query[2] + _rotation_gain(width))
+        if not precision.roundings_may_add_up(q, step, keys, *_unpack(self._data.key_steps[at])):
+            return False
+        if width > 16:
+            return True
+        # In a head this small ordinary vectors are spikes too, so the harm is measured.
+        both = self._logits(query, *at), precision.exact_logits(q, keys)
+        terms = (_softmax_terms(logits, sight, place.head, options, False) for logits in both)
+        return precision.moves_softmax(*(row.probabilities(gaps, total, False) for gaps, total in terms))
+
+    def _quantise_query(self, q: Array, scale: Pair) -> tuple[Array, int, int]:
         wide, rotated = self.shape.wide, self.shape.ratios is None
-        codes, mantissa, exponent = row.quantise_head(q * np.sign(mantissa), scale, row.KEY_BITS, wide, rotated)
+        codes, mantissa, exponent = row.quantise_head(q, scale, row.KEY_BITS, wide, rotated)
         if wide:
             exponent += 8  # the unit of `wide_dots`
         elif rotated:
-            exponent -= bit_length(head_block(len(codes))) - 1  # the two rotations' gain
+            exponent -= _rotation_gain(len(codes))
         return codes, mantissa, exponent
 
-    def _logits(self, query: tuple[Array, int, int], slots: Array, kv_head: int, cap: float) -> Array:
+    def _logits(self, query: tuple[Array, int, int], slots: Array, kv_head: int) -> Array:
         codes, mantissa, exponent = query
         keys, wide = self._data.keys[slots, kv_head], self.shape.wide
         if self.shape.ratios is not None:
@@ -193,5 +233,4 @@ class ReferenceStore:
         else:
             products = wide_dots(codes, keys) if wide else dots(codes, keys)
         mantissas, exponents = _unpack(self._data.key_steps[slots, kv_head])
-        logits = row.logits_of(products, mantissas * mantissa, exponents + exponent, wide)
-        return softcap(logits, cap_in_units(scale_mul(scale_pair(cap), LOG2E), logit_bits(wide))) if cap else logits
+        return row.logits_of(products, mantissas * mantissa, exponents + exponent, wide)

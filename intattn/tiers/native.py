@@ -4,7 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import SCORE_KINDS, SITES, Array, Network, Options, Packed, Pair, Rows, StoreShape, padded_width
+from ..backend import (
+    SCORE_KINDS,
+    SITES,
+    Array,
+    Attended,
+    Network,
+    Options,
+    Packed,
+    Pair,
+    Rows,
+    StoreShape,
+    padded_width,
+)
 from ..fixed import scale_pair
 from .binding import check, ffi, lib, pointer, readable, request, rows, tensor, token_tensor
 from .native_decoder import NativeForward
@@ -75,7 +87,7 @@ class NativeBackend:
 
     def attention(
         self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
-    ) -> tuple[Array, Array | None, Array]:
+    ) -> Attended:
         q, k, v = readable(q), readable(k), readable(v)
         y = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
         scores = None if options.scores is None else np.zeros((*q.shape[:3], k.shape[2]), np.int64)
@@ -83,8 +95,9 @@ class NativeBackend:
         kinds = getattr(lib, f"INTATTN_PRECISION_{precision.upper()}"), SCORE_KINDS.index(options.scores)
         fields = tensor(k), tensor(v), *k.shape[1:], v.shape[3], *kinds, pointer(scores), pointer(wide_rows)
         call = request(tensor(q), tensor(y), q.shape[:3], spans, options, threads)
-        check(lib.intattn_attention(self._tier, call, ffi.new("intattn_operands *", fields)))
-        return y, scores, wide_rows
+        operands, careful_differs = ffi.new("intattn_operands *", fields), ffi.new("int32_t *")
+        check(lib.intattn_attention_advised(self._tier, call, operands, careful_differs))
+        return Attended(y, scores, wide_rows, bool(careful_differs[0]))
 
     def store(self, shape: StoreShape) -> NativeStore:
         return NativeStore(self._tier, shape)

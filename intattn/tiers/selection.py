@@ -12,7 +12,18 @@ import numpy as np
 
 from ..backend import Backend
 from ..checks import integer
-from .registry import ATTENTION_SITES, DTYPES, KINDS, MAX_HEAD_DIM, PRECISIONS, PRIORITY, TIERS, Request, Tier
+from .registry import (
+    ATTENTION_SITES,
+    CHOOSING_PRECISIONS,
+    DTYPES,
+    KINDS,
+    MAX_HEAD_DIM,
+    PRECISIONS,
+    PRIORITY,
+    TIERS,
+    Request,
+    Tier,
+)
 
 MAX_THREADS = 256
 
@@ -132,19 +143,19 @@ def explain(
     """The tier that would serve such attention, the sites on their fast path, and every reason for each refusal.
 
     `kinds` are from causal, window, mask, bias, softcap, sinks and scores. `precision` may also be "q31", for keys
-    with ratios; "auto" is explained by its int8 rows.
+    with ratios; "auto" and "careful" are explained by their int8 rows.
     """
     dtype_name = dtype if isinstance(dtype, str) else np.dtype(dtype).name  # type: ignore[call-overload]
     if dtype_name not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(sorted(DTYPES))}, not {dtype_name!r}")
-    if precision not in ("auto", *PRECISIONS):
-        raise ValueError(f"precision must be auto or one of {', '.join(PRECISIONS)}, not {precision!r}")
+    if precision not in (known := (*CHOOSING_PRECISIONS, *PRECISIONS)):
+        raise ValueError(f"precision must be one of {', '.join(known)}, not {precision!r}")
     kinds = frozenset([kinds] if isinstance(kinds, str) else kinds)
     if unknown := kinds - KINDS:
         raise ValueError(f"kinds holds {min(map(repr, unknown))}, which is not one of {', '.join(sorted(KINDS))}")
     request = Request(
         dtype_name,
-        "int8" if precision == "auto" else precision,
+        "int8" if precision in CHOOSING_PRECISIONS else precision,
         integer(head_dim, "head_dim", 1, MAX_HEAD_DIM),
         check_page_size(page_size),
         kinds,

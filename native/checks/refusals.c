@@ -134,7 +134,8 @@ static void attention(void) {
     PLAIN(BAD_ARGUMENT, s.operands.kv_heads = 0);
     PLAIN(BAD_ARGUMENT, s.operands.kv_heads = 2);
     PLAIN(BAD_ARGUMENT, s.operands.head_dim = INTATTN_MAX_HEAD_DIM + 1);
-    PLAIN(BAD_ARGUMENT, s.operands.precision = (intattn_precision)3);
+    PLAIN(BAD_ARGUMENT, s.operands.precision = (intattn_precision)4);
+    PLAIN(OK, s.operands.precision = INTATTN_PRECISION_CAREFUL);
     PLAIN(BAD_ARGUMENT, s.operands.score_kind = INTATTN_SCORES_RAW);
     PAGED(BAD_ARGUMENT, s.store.slots = N + 1);
     PAGED(BAD_ARGUMENT, s.store.ratios = s.ratios);

@@ -111,7 +111,12 @@ typedef struct {
     int64_t batch_stride, head_stride, token_stride;
 } intattn_tensor;
 
-typedef enum { INTATTN_PRECISION_AUTO, INTATTN_PRECISION_INT8, INTATTN_PRECISION_WIDE } intattn_precision;
+typedef enum {
+    INTATTN_PRECISION_AUTO,
+    INTATTN_PRECISION_INT8,
+    INTATTN_PRECISION_WIDE,
+    INTATTN_PRECISION_CAREFUL /* as AUTO, with a rule that also catches roundings that add up */
+} intattn_precision;
 typedef enum { INTATTN_SCORES_NONE, INTATTN_SCORES_RAW, INTATTN_SCORES_CAPPED, INTATTN_SCORES_SOFTMAX } intattn_scores;
 
 /* One sequence. Its query i stands at position offset + i among its keys. */

@@ -22,6 +22,9 @@ uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t l
 int intattn_quota_cores(const char *root);
 /* What the tier XORs onto each four stored codes. */
 uint32_t intattn_tier_flip(const intattn_tier *tier);
+/* intattn_attention, which at AUTO also says whether CAREFUL would serve more rows wide. */
+intattn_status intattn_attention_advised(const intattn_tier *tier, const intattn_request *request,
+                                         const intattn_operands *operands, int32_t *careful_differs);
 
 typedef struct {
     const int32_t *codes; /* null if the model has none */

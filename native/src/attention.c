@@ -48,6 +48,7 @@ static void lay_out(schedule *s, arena *memory, int threads) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
         own->amounts = carve(memory, s->stride, sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
+        own->exact_logits = carve(memory, s->call.careful ? s->stride : 0, sizeof *own->exact_logits);
         own->lanes = carve(memory, (rows + 3) * max64(key_width, value_width), sizeof *own->lanes);
     }
 }

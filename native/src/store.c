@@ -77,6 +77,7 @@ typedef struct {
     uint32_t scalar_sites;
     int32_t *scratch; /* [threads, 3, width] */
     int64_t width;
+    const careful_rule *careful; /* null, or where the keys' peaks go */
 } writing;
 
 static row read_head(const writing *w, int32_t *codes, const char *data, intattn_dtype dtype, int64_t dim, int32_t bad,
@@ -90,6 +91,11 @@ static row read_head(const writing *w, int32_t *codes, const char *data, intattn
     *flags |= bad; /* refused only if a query sees it */
     memset(codes, 0, dim * sizeof *codes);
     return int32_row(codes, power_of_two(0));
+}
+
+static void note_peak(const writing *w, int64_t at, int32_t peak) {
+    w->careful->peaks[at] = peak;
+    if (is_spike(peak, w->store->key_steps[at], KEY_SPIKE_STEPS)) w->careful->spikes[at] = peak;
 }
 
 static void write_run(void *context, int64_t task, int worker) {
@@ -107,7 +113,9 @@ static void write_run(void *context, int64_t task, int worker) {
             read_head(w, scratch, tensor_at(w->k, batch, head, token), w->k->dtype, store->head_dim, BAD_KEY, &flags);
         row value = read_head(w, scratch + w->width, tensor_at(w->v, batch, head, token), w->v->dtype,
                               store->v_head_dim, BAD_VALUE, &flags);
-        w->tier->store_token(store, slot, head, key, value, flags, w->scalar_sites, scratch + 2 * w->width);
+        int32_t peak =
+            w->tier->store_token(store, slot, head, key, value, flags, w->scalar_sites, scratch + 2 * w->width);
+        if (w->careful) note_peak(w, head * store->slots + slot, peak);
     }
 }
 
@@ -152,19 +160,23 @@ intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_stor
     return run_attention(tier, (attention_call){.request = request, .store = store, .table = table});
 }
 
-/* Gives a store its zeroed arrays, in one block for the caller to free. Returns null if there is no room. */
-static void *allocate_store(intattn_store *store) {
-    int planes = store->wide ? 3 : 1;
+/* Gives a store and any rule their zeroed arrays, in one block for the caller to free. Returns null without room. */
+static void *allocate_store(intattn_store *store, careful_rule *careful) {
+    int planes = store->wide ? 3 : 1, words = careful ? 4 : 2;
     int64_t key_bytes = planes * round_up(store->head_dim, BLOCK);
     int64_t value_bytes = planes * round_up(store->v_head_dim, BLOCK);
     size_t vectors;
     if (__builtin_mul_overflow(store->slots, store->kv_heads, &vectors) || vectors >> 40) return NULL;
-    uint8_t *memory = calloc(vectors * (key_bytes + value_bytes + 2 * sizeof(int32_t)) + 64, 1);
+    uint8_t *memory = calloc(vectors * (key_bytes + value_bytes + words * sizeof(int32_t)) + 64, 1);
     if (!memory) return NULL;
     store->keys = memory + (-(uintptr_t)memory & 63);
     store->values = store->keys + vectors * key_bytes;
     store->key_steps = (int32_t *)(store->values + vectors * value_bytes);
     store->value_steps = store->key_steps + vectors;
+    if (careful) {
+        careful->peaks = store->value_steps + vectors;
+        careful->spikes = careful->peaks + vectors;
+    }
     return memory;
 }
 
@@ -176,7 +188,8 @@ static intattn_status attend_at(const intattn_tier *tier, attention_call call, c
                            .head_dim = operands->head_dim,
                            .v_head_dim = operands->v_head_dim,
                            .wide = wide};
-    void *memory = allocate_store(&store);
+    if (wide) call.careful = NULL;
+    void *memory = allocate_store(&store, call.careful);
     if (!memory) return INTATTN_NO_MEMORY;
     call.store = &store;
     writing w = {.tier = tier,
@@ -186,19 +199,20 @@ static intattn_status attend_at(const intattn_tier *tier, attention_call call, c
                  .lengths = lengths,
                  .tokens = operands->keys,
                  .page_size = call.table->page_size,
-                 .scalar_sites = request->scalar_sites};
+                 .scalar_sites = request->scalar_sites,
+                 .careful = call.careful};
     intattn_status status = write_all(&w, request->batch, request->threads);
     if (!status) status = run_attention(tier, call);
     free(memory);
     return status;
 }
 
-intattn_status intattn_attention(const intattn_tier *tier, const intattn_request *request,
-                                 const intattn_operands *operands) {
+intattn_status intattn_attention_advised(const intattn_tier *tier, const intattn_request *request,
+                                         const intattn_operands *operands, int32_t *careful_differs) {
     if (!tier || !operands || !holds_floats(&operands->k) || !holds_floats(&operands->v) ||
         !shape_is_valid(operands->kv_heads, operands->head_dim, operands->v_head_dim) ||
         !within(operands->keys, 0, INTATTN_MAX_KEYS) ||
-        !within(operands->precision, INTATTN_PRECISION_AUTO, INTATTN_PRECISION_WIDE) ||
+        !within(operands->precision, INTATTN_PRECISION_AUTO, INTATTN_PRECISION_CAREFUL) ||
         !within(operands->score_kind, INTATTN_SCORES_NONE, INTATTN_SCORES_SOFTMAX) ||
         (operands->score_kind && !operands->scores) || !request_is_valid(request, operands->kv_heads, operands->keys))
         return INTATTN_BAD_ARGUMENT;
@@ -219,20 +233,30 @@ intattn_status intattn_attention(const intattn_tier *tier, const intattn_request
     intattn_request paged = *request;
     paged.spans = spans;
     intattn_page_table table = {pages, request->batch, round_up(max64(operands->keys, 1), BLOCK)};
+    bool automatic = operands->precision == INTATTN_PRECISION_AUTO;
+    bool careful = operands->precision == INTATTN_PRECISION_CAREFUL;
+    careful_rule rule = {.k = &operands->k, .advises = automatic && careful_differs};
     attention_call call = {.request = &paged,
                            .table = &table,
                            .score_kind = operands->score_kind,
                            .scores = operands->scores,
                            .score_stride = operands->keys,
-                           .noisy = operands->precision == INTATTN_PRECISION_AUTO ? noisy : NULL};
+                           .noisy = automatic || careful ? noisy : NULL,
+                           .careful = careful || rule.advises ? &rule : NULL};
     if (!status && operands->precision == INTATTN_PRECISION_WIDE)
         memset(noisy, 1, rows);
     else if (!status)
         status = attend_at(tier, call, operands, lengths, false);
     if (!status && memchr(noisy, 1, rows)) status = attend_at(tier, call, operands, lengths, true);
     if (!status && operands->wide_rows) memcpy(operands->wide_rows, noisy, rows);
+    if (careful_differs) *careful_differs = rule.met;
     free(spans);
     free(pages);
     free(noisy);
     return status;
+}
+
+intattn_status intattn_attention(const intattn_tier *tier, const intattn_request *request,
+                                 const intattn_operands *operands) {
+    return intattn_attention_advised(tier, request, operands, NULL);
 }

@@ -70,9 +70,9 @@ struct intattn_tier {
 
     /* Returns a mantissa of 0 for a row that is not finite. */
     scale (*read_floats)(int32_t *out, const void *data, intattn_dtype dtype, int64_t width);
-    /* A key with a mantissa of 0 is int8 already. The scratch holds one padded head. */
-    void (*store_token)(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
-                        uint32_t scalar_sites, int32_t *scratch);
+    /* A key with a mantissa of 0 is int8 already. The scratch holds one padded head. Returns the key's peak. */
+    int32_t (*store_token)(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
+                           uint32_t scalar_sites, int32_t *scratch);
 
     /* The stages of a tile, in order. */
     void (*tile_begin)(tile *t, row_scratch *scratch);

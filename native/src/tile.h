@@ -9,6 +9,22 @@
 #define MAX_PIECE_WIDTH 512 /* likewise for a query's 16-bit pieces */
 #define QUERY_PIECES 3
 #define WIDE_PRODUCTS 4
+#define KEY_SPIKE_STEPS 64
+#define QUERY_SPIKE_STEPS 48
+
+/* A peak is a vector's largest magnitude before the rotation, packed like a step. That of a one-hot vector is over 112
+ * steps, and that of a normal one of 64 channels about 15. */
+INLINE bool is_spike(int32_t peak, int32_t step, int steps) {
+    return peak && step_mantissa(peak) >> (step_exponent(step) - step_exponent(peak)) >= steps * step_mantissa(step);
+}
+
+/* What `careful`'s rule reads, besides the int8 store. */
+typedef struct {
+    const intattn_tensor *k;
+    int32_t *peaks, *spikes; /* [kv_heads, slots]: every key's peak, and the same with 0 for each that is no spike */
+    bool advises; /* for `auto`: a row that meets the rule stays on int8 */
+    _Atomic bool met; /* while advising, by some row: the others then need no look */
+} careful_rule;
 
 /* What all tiles of a call share. */
 typedef struct {
@@ -23,13 +39,15 @@ typedef struct {
     intattn_scores score_kind;
     int64_t *scores, score_stride;
     uint8_t *noisy; /* `auto`: an int8 store marks rows here, and a wide one serves only those */
+    careful_rule *careful; /* null, or a second reason to mark them */
     _Atomic int *status; /* the lowest error of any row, so that it does not depend on the threads */
 } attention_call;
 
 typedef struct {
     int64_t token, head, index; /* the index counts over [batch, heads, queries] */
-    bool served, biased;
+    bool served, biased, spike;
     int32_t mantissa, exponent; /* the query's step */
+    int32_t peak;
     const char *mask;
     int64_t first_key, end_key;
     int64_t largest_bias; /* Q24 nats */
@@ -55,6 +73,7 @@ typedef struct {
     const int64_t *ratios;
     ratio_plan plan;
     bool fast_scores, fast_values;
+    int32_t largest_spike; /* in the blocks below, so no row sees a larger one */
     /* Only blocks of 16 keys that some row sees are kept; `stride` keys cover them and one block of padding. */
     int64_t blocks, stride;
     int64_t *position; /* [blocks] of each in the sequence, in blocks */
@@ -73,6 +92,7 @@ typedef struct {
 typedef struct {
     int32_t *amounts; /* [stride] */
     int64_t *logits; /* [stride] */
+    int64_t *exact_logits; /* [stride] under `careful`'s rule */
     int32_t *lanes; /* [MAX_TILE_ROWS + 3, the wider width] */
 } row_scratch;
 

@@ -133,7 +133,7 @@ UNREADABLE_BLOCKS = """
 import ctypes, json, mmap, sys
 import numpy as np
 from intattn import tiers
-from intattn.calls import Layout, Options, StoreShape
+from intattn.backend import Layout, Options, StoreShape
 
 rng = np.random.default_rng(0)
 q, k, v = (rng.standard_normal((tokens, 1, 64), np.float32) for tokens in (4, 8192, 8192))

@@ -108,7 +108,7 @@ def test_within_the_documented_bound(seed, precision):
 @pytest.mark.parametrize("seed", range(1000, 1180))
 def test_every_tier_has_the_reference_bits(seed):
     tensors, options = random_request(seed)
-    options["precision"], kind = PRECISIONS[seed % 3], SCORES[seed % 4]
+    options["precision"], kind = PRECISIONS[seed // 4 % 4], SCORES[seed % 4]
     y, scores = attention(*tensors, **options, return_scores=kind, tier="numba")
     for tier in COMPILED:
         got = attention(*tensors, **options, return_scores=kind, tier=tier, threads=1)

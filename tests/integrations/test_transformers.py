@@ -17,6 +17,9 @@ importlib.import_module("intattn.integrations.transformers")
 forward = transformers.AttentionInterface()["intattn"]
 pytestmark = pytest.mark.usefixtures("inference_on_one_thread")
 
+# Some real heads have spikes, of which `auto` warns.
+spiked = pytest.mark.filterwarnings('ignore:.*precision="careful":RuntimeWarning')
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
     "The harbour froze early that year, and the ferry stayed at its mooring until March. People who had always "
@@ -46,6 +49,7 @@ def encoded(name, texts, side):
 
 
 @pytest.mark.hub
+@spiked
 @pytest.mark.parametrize(
     ("name", "count", "limit"), [(SMOL, 1, 0.001), (SMOL, 3, 0.001), ("openai-community/gpt2", 3, 0.005)]
 )
@@ -58,6 +62,7 @@ def test_decoders(name, count, limit, calls):
 
 
 @pytest.mark.hub
+@spiked
 def test_t5(calls):
     name = "google-t5/t5-small"
     inputs, targets = encoded(name, [f"summarize: {text}" for text in TEXTS], "right"), encoded(name, TEXTS, "right")
@@ -93,13 +98,16 @@ def test_how_far_a_batch_moves_an_embedding(implementation, limit):
 
 
 @pytest.mark.hub
-def test_auto_keeps_real_rows_on_int8(calls):
-    model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn", dtype=torch.float32)
+def test_real_rows_stay_on_int8(calls):
+    model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn_careful", dtype=torch.float32)
     inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")
     model(**inputs)
-    wide = [attend(*(x.numpy() for x in tensors[:3]), right=0).wide_rows for tensors, _ in calls]
-    print(f"{1 - np.mean(wide):.3%} of {np.size(wide)} rows on int8, over {inputs['input_ids'].numel()} tokens")
-    assert len(wide) == 30 and np.mean(wide) < 0.01
+    for precision, limit in (("auto", 0.01), ("careful", 0.1)):
+        wide = [
+            attend(*(x.numpy() for x in tensors[:3]), right=0, precision=precision).wide_rows for tensors, _ in calls
+        ]
+        print(f"{precision}: {1 - np.mean(wide):.3%} of {np.size(wide)} rows, {inputs['input_ids'].numel()} tokens")
+        assert len(wide) == 30 and np.mean(wide) < limit
 
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}

@@ -94,6 +94,11 @@ def test_explain_gives_every_reason():
     assert all(reason in str(explanation) for reason in reasons)
 
 
+@pytest.mark.parametrize("precision", ["auto", "careful"])
+def test_a_choice_of_rows_is_explained_by_its_int8_ones(precision):
+    assert explain(precision=precision) == explain(precision="int8") != explain(precision="wide")
+
+
 def test_the_environment_sets_defaults(monkeypatch):
     monkeypatch.setenv("INTATTN_TIER", "scalar")
     monkeypatch.setenv("INTATTN_THREADS", "3")

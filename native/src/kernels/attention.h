@@ -1,7 +1,6 @@
 /* The stages of an attention tile, built from the row sites' bodies. */
 #pragma once
-#include "floats.h"
-#include "logits.h"
+#include "precision.h"
 #include "prob_v.h"
 #include "store.h"
 
@@ -44,40 +43,24 @@ static void place_row(tile *t, int r) {
     row->end_key = min64(row->end_key, request->mask_keys);
 }
 
-static row read_query(const tile *t, const tile_row *place, int32_t *scratch) {
-    const attention_call *call = t->call;
-    const intattn_request *request = call->request;
-    const char *data = tensor_at(&request->q, t->span->batch, place->head, place->token);
-    if (call->q_scales)
-        return int32_row((const int32_t *)data, call->q_scales[place->token * request->heads + place->head]);
-    return int32_row(scratch, read_floats(scratch, data, request->q.dtype, call->store->head_dim));
-}
-
 /* Wide dot products count in units of 256; rotating both sides multiplies by the block size. */
 INLINE int dot_exponent(const tile *t) {
     if (is_wide(t)) return 8;
     return t->ratios ? 0 : 1 - bit_length(hadamard_size(t->keys.width));
 }
 
-/* The query takes on the score scale and log2(e), so that a dot product needs only the two steps. */
 static void quantise_query(tile *t, int r, int32_t *scratch) {
     const attention_call *call = t->call;
     tile_row *place = &t->row[r];
     int64_t dim = call->store->head_dim, width = t->keys.width;
     int32_t *codes = t->query + r * width;
-    scale factor = call->score_scale;
-    row q = read_query(t, place, scratch);
-    if (!q.scale.mantissa) refuse(call->status, INTATTN_QUERY_NOT_FINITE);
-    if (q.scale.mantissa && factor.mantissa) {
-        q.scale = scale_mul(q.scale, (scale){(int32_t)magnitude(factor.mantissa), factor.exponent});
-    } else {
-        memset(scratch, 0, dim * sizeof *scratch);
-        q = int32_row(scratch, LOG2E);
-    }
+    row q = scaled_query(t, place, scratch);
     head_step step = quantise_head(codes, q, dim, KEY_BITS, is_wide(t), !t->ratios, call->request->scalar_sites);
-    for (int64_t d = 0; factor.mantissa < 0 && d < width; d++) codes[d] = -codes[d];
+    for (int64_t d = 0; call->score_scale.mantissa < 0 && d < width; d++) codes[d] = -codes[d];
     place->exponent = step.exponent + dot_exponent(t);
     place->mantissa = step.mantissa;
+    place->peak = step.peak;
+    place->spike = call->careful && is_spike(step.peak, pack_step(step.mantissa, step.exponent), QUERY_SPIKE_STEPS);
 }
 
 static void split_operands(tile *t, int r) {
@@ -118,6 +101,7 @@ static void tile_begin(tile *t, row_scratch *scratch) {
     t->blocks = 0;
     if (!any) return;
     find_blocks(t);
+    if (t->call->careful) t->largest_spike = largest_spike(t);
     for (int r = 0; r < t->rows; r++) {
         quantise_query(t, r, scratch->lanes);
         if (t->fast_scores) split_operands(t, r);
@@ -169,12 +153,6 @@ static void tile_scores(tile *t, int64_t part) {
     if (is_short(t)) prefetch_first_values(t, part_start(t, part), end);
 }
 
-/* `auto`'s rule, on the product of two steps: its square times the width reaches 2^-14, about 0.1 nat of noise. */
-static bool is_noisy(const tile *t, const tile_row *row, int32_t coarsest) {
-    int64_t mantissa = row->mantissa * step_mantissa(coarsest);
-    return bit_length(mantissa * mantissa * t->keys.width) + 2 * (row->exponent + step_exponent(coarsest)) > -14;
-}
-
 /* Leaves the row's logits in the scratch's amounts. Returns a coarsest step of 0 for a row that needs no weights. */
 static logit_summary row_logits(tile *t, int r, row_scratch *scratch) {
     const attention_call *call = t->call;
@@ -184,12 +162,12 @@ static logit_summary row_logits(tile *t, int r, row_scratch *scratch) {
                   products_fit_lanes(t) && !row->biased && !call->softcap && !call->score_kind;
     const logit_summary none = {0};
     logit_summary summary = narrow ? narrow_logits(t, r, scratch->amounts) : none;
-    int32_t coarsest = narrow ? summary.coarsest : coarsest_step(t, r);
+    int32_t coarsest = narrow ? summary.coarsest : largest_seen(t, r, t->keys.steps);
     if (coarsest >= BAD_VALUE) {
         refuse(call->status, coarsest >= BAD_KEY ? INTATTN_KEY_NOT_FINITE : INTATTN_VALUE_NOT_FINITE);
         return none;
     }
-    if (coarsest && call->noisy && !is_wide(t) && is_noisy(t, row, coarsest)) {
+    if (coarsest && call->noisy && !is_wide(t) && needs_wide(t, r, coarsest, scratch)) {
         call->noisy[row->index] = true;
         row->served = false;
         return none;
@@ -205,17 +183,6 @@ static logit_summary row_logits(tile *t, int r, row_scratch *scratch) {
     return summary;
 }
 
-/* The sum of the exponentials, the sink's included. Its gap is negative where it beats every key. */
-static scale denominator(const tile *t, const tile_row *row, int64_t best, int64_t total) {
-    const double *sinks = t->call->request->sinks;
-    unpacked sink = sinks ? unpack_float(sinks, row->head, INTATTN_FLOAT64) : (unpacked){0, 0, false};
-    if (!sink.finite) return make_scale(total, 0);
-    int64_t gap = best - nats_to_logit(to_q24(sink) - row->largest_bias, is_wide(t));
-    int64_t whole = gap >> logit_bits(is_wide(t)), lift = clamp64(-whole, 0, FAR);
-    int64_t sink_share = floor_shift(exp_mantissa(gap, is_wide(t)), max64(whole, 0));
-    return make_scale(floor_shift(total, lift) + sink_share, (int)lift);
-}
-
 /* In Q60, from the 64-bit logits. */
 static void report_probabilities(const tile *t, int r, const int64_t *logits, int64_t best, scale total) {
     int64_t *out = t->call->scores + t->row[r].index * t->call->score_stride;
@@ -224,8 +191,7 @@ static void report_probabilities(const tile *t, int r, const int64_t *logits, in
     for (int64_t j = 0; j < t->blocks * BLOCK; j++) {
         if (!(seen_by(t, r)[j / BLOCK] >> j % BLOCK & 1)) continue;
         int64_t gap = min64(best - logits[j], FAR << bits);
-        out[t->position[j / BLOCK] * BLOCK + j % BLOCK] =
-            rnd_shift(exp_mantissa(gap, is_wide(t)) * share.mantissa, (gap >> bits) - share.exponent - 60);
+        out[position_of(t, j)] = probability(gap, share, is_wide(t));
     }
 }
 

@@ -47,11 +47,15 @@ INLINE int landing_shift(int64_t peak, scale unit, int bits) {
 
 /* Puts a row on the finest power-of-two grid whose codes stay within 2^bits, with zeros up to `padded`.
  * Returns the grid's exponent. */
-static int land(int32_t *out, row x, int64_t width, int64_t padded, int bits) {
-    int shift = landing_shift(peak_of(x.codes, width), x.scale, bits);
+INLINE int land_by_peak(int32_t *out, row x, int64_t peak, int64_t width, int64_t padded, int bits) {
+    int shift = landing_shift(peak, x.scale, bits);
     rescale(out, x.codes, width, x.scale.mantissa, shift);
     for (int64_t i = width; i < padded; i++) out[i] = 0;
     return x.scale.exponent + shift;
+}
+
+static int land(int32_t *out, row x, int64_t width, int64_t padded, int bits) {
+    return land_by_peak(out, x, peak_of(x.codes, width), width, padded, bits);
 }
 
 /* Codes to their real size in Q16, saturated. They are clamped first, so that the product fits its lane. */

@@ -1,5 +1,6 @@
 /* From a row's dot products to int32 logits, in 32-bit lanes where they provably fit and in 64 bits otherwise. */
 #pragma once
+#include "floats.h"
 #include "score.h"
 #include "softmax.h"
 #include "visibility.h"
@@ -17,6 +18,27 @@ typedef struct {
 INLINE bool is_wide(const tile *t) { return t->keys.planes > 1; }
 INLINE int32_t *dots_of(const tile *t, int product, int r) { return t->dots + (product * t->rows + r) * t->stride; }
 INLINE int64_t padded_keys(const tile *t) { return round_up(t->blocks * BLOCK, LOGIT_PADDING); }
+INLINE int64_t position_of(const tile *t, int64_t key) { return t->position[key / BLOCK] * BLOCK + key % BLOCK; }
+
+INLINE row read_query(const tile *t, const tile_row *place, int32_t *scratch) {
+    const attention_call *call = t->call;
+    const intattn_request *request = call->request;
+    const char *data = tensor_at(&request->q, t->span->batch, place->head, place->token);
+    if (call->q_scales)
+        return int32_row((const int32_t *)data, call->q_scales[place->token * request->heads + place->head]);
+    return int32_row(scratch, read_floats(scratch, data, request->q.dtype, call->store->head_dim));
+}
+
+/* The query takes on the size of the score scale and log2(e), so that a dot product needs only the two steps. */
+INLINE row scaled_query(const tile *t, const tile_row *place, int32_t *scratch) {
+    scale factor = t->call->score_scale;
+    row q = read_query(t, place, scratch);
+    if (!q.scale.mantissa) refuse(t->call->status, INTATTN_QUERY_NOT_FINITE);
+    if (q.scale.mantissa && factor.mantissa)
+        return int32_row(q.codes, scale_mul(q.scale, (scale){(int32_t)magnitude(factor.mantissa), factor.exponent}));
+    memset(scratch, 0, t->call->store->head_dim * sizeof *scratch);
+    return int32_row(scratch, LOG2E);
+}
 
 /* Guard, first half: 4-bit steps keep dot * step * step under 2^31. */
 INLINE bool products_fit_lanes(const tile *t) { return t->keys.width << (t->ratios && t->plan.above_one) <= 576; }
@@ -59,13 +81,14 @@ static logit_summary narrow_logits(const tile *t, int r, int32_t *out) {
     return (logit_summary){.best = largest, .best_lane = largest, .top = top, .coarsest = v_largest(coarsest)};
 }
 
-static int32_t coarsest_step(const tile *t, int r) {
-    vi32 coarsest = {0};
+/* Of the keys that the row sees, in an array laid out like the steps. */
+static int32_t largest_seen(const tile *t, int r, const int32_t *by_slot) {
+    vi32 largest = {0};
     for (int64_t j = 0; j < t->blocks * BLOCK; j += LANES) {
         vi32 visible = v_mask_of(seen_by(t, r)[(uint64_t)j / BLOCK] >> j % BLOCK);
-        coarsest = v_max(coarsest, v_load(steps_at(t->keys.steps, t->group, j)) & visible);
+        largest = v_max(largest, v_load(steps_at(by_slot, t->group, j)) & visible);
     }
-    return v_largest(coarsest);
+    return v_largest(largest);
 }
 
 /* What a query's code gives one plane of a wide key: its high piece meets all three, and its low piece the top one. */
@@ -174,21 +197,16 @@ static void report_scores(const tile *t, const tile_row *row, const int64_t *log
     }
 }
 
-static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int64_t *restrict x,
-                                    int32_t *restrict out) {
-    const attention_call *call = t->call;
+/* Applies the softcap and the biases, and sends hidden keys far down. Returns the best logit. */
+INLINE int64_t cap_and_mask(const tile *t, int r, int64_t *restrict x, intattn_scores reported) {
     const tile_row *row = &t->row[r];
-    int bits = logit_bits(is_wide(t));
-    int64_t length = t->blocks * BLOCK, far = FAR << bits, hidden = INT64_MIN / 2, best = hidden;
-    gather_dots(t, r, x);
-    bool shifts_right = !call->score_kind && step_exponent(coarsest) + row->exponent + bits <= 0;
-    apply_steps(t, row, x, shifts_right);
-    if (call->score_kind == INTATTN_SCORES_RAW) report_scores(t, row, x);
-    if (call->softcap) {
-        softcap_plan plan = plan_softcap(call->softcap);
+    int64_t length = t->blocks * BLOCK, hidden = INT64_MIN / 2, best = hidden;
+    if (reported == INTATTN_SCORES_RAW) report_scores(t, row, x);
+    if (t->call->softcap) {
+        softcap_plan plan = plan_softcap(t->call->softcap);
         for (int64_t j = 0; j < length; j++) x[j] = softcap(x[j], plan);
     }
-    if (call->score_kind == INTATTN_SCORES_CAPPED) report_scores(t, row, x);
+    if (reported == INTATTN_SCORES_CAPPED) report_scores(t, row, x);
     if (row->biased) add_biases(t, row, x);
 
     for (int64_t b = 0; b < t->blocks; b++) {
@@ -196,6 +214,19 @@ static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int6
             x[b * BLOCK + __builtin_ctz(unseen)] = hidden;
     }
     for (int64_t j = 0; j < length; j++) best = max64(best, x[j]);
+    return best;
+}
+
+static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int64_t *restrict x,
+                                    int32_t *restrict out) {
+    const attention_call *call = t->call;
+    const tile_row *row = &t->row[r];
+    int bits = logit_bits(is_wide(t));
+    int64_t length = t->blocks * BLOCK, far = FAR << bits;
+    gather_dots(t, r, x);
+    bool shifts_right = !call->score_kind && step_exponent(coarsest) + row->exponent + bits <= 0;
+    apply_steps(t, row, x, shifts_right);
+    int64_t best = cap_and_mask(t, r, x, call->score_kind);
     for (int64_t j = 0; j < length; j++) out[j] = (int32_t)max64(x[j] - best, -far);
     for (int64_t j = length; j < padded_keys(t); j++) out[j] = (int32_t)-far;
     vi32 top = v_splat(INT32_MIN);
@@ -205,4 +236,20 @@ static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int6
         top = v_max(top, exponent - whole_gap);
     }
     return (logit_summary){.best = best, .best_lane = 0, .top = v_largest(top), .coarsest = coarsest};
+}
+
+/* The sum of the exponentials, the sink's included. Its gap is negative where it beats every key. */
+INLINE scale denominator(const tile *t, const tile_row *row, int64_t best, int64_t total) {
+    const double *sinks = t->call->request->sinks;
+    unpacked sink = sinks ? unpack_float(sinks, row->head, INTATTN_FLOAT64) : (unpacked){0, 0, false};
+    if (!sink.finite) return make_scale(total, 0);
+    int64_t gap = best - nats_to_logit(to_q24(sink) - row->largest_bias, is_wide(t));
+    int64_t whole = gap >> logit_bits(is_wide(t)), lift = clamp64(-whole, 0, FAR);
+    int64_t sink_share = floor_shift(exp_mantissa(gap, is_wide(t)), max64(whole, 0));
+    return make_scale(floor_shift(total, lift) + sink_share, (int)lift);
+}
+
+/* In Q60. `share` is one over the denominator. */
+INLINE int64_t probability(int64_t gap, scale share, bool wide) {
+    return rnd_shift(exp_mantissa(gap, wide) * share.mantissa, (gap >> logit_bits(wide)) - share.exponent - 60);
 }

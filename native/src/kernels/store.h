@@ -8,13 +8,24 @@
 
 typedef struct {
     int32_t mantissa, exponent;
+    int32_t peak; /* see is_spike; 0 for a vector of zeros */
 } head_step;
+
+INLINE int32_t pack_step(int32_t mantissa, int32_t exponent) { return (exponent + STEP_BIAS) << 16 | mantissa; }
+
+/* The leading 15 bits of peak * unit. */
+INLINE int32_t pack_peak(int64_t peak, scale unit) {
+    int64_t size = peak * unit.mantissa;
+    int drop = bit_length(size) - 15;
+    return pack_step((int32_t)(size >> drop), unit.exponent + drop);
+}
 
 /* Writes codes padded to a multiple of 16. An int8 step is rounded up to `step_bits`; a wide one is a power of two. */
 static head_step quantise_head(int32_t *codes, row x, int64_t dim, int step_bits, bool wide, bool rotated,
                                uint32_t scalar_sites) {
     int64_t width = round_up(dim, BLOCK);
-    head_step step = {1, land(codes, x, dim, width, wide ? 22 : 23)};
+    int64_t own_peak = peak_of(x.codes, dim);
+    head_step step = {.mantissa = 1, .exponent = land_by_peak(codes, x, own_peak, dim, width, wide ? 22 : 23)};
     if (rotated && !wide) spread(codes, width, 0);
     int64_t peak = peak_of(codes, width);
     if (peak && !wide) {
@@ -22,15 +33,14 @@ static head_step quantise_head(int32_t *codes, row x, int64_t dim, int step_bits
         int shift = bit_length(needed) - step_bits;
         int64_t mantissa = (needed + (1 << shift) - 1) >> shift, carry = mantissa >> step_bits;
         quantise(codes, codes, width, 127 * mantissa << shift, 127, allows(scalar_sites, INTATTN_SITE_REQUANT));
-        step = (head_step){(int32_t)(mantissa >> carry), step.exponent + shift + (int32_t)carry};
+        step.mantissa = (int32_t)(mantissa >> carry);
+        step.exponent += shift + (int32_t)carry;
     }
     if (peak && step.exponent >= -EXPONENT_LIMIT)
-        return (head_step){step.mantissa, (int32_t)min64(step.exponent, EXPONENT_LIMIT)};
+        return (head_step){step.mantissa, (int32_t)min64(step.exponent, EXPONENT_LIMIT), pack_peak(own_peak, x.scale)};
     memset(codes, 0, width * sizeof *codes);
-    return (head_step){1, -EXPONENT_LIMIT};
+    return (head_step){1, -EXPONENT_LIMIT, 0};
 }
-
-INLINE int32_t pack_step(head_step step) { return (step.exponent + STEP_BIAS) << 16 | step.mantissa; }
 
 /* One signed byte of 16 codes. Each plane is rounded so that the lower ones make up the rest. */
 INLINE void plane_bytes(int32_t bytes[BLOCK], const int32_t *codes, int plane) {
@@ -70,17 +80,18 @@ static void put_value(const head_codes *values, int64_t slot, const int32_t *cod
     }
 }
 
-static void store_token(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
-                        uint32_t scalar_sites, int32_t *codes) {
+static int32_t store_token(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
+                           uint32_t scalar_sites, int32_t *codes) {
     head_codes keys = codes_of(store, head, false), values = codes_of(store, head, true);
-    head_step step = {8, -3};
+    head_step step = {8, -3, 0};
     if (key.scale.mantissa)
         step = quantise_head(codes, key, store->head_dim, KEY_BITS, store->wide, !store->ratios, scalar_sites);
     else
         for (int64_t d = 0; d < keys.width; d++) codes[d] = d < store->head_dim ? key.codes[d] : 0;
-    keys.steps[slot] = pack_step(step) | flags;
+    keys.steps[slot] = pack_step(step.mantissa, step.exponent) | flags;
     put_key(&keys, slot, codes);
-    step = quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites);
-    values.steps[slot] = pack_step(step);
+    head_step value_step = quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites);
+    values.steps[slot] = pack_step(value_step.mantissa, value_step.exponent);
     put_value(&values, slot, codes);
+    return step.peak;
 }
