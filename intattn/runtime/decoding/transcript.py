@@ -19,7 +19,6 @@ class Transcript:
         self._engine, self._tokenizer, self._identity = intake.runner.engine, intake.tokenizer, intake.identity
         self.request, self._settings = request, request.settings
         self._has_text = intake.tokenizer.assets.tokenizer_json is not None
-        self._stop_tokens = {*request.settings.stop_tokens, *request.turn_ends}
         self.limit = self._limit_within(request.context)
         self._sampler = Sampler(self._engine.backend, request.settings, request.prompt)
         self._reply = self._new_reply(request.reading)
@@ -86,7 +85,12 @@ class Transcript:
             raise
 
     def _ends_on_stop_token(self) -> bool:
-        return bool(self.tokens) and self.tokens[-1] in self._stop_tokens
+        return bool(self.tokens) and (self.tokens[-1] in self._settings.stop_tokens or self._cut_by_turn_end())
+
+    def _cut_by_turn_end(self) -> bool:
+        """At the limit it cuts nothing. The tokens are then those of plain `generate`, so the digest must be too."""
+        last, settings = self.tokens[-1], self._settings
+        return last in self.request.turn_ends and last not in settings.stop_tokens and len(self.tokens) < self.limit
 
     def _spoken(self) -> list[int]:
         return self.tokens[:-1] if self._ends_on_stop_token() else self.tokens
@@ -105,8 +109,8 @@ class Transcript:
     def _deciding_settings(self) -> dict[str, object]:
         """The end of a turn is among the stop tokens if the reply ended on it."""
         settings = self._settings
-        if self._ends_on_stop_token() and self.tokens[-1] not in settings.stop_tokens:
-            settings = replace(settings, stop_tokens=tuple(sorted(self._stop_tokens)))
+        if self.tokens and self._cut_by_turn_end():
+            settings = replace(settings, stop_tokens=tuple(sorted({*settings.stop_tokens, *self.request.turn_ends})))
         return settings.to_stored()
 
     def _context_decided(self, ending: str) -> bool:

@@ -186,3 +186,6 @@ def test_a_chat_stops_at_the_end_of_turn_that_only_the_tokenizer_names(tmp_path)
         assert model.generate("a").tokens == [97, EOS, 98, 2]
     # Where that token never comes, the result is the one that the release gave.
     assert model.chat(messages, max_tokens=5) == model.generate(model.encode_chat(messages), max_tokens=5)
+    # So it is where that token comes last of all.
+    with scripted([97, EOS] * 2):
+        assert model.chat(messages, max_tokens=2) == model.generate(model.encode_chat(messages), max_tokens=2)

@@ -94,8 +94,9 @@ def test_extra_bytes(parts, path):
 
 
 def test_other_kinds_of_file(tiny, path):
-    for data in ((tiny / "model.safetensors").read_bytes(), b"GGUF" + bytes(100), b"some text, not a model"):
+    for data in ((tiny / "model.safetensors").read_bytes(), b"some text, not a model"):
         assert "not an intattn model file" in refusal(path, data)
+    assert "GGUF cannot be read: load the safetensors checkpoint" in refusal(path, b"GGUF" + bytes(100))
 
 
 @pytest.mark.parametrize(
