@@ -99,8 +99,11 @@ def _spikes(formula: Formula) -> Iterator[Case]:
     """Either side of what makes a query or a key a spike, and of the head size up to which the harm is measured."""
     for dim in (1, 3, 16, 17, 64, 80):
         yield _spiked(formula, dim, -8, -8), {"scale": 1.0, "right": 0}
-    for rests in ((-2, 0), (-3, 0), (0, -3), (0, -4)):
+    for rests in ((-1, 0), (-2, 0), (0, -3), (0, -4)):
         yield _spiked(formula, 64, *rests), {"scale": 1.0, "left": 1, "right": 0}
+    q, k, v = _spiked(formula, 64, -4, 0)
+    q[..., 1] = q[..., 0]  # two equal channels: only the step can make this a spike
+    yield (q, k, v), {"scale": 1.0, "left": 1, "right": 0}
     everything = {"softcap": 500.0, "sinks": [-400.0, -40.0], "left": 3, "right": 2, "scores": "softmax"}
     for dim in (2, 32):
         yield _spiked(formula, dim, -7, -7), {"scale": -1.0, "attn_mask": formula.reals((12, 20)), **everything}

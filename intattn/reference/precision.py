@@ -52,6 +52,7 @@ def _peak(codes: Array, scale: Pair, step: Pair, spike_steps: int) -> tuple[int,
 def roundings_may_add_up(query: Row, step: Pair, keys: Keys, mantissas: Array, exponents: Array) -> bool:
     """A spike rotates into nearly equal magnitudes, which all round the same way. The arrays hold the keys' steps."""
     peak, exponent, spike = _peak(query[0], query[1], step, QUERY_SPIKE_STEPS)
+    spike |= (4 * np.abs(query[0]) > peak_of(query[0])).sum() == 1  # one code stands alone
     for j in range(len(mantissas)):
         scale = 1 << 30, keys.grids[j] - 30
         key_peak, key_exponent, key_spike = _peak(keys.codes[j], scale, (mantissas[j], exponents[j]), KEY_SPIKE_STEPS)

@@ -10,7 +10,6 @@
 #define QUERY_PIECES 3
 #define WIDE_PRODUCTS 4
 #define KEY_SPIKE_STEPS 64
-#define QUERY_SPIKE_STEPS 48
 
 /* A peak is a vector's largest magnitude before the rotation, packed like a step. That of a one-hot vector is over 112
  * steps, and that of a normal one of 64 channels about 15. */
@@ -45,7 +44,8 @@ typedef struct {
 
 typedef struct {
     int64_t token, head, index; /* the index counts over [batch, heads, queries] */
-    bool served, biased, spike;
+    bool served, biased;
+    bool spike; /* the query is one, and large enough to matter */
     int32_t mantissa, exponent; /* the query's step */
     int32_t peak;
     const char *mask;
@@ -73,7 +73,7 @@ typedef struct {
     const int64_t *ratios;
     ratio_plan plan;
     bool fast_scores, fast_values;
-    int32_t largest_spike; /* in the blocks below, so no row sees a larger one */
+    int32_t largest_peak, largest_spike; /* in the blocks below, so no row sees a larger one */
     /* Only blocks of 16 keys that some row sees are kept; `stride` keys cover them and one block of padding. */
     int64_t blocks, stride;
     int64_t *position; /* [blocks] of each in the sequence, in blocks */

@@ -31,7 +31,7 @@ def nearly_one_hot(rng, dim, batch, queries, keys):
 
     entries, (channel, other) = np.arange(batch), rng.integers(dim, size=(2, batch))
     other = np.where(rng.random(batch) < 0.7, channel, other)
-    q, k = (rng.standard_normal((batch, 1, tokens, dim)) * between(1e-5, 0.04, 1, 1) for tokens in (queries, keys))
+    q, k = (rng.standard_normal((batch, 1, tokens, dim)) * between(1e-5, 0.05, 1, 1) for tokens in (queries, keys))
     size, query_size = between(2, 2000, 1, 1), between(0.1, 30, 1, 1)
     q[entries, 0, :, channel] += rng.uniform(0.7, 1, (batch, queries))
     k[entries, 0, :, other] += np.where((other == channel)[:, None], 1, rng.choice([-1, 1], (batch, keys)))
@@ -81,6 +81,18 @@ def test_search_over_nearly_one_hot_vectors(dim):
     assert worst["careful"] < 0.05 < worst["auto"]
 
 
+@pytest.mark.parametrize("dim", [17, 64, 256])
+def test_one_channel_at_four_times_the_others(dim):
+    """Too broad to rotate into equal magnitudes, yet `auto`'s noise parts two keys that should tie."""
+    rng = np.random.default_rng(dim)
+    q, k = (np.clip(rng.normal(0, 0.08, (2000, 1, tokens, dim)), -0.24, 0.24) for tokens in (1, 2))
+    q[..., 0] = k[..., 0] = 1
+    k[:, :, 1, 0] += ((k[:, :, 0] - k[:, :, 1]) * q[:, :, 0]).sum(axis=-1)
+    k *= 2 ** rng.uniform(1, 8, (2000, 1, 1, 1)) * dim**0.5
+    v = np.broadcast_to([[1.0], [-1.0]], (2000, 1, 2, 1))
+    assert np.abs(attend(q, k, v, precision="careful").y).max() < 0.05 < np.abs(attend(q, k, v).y).max()
+
+
 @pytest.mark.parametrize("dim", DIMS)
 def test_unit_normals_stay_on_int8_without_a_warning(dim):
     tensors = operands(dim, heads=8, queries=256, keys=256, dim=dim)
@@ -92,6 +104,7 @@ def spiked_request(seed):
     dim, keys = int(rng.choice([1, 2, 7, 16, 17, 64, 80])), int(rng.choice([2, 5, 35]))
     q, k, v = nearly_one_hot(rng, dim, 3, 4, keys)
     k[:, :, ::3] += rng.standard_normal(dim) * np.abs(k).max(axis=(2, 3), keepdims=True) * rng.choice([0, 0.1, 0.3])
+    q += rng.standard_normal(q.shape) * np.abs(q).max(axis=3, keepdims=True) * rng.choice([0, 0.1])
     options = {
         "attn_mask": np.where(rng.random((4, keys)) < 0.8, rng.standard_normal((4, keys)), -np.inf),
         "right": 1,

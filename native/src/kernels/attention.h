@@ -60,7 +60,7 @@ static void quantise_query(tile *t, int r, int32_t *scratch) {
     place->exponent = step.exponent + dot_exponent(t);
     place->mantissa = step.mantissa;
     place->peak = step.peak;
-    place->spike = call->careful && is_spike(step.peak, pack_step(step.mantissa, step.exponent), QUERY_SPIKE_STEPS);
+    place->spike = call->careful && query_is_spike(t, q, step);
 }
 
 static void split_operands(tile *t, int r) {
@@ -101,7 +101,7 @@ static void tile_begin(tile *t, row_scratch *scratch) {
     t->blocks = 0;
     if (!any) return;
     find_blocks(t);
-    if (t->call->careful) t->largest_spike = largest_spike(t);
+    if (t->call->careful) survey_keys(t);
     for (int r = 0; r < t->rows; r++) {
         quantise_query(t, r, scratch->lanes);
         if (t->fast_scores) split_operands(t, r);

@@ -1,7 +1,9 @@
 /* Which rows leave int8: `auto`'s rule, and the one that `careful` adds. */
 #pragma once
 #include "logits.h"
+#include "store.h"
 
+#define QUERY_SPIKE_STEPS 48
 #define PEAK_PRODUCT_LIMIT 10 /* doublings; each side's roundings can add up to 1/226 of the product */
 #define MOVED_LIMIT ((1ll << 60) / 25) /* of probability, in Q60 */
 
@@ -13,12 +15,11 @@ static bool is_noisy(const tile *t, const tile_row *row, int32_t coarsest) {
 
 INLINE const int32_t *of_head(const tile *t, const int32_t *all) { return all + t->kv_head * t->call->store->slots; }
 
-static int32_t largest_spike(const tile *t) {
-    const int32_t *spikes = of_head(t, t->call->careful->spikes);
+static int32_t largest_in_tile(const tile *t, const int32_t *by_slot) {
     vi32 largest = {0};
     for (int64_t b = 0; b < t->blocks; b++) {
         UNROLLED for (int i = 0; i < BLOCK; i += LANES) largest =
-            v_max(largest, v_load(spikes + t->group[b] * BLOCK + i));
+            v_max(largest, v_load(by_slot + t->group[b] * BLOCK + i));
     }
     return v_largest(largest);
 }
@@ -26,6 +27,24 @@ static int32_t largest_spike(const tile *t) {
 INLINE bool reach_limit(int32_t peak, int32_t other) {
     int64_t product = (int64_t)step_mantissa(peak) * step_mantissa(other);
     return floor_shift(product, max64(-step_exponent(peak) - step_exponent(other), 0)) >= PEAK_PRODUCT_LIMIT;
+}
+
+static void survey_keys(tile *t) {
+    t->largest_peak = largest_in_tile(t, of_head(t, t->call->careful->peaks));
+    t->largest_spike = largest_in_tile(t, of_head(t, t->call->careful->spikes));
+}
+
+/* One code is at least four times each of the others. */
+static bool stands_alone(const int32_t *codes, int64_t dim) {
+    vi32 quarter = v_splat((int32_t)(peak_of(codes, dim) / 4)), above = {0};
+    for (int64_t d = 0; d < dim; d += LANES) above -= (vi32)v_abs(v_load_upto(codes + d, dim - d)) > quarter;
+    return v_total(above) == 1;
+}
+
+INLINE bool query_is_spike(const tile *t, row q, head_step step) {
+    if (!reach_limit(step.peak, t->largest_peak)) return false;
+    return is_spike(step.peak, pack_step(step.mantissa, step.exponent), QUERY_SPIKE_STEPS) ||
+           stands_alone(q.codes, t->call->store->head_dim);
 }
 
 /* A spike rotates into nearly equal magnitudes, which all round the same way. */
