@@ -33,6 +33,7 @@ SECTIONS: dict[str, Section] = {
 ADDED_SECTIONS: dict[str, Section] = {
     "model.long_pass": models.long_pass,
     "attention.careful": attention.careful,
+    "adapter.merge": models.merged_adapter,
 }
 
 # A wheel carries the pins; a checkout has them at its top.

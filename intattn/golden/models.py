@@ -1,6 +1,7 @@
 """Small models of every family, with weights from the formula; and the part of the real model that is pinned."""
 
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,17 @@ def long_pass(tier: str, threads: int) -> Iterator[Array]:
     """A whole chunk and then 8 tokens. The chunk is long enough for up to four threads to own their tokens."""
     model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
     yield model.logits(Formula("long prompt").integers(200, 0, model.config.vocab - 1))
+
+
+def merged_adapter(tier: str, threads: int) -> Iterator[Array]:
+    """Factors of each float type, and of very unlike sizes. The merge is the same code on every tier."""
+    from ..runtime.checkpoint.merge import merge  # imports numba
+
+    formula = Formula("adapter")
+    for dtype, rank, spread in ((bfloat16(), 1, 0), (np.float16, 8, 6), (np.float32, 65, 40)):
+        shapes = (7, 33), (7, rank), (rank, 33)
+        weights, b, a = (formula.reals(shape, formula.integers(shape, -spread, spread), dtype) for shape in shapes)
+        yield merge(weights, b, a, Fraction(16, rank))
 
 
 def real_model_logits(model: Model) -> Array:
