@@ -72,10 +72,11 @@ def extensions(build: Build, path: Path) -> set[str]:
 
 def stray_instructions(build: Build) -> list[str]:
     """A tier's object must also offer nothing but its table, or the linker could lend its code to another."""
-    objects = sorted(build.folder.glob("CMakeFiles/*.dir/*.o"))
+    targets = build.folder / "CMakeFiles"
+    objects = sorted(targets.glob("*.dir/**/*.o"))
     found = [] if objects else ["no objects were found"]
     for path in objects:
-        target = path.parent.stem
+        target = path.relative_to(targets).parts[0].removesuffix(".dir")
         held, expected = extensions(build, path), _EXTENSIONS.get(target, set())
         if held != expected:
             found.append(f"{target}/{path.name} holds {sorted(held)}, not {sorted(expected)}")
