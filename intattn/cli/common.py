@@ -47,9 +47,7 @@ def add_adapter_arguments(parser: argparse.ArgumentParser, *, default: str = "on
 
 def adapter_argument(adapter: "AdapterName | None") -> str | Literal[False]:
     """The value of `adapter=` that merges this one again, or none."""
-    if adapter is None:
-        return False
-    return adapter.name if adapter.revision is None else f"{adapter.name}@{adapter.revision}"
+    return False if adapter is None else str(adapter)
 
 
 def load_model(args: argparse.Namespace) -> "Model":

@@ -9,6 +9,10 @@ class AdapterName(NamedTuple):
     name: str
     revision: str | None
 
+    def __str__(self) -> str:
+        """As `adapter=` takes it."""
+        return self.name if self.revision is None else f"{self.name}@{self.revision}"
+
     @classmethod
     def from_stored(cls, stored: object) -> "AdapterName":
         match stored:

@@ -146,7 +146,7 @@ def _check_merged_adapter(path: Path, merged: AdapterName | None, wanted: Adapte
         name, revision = name_and_revision(wanted)
         if merged and _same_place(name, merged.name) and revision in (None, merged.revision):
             return
-    held = "no adapter" if merged is None else f"adapter {'@'.join(filter(None, merged))!r:.200}"
+    held = "no adapter" if merged is None else f"adapter {str(merged)!r:.200}"
     raise ValueError(f"{path} was converted with {held}, which cannot be changed: load its checkpoint instead")
 
 

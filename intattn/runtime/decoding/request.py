@@ -79,12 +79,9 @@ class Intake:
     def _bounded(self, characters: int, name: str) -> Iterator[None]:
         """Around tokenizing a text, which may turn out too long. One that is far too long is not read at all."""
         context = self.runner.context
-        remedy = self.runner.longer_context(context)
-        if characters > MAX_CHARACTERS * context:
-            raise ValueError(
-                f"{name} has {characters} characters, too long for the context of {context} tokens{remedy}"
-            )
         try:
+            if characters > MAX_CHARACTERS * context:
+                raise TooLongError(f"{name} has {characters} characters, too long for the context of {context} tokens")
             yield
         except TooLongError as error:
-            raise ValueError(f"{error}{remedy}") from None
+            raise ValueError(f"{error}{self.runner.longer_context(context)}") from None
