@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from .network import Network, Packed, Placement
+from .network import Network, Placement
 from .store import Store, StoreShape
 from .types import Array, Attended, Options, Pair, Rows
 
@@ -41,8 +41,11 @@ class Backend(Protocol):
     def quantise_weights(self, weights: Array, threads: int) -> Rows:
         """Float rows, rotated and requantised to int8."""
 
-    def pack(self, codes: Array, room: Array) -> Packed:
-        """Lays int8 rows out in `room`: zeroed bytes for the rows rounded up to ROW_MULTIPLE."""
+    def pack(self, codes: Array, room: Array, first: int) -> int:
+        """Lays int8 rows out in `room`, as rows `first` onwards, and returns their energy.
+
+        `room` starts as int8 zeros [rows, width]. Both `rows` and `first` are multiples of ROW_MULTIPLE.
+        """
 
     def forward(self, network: Network) -> Forward: ...
 

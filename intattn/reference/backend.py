@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..backend import SITES, Array, Attended, Layout, Network, Options, Packed, Pair, Rows, StoreShape
+from ..backend import SITES, Array, Attended, Layout, Network, Options, Pair, Rows, StoreShape
 from ..fixed import scale_pair
 from .base import Row, power_of_two
 from .decoder import ReferenceForward, row_at, stack
@@ -95,10 +95,9 @@ class ReferenceBackend:
         rows = [requant(*rotate(row, power_of_two(e)), 127) for row, e in zip(codes, exponents, strict=True)]
         return stack(rows, np.int8)
 
-    def pack(self, codes: Array, room: Array) -> Packed:
-        packed = room[: codes.size].view(np.int8).reshape(codes.shape)
-        packed[:] = codes
-        return Packed(packed)
+    def pack(self, codes: Array, room: Array, first: int) -> int:
+        room[first : first + len(codes)] = codes
+        return 0
 
     def forward(self, network: Network) -> ReferenceForward:
         return ReferenceForward(network)

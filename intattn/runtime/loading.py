@@ -165,7 +165,7 @@ def _reader(path: Path) -> Iterator[ModelReader]:
 
 def _read(path: Path, tier: str, threads: int) -> Parts:
     with _reader(path) as reader:
-        engine = Engine(reader.config, reader.tensors(), tier, threads)
+        engine = Engine(reader.config, reader, tier, threads)
     identity = Identity(reader.name, reader.revision, reader.digest, os.path.abspath(path), reader.adapter)
     return Parts(engine, reader.text, identity)
 

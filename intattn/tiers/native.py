@@ -11,7 +11,6 @@ from ..backend import (
     Attended,
     Network,
     Options,
-    Packed,
     Pair,
     Rows,
     StoreShape,
@@ -109,8 +108,8 @@ class NativeBackend:
         check(lib.intattn_quantise_weights(self._tier, source, count, width, *map(pointer, out), threads))
         return out
 
-    def pack(self, codes: Array, room: Array) -> Packed:
-        return Packed(room, lib.intattn_pack(self._tier, pointer(codes), *codes.shape, pointer(room)))
+    def pack(self, codes: Array, room: Array, first: int) -> int:
+        return lib.intattn_pack(self._tier, pointer(codes), first, len(codes), *room.shape, pointer(room))
 
     def forward(self, network: Network) -> NativeForward:
         return NativeForward(self._tier, network)

@@ -87,9 +87,11 @@ typedef struct {
 /* Float rows [rows, width] to rotated int8 rows [rows, width rounded up to 64]. */
 intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_tensor *weights, int64_t rows,
                                         int64_t width, int8_t *codes, intattn_scale *scales, int32_t threads);
-/* int8 [rows, width] to zeroed room for the rows rounded up to 32. Returns the energy: the largest sum of squares over
- * the even, or the odd, codes of any 16. */
-int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels);
+/* Codes [count, width] within ±127 to their place in a matrix of `rows`, from row `first`, a multiple of 32. `panels`
+ * is zeroed room for the rows rounded up to 32. Returns the energy: the largest sum of squares over the even, or the
+ * odd, codes of any 16. */
+int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
+                     int64_t width, uint8_t *panels);
 /* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds);

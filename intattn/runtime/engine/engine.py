@@ -15,6 +15,7 @@ from ...backend import (
     Matrix,
     Network,
     Options,
+    Packed,
     Placement,
     StoreShape,
     Vector,
@@ -23,6 +24,7 @@ from ...backend import (
 )
 from ...fixed import Scale, scale_pair, square_root
 from ..config import Config
+from ..formats.model_file import ModelReader
 from ..formats.tensors import MATRICES, layer_norms, matrix_shapes
 from .rope import RopeTable, attention_factor
 
@@ -38,23 +40,24 @@ class Engine:
     """Not for two threads at once: its owner holds a lock, and decides which sequence has which page."""
 
     def __init__(
-        self, config: Config, tensors: Iterable[tuple[str, Array]], tier: str | None, threads: int | None
+        self,
+        config: Config,
+        tensors: Iterable[tuple[str, Array]] | ModelReader,
+        tier: str | None,
+        threads: int | None,
     ) -> None:
         """`tensors` follow `schema(config)`. Matrices are packed as they come, so that none is held twice."""
         self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
         self.backend = tiers.backend(self.tier.name)
         self.pages = 0
-        sizes = {
-            f"{name}.codes": padded_width(rows, ROW_MULTIPLE) * width
-            for name, (rows, width) in matrix_shapes(config).items()
-        }
-        # In reading order, so that the CPU's prefetch runs on into the next matrix.
-        rooms = dict(zip(sizes, aligned_zeros(list(sizes.values())), strict=True))
-        self._tensors: dict[str, Any] = {
-            name: self.backend.pack(tensor, rooms[name]) if name in rooms else tensor for name, tensor in tensors
-        }
+        self._rooms = _rooms(config)
+        if isinstance(tensors, ModelReader):
+            self._tensors = tensors.read(self._keep, self.threads)
+        else:
+            self._tensors = {name: self._keep(name, [tensor]) for name, tensor in tensors}
         # What each token reads.
-        self.weight_bytes = sum(sizes.values()) - (0 if config.tied_head else sizes["embedding.codes"])
+        unread = 0 if config.tied_head else self._rooms["embedding.codes"].nbytes
+        self.weight_bytes = sum(room.nbytes for room in self._rooms.values()) - unread
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
         layers = tuple(self._layer(index) for index in range(config.layers))
         self.stores = [layer.store for layer in layers]
@@ -106,6 +109,17 @@ class Engine:
         """Where the C kernels' wall time has gone so far."""
         return dict(zip(STAGES, self.forward.nanoseconds.tolist(), strict=True))
 
+    def _keep(self, name: str, pieces: Iterable[Array]) -> Any:
+        """A tensor as the tier reads it. Threads may bring different tensors at once."""
+        if name not in self._rooms:
+            (tensor,) = pieces
+            return tensor
+        room, rows, energy = self._rooms[name], 0, 0
+        for codes in pieces:
+            energy = max(energy, self.backend.pack(codes, room, rows))
+            rows += len(codes)
+        return Packed(room[:rows], energy)
+
     def _vector(self, name: str) -> Vector:
         return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))
 
@@ -136,6 +150,16 @@ class Engine:
             ),
             rope=rope,
         )
+
+
+def _rooms(config: Config) -> dict[str, Array]:
+    """For each matrix's codes, in a pass's order, so that the CPU's prefetch runs on into the next matrix."""
+    shapes = matrix_shapes(config)
+    runs = aligned_zeros([padded_width(rows, ROW_MULTIPLE) * width for rows, width in shapes.values()])
+    return {
+        f"{name}.codes": run.view(np.int8).reshape(-1, width)
+        for (name, (_, width)), run in zip(shapes.items(), runs, strict=True)
+    }
 
 
 def _joined(arrays: list[Array]) -> Array:

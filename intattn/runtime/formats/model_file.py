@@ -8,12 +8,17 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from ...backend import ROW_MULTIPLE, padded_width
 from ...fixed import ARITHMETIC_VERSION
 from ..config import Config
 from ..identity import AdapterName
@@ -29,6 +34,10 @@ from .versions import (
 )
 
 MAX_HEADER_BYTES = 1 << 24
+PIECE_BYTES = 1 << 20  # stays in cache from reading to packing, and is work enough that threads seldom meet in Python
+
+# Takes a tensor's name and all its pieces, and gives what is to be kept of it.
+Keeper = Callable[[str, Iterator[np.ndarray]], Any]
 
 _SIGNATURE = b'{"__metadata__":{"intattn":'  # follows the header's length
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}  # in file order, which aligns every tensor
@@ -135,12 +144,13 @@ def is_model_file(path: Path) -> bool:
 
 
 class ModelReader:
-    """Checks the header on creation, and the rest as `tensors` streams it. `text` is set once that has ended."""
+    """Checks the header on creation, and the rest as `read` streams it. `text` is set once that has ended."""
 
     text: TextAssets
 
     def __init__(self, file: BinaryIO, path: str) -> None:
         self._file, self._path = file, path
+        self._seeking = threading.Lock()
         self._size = os.fstat(file.fileno()).st_size
         header = self._read_header()
         fields, table = self._parse(header)
@@ -158,32 +168,81 @@ class ModelReader:
             raise self._corrupted(error) from None
         if fields["format"] != _lowest_version(fields):
             raise self._corrupted(f"its fields are not those of format version {fields['format']}")
-        self._table = self._checked(table)
+        self._table, self._data_start = self._checked(table), len(header)
         expected = len(header) + self._table[_TEXT]["data_offsets"][1]
         self._require(expected)
         if self._size > expected:
             raise self._corrupted(f"it has {self._size} bytes, but should end after {expected}")
 
-    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each is within the kernels' bounds when it is given. The digest is checked after the last."""
-        hashes = {}
-        for name, entry in self._table.items():
-            tensor = np.empty(entry["shape"], _NUMPY_DTYPES[entry["dtype"]])
-            if self._file.readinto(tensor.data) != tensor.nbytes:  # type: ignore[attr-defined]
-                raise DamagedFileError(f"{self._path} is truncated: it shrank while it was read")
-            hashes[name] = _sha256(tensor.data)
-            if name != _TEXT:
-                try:
-                    check_ranges(name, tensor)
-                except ValueError as error:
-                    raise self._corrupted(error) from None
-                yield name, tensor.astype(tensor.dtype.name, copy=False)
-        if _digest(self._stored_config, hashes) != self.digest:
+    def read(self, keep: Keeper, threads: int) -> dict[str, Any]:
+        """What `keep` makes of each tensor, on up to `threads` threads. The digest is checked after the last.
+
+        A matrix comes in runs of a multiple of ROW_MULTIPLE rows, each overwritten by the next. Any other tensor comes
+        whole. A piece is within the kernels' bounds when it is given.
+        """
+        results = dict(zip(self._table, self._read_tensors(keep, threads), strict=True))
+        if _digest(self._stored_config, {name: sha for name, (_, sha) in results.items()}) != self.digest:
             raise self._corrupted("its tensors do not match its digest")
+        tensors = {name: kept for name, (kept, _) in results.items()}
         try:
-            self.text = TextAssets.from_bytes(tensor.tobytes(), self._amendments)  # the text comes last
+            self.text = TextAssets.from_bytes(tensors.pop(_TEXT), self._amendments)
         except ValueError as error:
             raise self._corrupted(error) from None
+        return tensors
+
+    def _read_tensors(self, keep: Keeper, threads: int) -> list[tuple[Any, str]]:
+        """In file order, so that of several faults the same one is reported, whichever was met first."""
+        if threads > 1:
+            with suppress(RuntimeError):  # no thread can start: the process is at its limit, or is exiting
+                pool, ended = futures.ThreadPoolExecutor(threads), threading.Event()
+                try:
+                    return list(pool.map(partial(self._read_tensor, keep, ended), self._table))
+                finally:
+                    ended.set()  # after a fault or Ctrl-C, each thread finishes only the piece that it has
+                    pool.shutdown(cancel_futures=True)
+        return [self._read_tensor(keep, threading.Event(), name) for name in self._table]
+
+    def _read_tensor(self, keep: Keeper, ended: threading.Event, name: str) -> tuple[Any, str]:
+        """What is kept, and the hash of the very bytes that it was made from."""
+        hasher = hashlib.sha256()
+
+        def checked(piece: np.ndarray) -> np.ndarray:
+            if ended.is_set():
+                raise futures.CancelledError
+            hasher.update(piece.data)
+            try:
+                if name != _TEXT:
+                    check_ranges(name, piece)
+            except ValueError as error:
+                raise self._corrupted(error) from None
+            return piece.astype(piece.dtype.newbyteorder("="), copy=False)
+
+        pieces = map(checked, self._pieces(self._table[name]))
+        kept = b"".join(piece.data for piece in pieces) if name == _TEXT else keep(name, pieces)
+        return kept, hasher.hexdigest()
+
+    def _pieces(self, entry: dict[str, Any]) -> Iterator[np.ndarray]:
+        rows, *width = entry["shape"]
+        run = min(rows, padded_width(PIECE_BYTES // width[0], ROW_MULTIPLE)) if width else rows
+        buffer = np.empty((run, *width), _NUMPY_DTYPES[entry["dtype"]])
+        offset = self._data_start + entry["data_offsets"][0]
+        for first in range(0, rows, run):
+            piece = buffer[: rows - first]
+            unfilled = piece.data.cast("B")
+            while unfilled:
+                count = self._read_at(offset, unfilled)
+                if not count:
+                    raise DamagedFileError(f"{self._path} is truncated: it shrank while it was read")
+                offset, unfilled = offset + count, unfilled[count:]
+            yield piece
+
+    def _read_at(self, offset: int, buffer: memoryview) -> int:
+        """Copies, since a mapped file could change after it was hashed, or kill the process by shrinking."""
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer], offset)
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.readinto(buffer)  # type: ignore[attr-defined]
 
     def _corrupted(self, cause: object) -> DamagedFileError:
         return DamagedFileError(f"{self._path} is corrupted: {cause}")

@@ -63,5 +63,6 @@ def check_ranges(name: str, tensor: np.ndarray) -> None:
     else:
         ranges = {"row_scales": (1, 2**30), "exponent": (-400, 400), "ratios": (0, 2**31), "wide_layers": (0, 1)}
         low, high = ranges[name.rpartition(".")[2]]
-    if tensor.min() < low or tensor.max() > high:
+    type_bounds_it = tensor.dtype == np.int8 and high == 127  # which spares the weights a second pass
+    if tensor.min() < low or (not type_bounds_it and tensor.max() > high):
         raise ValueError(f"tensor {name} has values outside {low} to {high}")

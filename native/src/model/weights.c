@@ -48,40 +48,86 @@ intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_
     return (intattn_status)c.status;
 }
 
+typedef uint8_t bytes __attribute__((vector_size(BLOCK)));
 typedef int16_t signed_halves __attribute__((vector_size(BLOCK)));
 typedef uint16_t halves __attribute__((vector_size(BLOCK)));
+typedef int32_t signed_words __attribute__((vector_size(BLOCK)));
 typedef uint32_t words __attribute__((vector_size(BLOCK)));
 
-static uint32_t sum_of_squares(signed_halves codes) {
-    words squares = (words)(codes * codes);
-    words sums = (squares & 0xFFFF) + (squares >> 16);
-    return sums[0] + sums[1] + sums[2] + sums[3];
+#ifdef __clang__
+#define PICK(type, a, b, ...) (halves) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
+#else
+#define PICK(type, a, b, ...) (halves) __builtin_shuffle((type)(a), (type)(b), (type){__VA_ARGS__})
+#endif
+
+/* Each is one instruction in SSE2, which has no general shuffle, and in NEON. */
+INLINE halves zip_low(halves a, halves b) { return PICK(halves, a, b, 0, 8, 1, 9, 2, 10, 3, 11); }
+INLINE halves zip_high(halves a, halves b) { return PICK(halves, a, b, 4, 12, 5, 13, 6, 14, 7, 15); }
+INLINE halves swap_sides(halves a) { return PICK(words, a, a, 2, 3, 0, 1); }
+INLINE halves zip_bytes(halves a, halves b) {
+    return PICK(bytes, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
 }
 
-/* Depths 0, 1, 2, 3 to the stored order, 0, 2, 1, 3. */
-static words swap_middle_bytes(words quads) {
-    return (quads & 0xFF0000FF) | (quads >> 8 & 0xFF00) | (quads << 8 & 0xFF0000);
+INLINE halves square(signed_halves codes) { return (halves)(codes * codes); }
+
+INLINE signed_words larger(signed_words a, signed_words b) {
+    signed_words is_a = a > b;
+    return (a & is_a) | (b & ~is_a);
 }
 
-int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t rows, int64_t width, uint8_t *panels) {
-    uint32_t flip = tier->flip;
-    int strip = tier->strip;
-    int64_t energy = 0;
-    for (int64_t r = 0; r < rows; r++) {
-        uint8_t *column = panels + weight_panel_at(r / BLOCK, strip, width) + code_offset(r % BLOCK, 0);
-        for (int64_t d = 0; d < width; d += BLOCK) {
-            words quads;
-            memcpy(&quads, codes + r * width + d, BLOCK);
-            signed_halves even_codes = (signed_halves)((halves)quads << 8) >> 8;
-            signed_halves odd_codes = (signed_halves)quads >> 8;
-            energy = max64(energy, sum_of_squares(even_codes));
-            energy = max64(energy, sum_of_squares(odd_codes));
-            quads = swap_middle_bytes(quads) ^ flip;
-            uint8_t *block = column + weight_block_at(d / BLOCK, strip, stream_bytes(rows, width, strip));
-            for (int quad = 0; quad < 4; quad++) memcpy(block + 64 * quad, (uint32_t *)&quads + quad, 4);
-        }
+/* Lanes r and r + 4 hold the two parts of row r's sum, which needs 17 bits. */
+INLINE signed_words row_sums(halves parts) {
+    halves zero = {0};
+    return (signed_words)zip_low(parts, zero) + (signed_words)zip_high(parts, zero);
+}
+
+/* 16 codes from each of four rows, to four neighbouring columns of a block. Returns each row's energy. */
+INLINE signed_words pack_columns(uint8_t *columns, const int8_t *const rows[4], int64_t depth, uint32_t flip) {
+    halves in[4];
+    for (int r = 0; r < 4; r++) memcpy(&in[r], rows[r] + depth, BLOCK);
+    halves front[2] = {zip_low(in[0], in[2]), zip_low(in[1], in[3])};
+    halves back[2] = {zip_high(in[0], in[2]), zip_high(in[1], in[3])};
+    /* Depths 0 and 1 of the four rows, then their depths 2 and 3. */
+    halves quads[4] = {zip_low(front[0], front[1]), zip_high(front[0], front[1]), zip_low(back[0], back[1]),
+                       zip_high(back[0], back[1])};
+    halves even = {0}; /* 4 * 127^2 < 2^16 */
+    halves odd = {0};
+    for (int quad = 0; quad < 4; quad++) {
+        even += square((signed_halves)(quads[quad] << 8) >> 8);
+        odd += square((signed_halves)quads[quad] >> 8);
+        words stored = (words)zip_bytes(quads[quad], swap_sides(quads[quad])) ^ flip;
+        memcpy(columns + 64 * quad, &stored, BLOCK);
     }
-    return (int32_t)energy;
+    return larger(row_sums(even), row_sums(odd));
+}
+
+/* Up to 16 rows, a cache line of each at a time: rows are often a power of two apart, and so evict each other. */
+INLINE signed_words pack_panel(uint8_t *panel, const int8_t *codes, int64_t count, int64_t width, int strip,
+                               int64_t stream, uint32_t flip) {
+    const int8_t *rows[BLOCK]; /* the last one fills its group of four, in columns that no result comes from */
+    for (int r = 0; r < BLOCK; r++) rows[r] = codes + min64(r, count - 1) * width;
+    signed_words energy = {0};
+    for (int64_t line = 0; line < width; line += 64) {
+        uint8_t *blocks[4];
+        for (int b = 0; b < 4; b++) blocks[b] = panel + weight_block_at(line / BLOCK + b, strip, stream);
+        for (int r = 0; r < count; r += 4)
+            for (int b = 0; b < 4; b++)
+                energy = larger(energy, pack_columns(blocks[b] + 4 * r, rows + r, line + b * BLOCK, flip));
+    }
+    return energy;
+}
+
+int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
+                     int64_t width, uint8_t *panels) {
+    int strip = tier->strip;
+    int64_t stream = stream_bytes(rows, width, strip);
+    signed_words energy = {0};
+    for (int64_t r = 0; r < count; r += BLOCK) {
+        uint8_t *panel = panels + weight_panel_at((first + r) / BLOCK, strip, width);
+        int64_t height = min64(BLOCK, count - r);
+        energy = larger(energy, pack_panel(panel, codes + r * width, height, width, strip, stream, tier->flip));
+    }
+    return (int32_t)max64(max64(energy[0], energy[1]), max64(energy[2], energy[3]));
 }
 
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,

@@ -37,6 +37,10 @@ def encoded(parts, name="a name", **changes):
     return file.getvalue()
 
 
+def joined(name, pieces):
+    return np.concatenate([piece.copy() for piece in pieces])
+
+
 def refusal(path, data):
     path.write_bytes(data)
     with pytest.raises(ValueError) as caught:
@@ -49,7 +53,7 @@ def test_round_trip(parts, path):
     path.write_bytes(encoded(parts, name="modèle \udcff"))
     with path.open("rb") as file:
         reader = ModelReader(file, str(path))
-        np.testing.assert_equal(dict(reader.tensors()), parts["tensors"])
+        np.testing.assert_equal(reader.read(joined, 1), parts["tensors"])
     assert (reader.name, reader.revision, reader.digest) == ("modèle \udcff", "abc", model_digest(**parts))
     assert (reader.config, reader.text) == (parts["config"], parts["text"])
 
