@@ -10,25 +10,17 @@ import numpy as np
 from ..attend import attention
 from ..backend import Array
 from ..cache import KVCache
-from ..files import one_line
 from ..runtime.accuracy.float_model import FloatModel
 from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.config import Config
 from ..runtime.text.tokenizer import Tokenizer
-from .attention_peers import BFLOAT16, PEERS, relative_error
+from .attention_peers import courteous, entrants
+from .problem import Operands, Problem, random_operands
 from .report import OURS, Report
-from .timing import Contestant, wait_until_idle
+from .timing import Contestant
+from .torch_attention import BFLOAT16
 
-Operands = tuple[Array, Array, Array]  # q, k and v as [1, heads, tokens, dim]
-
-AGREEMENT = 0.1  # relative error past which a peer is computing something else
 _TITLE = "Attention, one call. A peer's ratio is its time over ours; our row has that of the fastest float32 peer"
-
-
-def random_operands(heads: int, kv_heads: int, dim: int, queries: int, keys: int) -> Operands:
-    rng = np.random.default_rng(0)
-    k, v = rng.standard_normal((2, 1, kv_heads, keys, dim), np.float32)
-    return rng.standard_normal((1, heads, queries, dim), np.float32), k, v
 
 
 def captured_operands(checkpoint: Checkpoint, tokens: int) -> Operands:
@@ -60,24 +52,11 @@ def _ours(report: Report, operands: Operands, *, threads: int | None = None, **o
 
 
 def _beside_peers(report: Report, label: str, operands: Operands, peers: Sequence[str]) -> None:
-    ours = _ours(report, operands)
-    contestants, expected = [Contestant(OURS, ours, report.tier)], ours()
-    for peer in (peer for peer in peers if peer not in report.skipped):
-        try:
-            entries = list(PEERS[peer](*operands, report.threads))
-            error = max(relative_error(entry, expected) for entry in entries)
-        except ImportError as missing:
-            report.skipped[peer] = f"{missing.name or peer} is not installed"
-        except Exception as failure:  # such as a release that lacks the operator; each library has its own classes
-            report.skipped[peer] = one_line(failure)
-        else:
-            if error <= AGREEMENT:
-                contestants += entries
-            else:
-                report.skipped[peer] = f"its result is {error:.0%} from ours"
-    wait_until_idle()
-    case = {"shape": label, "case": "prefill" if operands[0].shape[2] > 1 else "decode", "keys": operands[1].shape[2]}
-    timings = report.race(" ".join(map(str, case.values())), contestants)
+    ours, is_prefill = _ours(report, operands), operands[0].shape[2] > 1
+    case = {"shape": label, "case": "prefill" if is_prefill else "decode", "keys": operands[1].shape[2]}
+    name = " ".join(map(str, case.values()))
+    others = entrants(report, name, Problem(*operands, causal=is_prefill), ours(), peers)
+    timings = report.race(name, [courteous(OURS, ours, report.tier), *others])
     report.standings(report.table("attention", _TITLE), case, timings, unranked=[BFLOAT16])
 
 

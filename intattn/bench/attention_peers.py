@@ -1,64 +1,57 @@
-"""Float attention in PyTorch and ONNX Runtime, in each arrangement that may be the fastest."""
+"""Lets each arrangement of a float library race, once its result agrees with ours."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
 from ..backend import Array
+from ..files import one_line
+from . import onnx_attention, torch_attention
+from .arrangement import Arrangement
+from .problem import Problem
+from .report import Report
 from .timing import Contestant, wait_until_idle
 
-BFLOAT16 = "torch bfloat16"
-
-
-def _arrangements(q: Array, k: Array, v: Array) -> dict[str, tuple[Array, Array, Array]]:
-    """Operands are [1, heads, tokens, dim]. Rearranging them is not timed."""
-    if q.shape[2] == 1:
-        return {"grouped heads": (q, k, v), "heads as rows": (q.reshape(1, k.shape[1], -1, q.shape[3]), k, v)}
-    group = q.shape[1] // k.shape[1]
-    return {"grouped heads": (q, k, v), "repeated K, V": (q, k.repeat(group, axis=1), v.repeat(group, axis=1))}
-
-
-def _torch(q: Array, k: Array, v: Array, threads: int) -> Iterator[Contestant]:
-    import torch
-
-    torch.set_num_threads(threads)
-    dtypes = {"torch": torch.float32}
-    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        dtypes[BFLOAT16] = torch.bfloat16
-    for name, dtype in dtypes.items():
-        for setting, operands in _arrangements(q, k, v).items():
-            tensors = [torch.from_numpy(x).to(dtype) for x in operands]
-            options = {"is_causal": q.shape[2] > 1, "enable_gqa": setting == "grouped heads"}
-            call = partial(torch.nn.functional.scaled_dot_product_attention, *tensors, **options)
-            yield Contestant(name, call, setting, after=wait_until_idle)
-
-
-def _onnxruntime(q: Array, k: Array, v: Array, threads: int) -> Iterator[Contestant]:
-    import onnxruntime
-    from onnx import TensorProto, helper
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # it may spin within a call, but not after
-    for setting, operands in _arrangements(q, k, v).items():
-        feed = dict(zip("QKV", operands, strict=True))
-        shapes = {name: x.shape for name, x in feed.items()} | {"Y": operands[0].shape}
-        *inputs, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, s) for name, s in shapes.items())
-        node = helper.make_node("Attention", list(feed), ["Y"], is_causal=int(q.shape[2] > 1))
-        graph = helper.make_graph([node], "attention", inputs, [output])
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-        yield Contestant("onnxruntime", partial(session.run, None, feed), setting, after=wait_until_idle)
-
-
-PEERS: dict[str, Callable[[Array, Array, Array, int], Iterator[Contestant]]] = {
-    "torch": _torch,
-    "onnxruntime": _onnxruntime,
+AGREEMENT = 0.1  # relative error past which a peer is computing something else
+PEERS: dict[str, Callable[[Problem, int], Iterable[Arrangement]]] = {
+    "torch": torch_attention.arrangements,
+    "onnxruntime": onnx_attention.arrangements,
 }
 
 
-def relative_error(contestant: Contestant, ours: Array) -> float:
-    result = contestant.run()
-    theirs = np.asarray(result.float() if hasattr(result, "float") else result).reshape(ours.shape)
-    return float(np.linalg.norm(theirs - ours) / np.linalg.norm(ours))
+def courteous(name: str, call: Callable[[], object], setting: str = "") -> Contestant:
+    """One whose threads have stopped spinning before the next contestant starts. Ours is held to that too."""
+    return Contestant(name, call, setting, after=wait_until_idle)
+
+
+def _checked(arrangement: Arrangement, expected: Array) -> Contestant:
+    call = arrangement.build()
+    theirs = arrangement.read(call()).reshape(expected.shape)
+    error = np.linalg.norm(theirs - expected) / np.linalg.norm(expected)
+    if not error <= AGREEMENT:
+        raise ValueError(f"its result is {error:.0%} from ours")
+    return courteous(arrangement.name, call, arrangement.setting)
+
+
+def entrants(
+    report: Report, case: str, problem: Problem, expected: Array, peers: Sequence[str], without: Collection[str] = ()
+) -> list[Contestant]:
+    """The arrangements that work, but for those named in `without`. The report is told why any other does not."""
+    found = []
+    for peer in (peer for peer in peers if peer not in report.skipped):
+        try:
+            offered = [entry for entry in PEERS[peer](problem, report.threads) if entry.name not in without]
+        except Exception as failure:  # each library has its own classes
+            report.skipped[peer] = _reason(failure, peer)
+            continue
+        for arrangement in offered:
+            try:
+                found.append(_checked(arrangement, expected))
+            except Exception as failure:  # such as a release that lacks the operator
+                report.skipped[f"{arrangement.name} ({arrangement.setting}) on {case}"] = one_line(failure)
+    wait_until_idle()
+    return found
+
+
+def _reason(failure: Exception, peer: str) -> str:
+    return f"{failure.name or peer} is not installed" if isinstance(failure, ImportError) else one_line(failure)

@@ -20,6 +20,7 @@ class Table:
     title: str
     rows: list[Record] = field(default_factory=list)
     bars: dict[str, dict[str, float]] = field(default_factory=dict)  # what a plot shows: by label, then by series
+    leads: dict[str, float] = field(default_factory=dict)  # and our speed over the fastest peer, by label
 
 
 @dataclass

@@ -21,7 +21,7 @@ _SHAPES = ["qwen2.5-0.5b", "qwen3-0.6b"]
 _PEERS = {"model": ["llama.cpp", "ik_llama.cpp"], "attention": ["torch", "onnxruntime"], "sites": [], "scaling": []}
 _PARTS = {
     "model": ["speed", "serving", "threads"],
-    "attention": ["random", "captured", "options"],
+    "attention": ["random", "captured", "options", "ordinary", "costs"],
     "sites": [],
     "scaling": [],
 }
@@ -90,7 +90,7 @@ def _settle(args: argparse.Namespace) -> None:
     if args.plot:
         if args.plot.suffix[1:].lower() not in PLOT_FORMATS:
             raise ValueError(f"--plot must end in one of {', '.join(PLOT_FORMATS)}, not {args.plot.name!r}")
-        if args.benchmark != "sites" and not {"speed", "random", "captured"} & set(args.parts):
+        if args.benchmark != "sites" and not {"speed", "random", "captured", "ordinary"} & set(args.parts):
             raise ValueError(f"--plot has nothing to draw from --parts {' '.join(args.parts) or 'of bench scaling'}")
         if find_spec("matplotlib") is None:
             raise ValueError("--plot needs matplotlib: pip install 'intattn[plot]'")
@@ -106,7 +106,7 @@ def _sites(report: "Report", args: argparse.Namespace) -> None:
 
 
 def _attention(report: "Report", args: argparse.Namespace) -> None:
-    from ..bench import attention, shapes
+    from ..bench import attention, costs, ordinary, shapes
 
     configs = {name: shapes.SHAPES[name] for name in args.shapes}
     if "random" in args.parts:
@@ -116,6 +116,10 @@ def _attention(report: "Report", args: argparse.Namespace) -> None:
     if "options" in args.parts:
         for label, config in configs.items():
             attention.beside_itself(report, label, config, min(args.lengths), max(args.depths))
+    if "ordinary" in args.parts:
+        ordinary.run(report, args.peers)
+    if "costs" in args.parts:
+        costs.run(report, args.peers)
 
 
 def _model(report: "Report", args: argparse.Namespace) -> None:
@@ -135,7 +139,7 @@ def _scaling(report: "Report", args: argparse.Namespace) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from .. import tiers
-    from ..bench import render
+    from ..bench import plot, render
     from ..bench.report import Report
     from ..files import replacing
 
@@ -157,5 +161,5 @@ def run(args: argparse.Namespace) -> int:
         else:
             render.print_tables(report)
         if file:
-            render.plot(report, file, args.plot.suffix[1:].lower())
+            plot.plot(report, file, args.plot.suffix[1:].lower())
     return 0

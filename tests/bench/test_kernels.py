@@ -6,8 +6,9 @@ import pytest
 
 from intattn import rows, tiers
 from intattn.bench import attention, attention_peers, sites
+from intattn.bench.arrangement import Arrangement
 from intattn.bench.shapes import SHAPES
-from intattn.bench.timing import Contestant, Timing
+from intattn.bench.timing import Timing
 from tests.bench.fakes import needs_library, scripted_report
 
 pytestmark = needs_library
@@ -55,12 +56,15 @@ def test_each_arrangement_of_a_peer_computes_our_attention(peer):
 
 
 def test_missing_and_wrong_peers_are_skipped_by_name(monkeypatch):
+    def echo(problem, threads):
+        return [Arrangement("echo", "q", lambda: lambda: problem.q)]
+
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.setitem(attention_peers.PEERS, "echo", lambda q, k, v, threads: [Contestant("echo", lambda: q)])
+    monkeypatch.setitem(attention_peers.PEERS, "echo", echo)
     report = scripted_report(lambda c: 1)
     attention.on_random(report, QWEN3, lengths=[9], depths=[], peers=["torch", "echo"])
     assert report.skipped["torch"] == "torch is not installed"
-    assert "from ours" in report.skipped["echo"]
+    assert "from ours" in report.skipped["echo (q) on qwen3-0.6b prefill 9"]
     assert [(row["engine"], row["ratio"]) for row in report.tables["attention"].rows] == [("intattn", None)]
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from intattn.bench import costs, ordinary
 from intattn.cli import main
 from tests.bench.fakes import needs_library
 
@@ -9,9 +10,16 @@ pytestmark = needs_library
 QUICK = ["--seconds", "0", "--lengths", "8", "--depths", "8", "--threads", "1", "--peers"]
 TABLES = {
     "model": ["model", "stages", "limits", "generate", "comparisons"],
-    "attention": ["attention", "comparisons"],
+    "attention": ["attention", "comparisons", "ordinary", "row_cost", "empty_call"],
     "sites": ["sites", "totals"],
 }
+
+
+@pytest.fixture(autouse=True)
+def _small_calls(monkeypatch):
+    monkeypatch.setattr(ordinary, "CALLS", [ordinary.Call("encoder", 1, 1, 64, 128, 32)])
+    monkeypatch.setattr(costs, "KEY_COUNTS", (4, 8))
+    monkeypatch.setattr(costs, "TOKENS", 8)
 
 
 @pytest.mark.parametrize("benchmark", TABLES)
