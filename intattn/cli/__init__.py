@@ -1,6 +1,8 @@
 """The `intattn` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> int`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import sys
 import warnings
@@ -61,7 +63,15 @@ def _run(argv: Sequence[str]) -> int:
     return status
 
 
+def _collect_seldom() -> None:
+    """Imports make most of our objects, and those live to the end. Searching them for cycles slows a short run."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, not that of a program which calls a command
+        _collect_seldom()
     try:
         stdio.prepare()
         with warnings.catch_warnings():
