@@ -1,13 +1,12 @@
 """Keys and values kept in integers: a pool of pages for many sequences, and a growing cache for one."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
 from . import floats, tiers
-from .backend import Array, Layout, Options, StoreShape
+from .backend import Array, Layout, Options, Spans, StoreShape, padded_width
 from .checks import integer
 from .options import MAX_KEYS, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
@@ -36,30 +35,23 @@ class _Slots:
         kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
         v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
         self.page_size = check_page_size(page_size)
-        self._tier, self._threads = tiers.select(tier), tiers.thread_count(threads)
+        self._tier, self.threads = tiers.select(tier), tiers.thread_count(threads)
         self._precision, ratios, self._ratio_lift = precision, None, 0
         if key_ratios is not None:
             if precision == "wide":
                 raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
             self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
         shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios)
-        self.store = tiers.backend(self._tier.name).store(shape)
-        self._known: tuple[tuple[object, ...], Options | None] = (), None
+        self.store = tiers.backend_of(self._tier).store(shape)
 
-    def write(self, k: Array, v: Array, slots: Array) -> None:
-        self.store.write(k, v, slots, self._threads)
-
-    def attend(self, q: Array, layout: Layout, scale: float | None, softcap: float, left: int, sinks: Any) -> Array:
-        # Checking the settings takes as long as attending to a few hundred keys, and a decoding loop repeats them.
-        key = q.dtype, scale, softcap, left
-        known_key, options = self._known
-        if options is None or sinks is not None or not all(map(operator.is_, key, known_key)):
-            settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "left": left, "right": 0, "sinks": sinks}
-            options = make_options(self._tier, q, self._precision, self.page_size, **settings)
+    def options(self, q: Array, heads: int, scale: float | None, softcap: float, left: int, sinks: Any) -> Options:
+        head_dim = self.store.shape.head_dim
+        options = make_options(
+            self._tier, q.dtype, heads, head_dim, self._precision, self.page_size, scale, softcap, left, 0, sinks
+        )
+        if self._ratio_lift:
             options = options._replace(scale=math.ldexp(options.scale, -self._ratio_lift))
-            if sinks is None and not any(isinstance(setting, np.ndarray) for setting in key):
-                self._known = key, options
-        return self.store.attend(q, layout, options, self._threads)
+        return options
 
     def checked(self, k: Any, v: Any, token_axis: int) -> tuple[Array, Array]:
         """Returns both with their tokens first."""
@@ -68,19 +60,21 @@ class _Slots:
         if shape.ratios is not None and k.dtype != np.int8:
             raise TypeError(f"k must be int8 in a pool with key_ratios, not {k.dtype}")
         v = floats.as_floats(v, "v")
-        for name, array, dim in (("k", k, shape.head_dim), ("v", v, shape.v_head_dim)):
-            if array.ndim != 3 or (array.shape[1 - token_axis], array.shape[2]) != (shape.kv_heads, dim):
-                raise ValueError(f"{name} must be {_axes(shape.kv_heads, dim, token_axis)}, not {array.shape}")
-        if k.shape[token_axis] != v.shape[token_axis]:
-            raise ValueError(f"k has {k.shape[token_axis]} tokens, but v has {v.shape[token_axis]}")
-        return k.swapaxes(0, token_axis), v.swapaxes(0, token_axis)
+        k = _tokens_first(k, "k", shape.kv_heads, shape.head_dim, token_axis)
+        v = _tokens_first(v, "v", shape.kv_heads, shape.v_head_dim, token_axis)
+        if len(k) != len(v):
+            raise ValueError(f"k has {len(k)} tokens, but v has {len(v)}")
+        return k, v
 
-    def checked_query(self, q: Any, token_axis: int) -> Array:
+    def checked_query(self, q: Any, token_axis: int) -> tuple[Array, int]:
+        """Returns it with the number of its heads."""
         q, shape = floats.as_floats(q, "q"), self.store.shape
-        if q.ndim != 3 or q.shape[2] != shape.head_dim:
-            raise ValueError(f"q must be {_axes('heads', shape.head_dim, token_axis)}, not {q.shape}")
-        check_heads(q.shape[1 - token_axis], shape.kv_heads)
-        return q.swapaxes(0, token_axis)
+        sizes = q.shape
+        if len(sizes) != 3 or sizes[2] != shape.head_dim:
+            raise ValueError(f"q must be {_axes('heads', shape.head_dim, token_axis)}, not {sizes}")
+        heads = sizes[1 - token_axis]
+        check_heads(heads, shape.kv_heads)
+        return q, heads
 
 
 class PagePool:
@@ -130,9 +124,9 @@ class PagePool:
             raise ValueError(f"slot_mapping must have shape ({len(k)},), one slot a token, not {slots.shape}")
         used = slots[slots != -1]
         _check_range(used, self._written.size, "slot_mapping", "slots")
-        if len(np.unique(used)) < len(used):
+        if len(set(used.tolist())) < len(used):
             raise ValueError("slot_mapping names a slot twice")
-        self._slots.write(k, v, slots)
+        self._store.write(k, v, slots, self._slots.threads)
         self._written.reshape(-1)[used] = True
 
     def copy_page(self, source: int, target: int) -> None:
@@ -158,31 +152,35 @@ class PagePool:
 
         `query_lens` says how many that is, one each by default. A block table's entries past its length are ignored.
         """
-        q = self._slots.checked_query(q, token_axis=0)
+        q, heads = self._slots.checked_query(q, token_axis=0)
         lengths = floats.as_integers(seq_lens, "seq_lens")
-        counts = np.ones_like(lengths) if query_lens is None else floats.as_integers(query_lens, "query_lens")
-        if lengths.ndim != 1 or counts.shape != lengths.shape:
-            raise ValueError(f"seq_lens and query_lens must be equally long lists, not {lengths.shape}, {counts.shape}")
+        counts = None if query_lens is None else floats.as_integers(query_lens, "query_lens")
+        counts_shape = lengths.shape if counts is None else counts.shape
+        if lengths.ndim != 1 or counts_shape != lengths.shape:
+            raise ValueError(f"seq_lens and query_lens must be equally long lists, not {lengths.shape}, {counts_shape}")
         _check_range(lengths, MAX_KEYS + 1, "seq_lens", "possible lengths")
-        if ((counts < 0) | (counts > np.maximum(lengths, query_lens is None))).any():
+        keys, queries = lengths.tolist(), [1] * len(lengths) if counts is None else counts.tolist()
+        if counts is not None and not all(0 <= count <= length for count, length in zip(queries, keys, strict=True)):
             raise ValueError("query_lens must lie between 0 and each sequence's length in seq_lens")
-        if counts.sum() != len(q):
-            raise ValueError(f"q has {len(q)} tokens, but query_lens (by default one a sequence) sum to {counts.sum()}")
+        if sum(queries) != len(q):
+            raise ValueError(f"q has {len(q)} tokens, but query_lens (by default one a sequence) sum to {sum(queries)}")
         sized = hasattr(block_tables, "__len__") and getattr(block_tables, "ndim", 1) > 0
         if not sized or len(block_tables) != len(lengths):
             raise ValueError(f"block_tables must hold one table for each of the {len(lengths)} sequences")
-        tables = [self._checked_table(table, int(length)) for table, length in zip(block_tables, lengths, strict=True)]
-        layout = causal_layout(counts.tolist(), lengths.tolist(), tables, self._page_size)
-        return self._slots.attend(q, layout, scale, softcap, left_window_size, sinks)
+        tables = [self._checked_table(table, length) for table, length in zip(block_tables, keys, strict=True)]
+        layout = causal_layout(queries, keys, tables, self._page_size)
+        options = self._slots.options(q, heads, scale, softcap, left_window_size, sinks)
+        return self._store.attend(q, layout, options, self._slots.threads)
 
     def _checked_table(self, table: Any, length: int) -> Array:
         table, needed = floats.as_integers(table, "block_tables"), -(-length // self._page_size)
         if table.ndim != 1 or len(table) < needed:
             raise ValueError(f"block_tables: {length} tokens need a list of {needed} pages, not shape {table.shape}")
-        _check_range(table[:needed], self.pages, "block_tables", "pages")
-        if not self._written[table[:needed]].reshape(-1)[:length].all():
+        table = table[:needed]
+        _check_range(table, self.pages, "block_tables", "pages")
+        if np.count_nonzero(self._written.take(table, 0).ravel()[:length]) < length:
             raise ValueError(f"seq_lens holds {length}, which reaches slots that were never written")
-        return table[:needed]
+        return table
 
 
 class KVCache:
@@ -199,8 +197,7 @@ class KVCache:
         threads: int | None = None,
     ) -> None:
         self._slots = _Slots(kv_heads, head_dim, v_head_dim, _PAGE_SIZE, precision, None, tier, threads)
-        self._pages = np.arange(0)
-        self._length = 0
+        self._length = self._capacity = 0
 
     def __len__(self) -> int:
         return self._length
@@ -209,11 +206,11 @@ class KVCache:
         """k and v are [kv_heads, tokens, dim]."""
         k, v = self._slots.checked(k, v, token_axis=1)
         end = integer(self._length + len(k), "the cache's length", 0, MAX_KEYS)
-        if end > len(self._pages) * _PAGE_SIZE:
-            pages = max(-(-end // _PAGE_SIZE), 2 * len(self._pages))
-            self._slots.store.grow(pages * _PAGE_SIZE)
-            self._pages = np.arange(pages)
-        self._slots.write(k, v, np.arange(self._length, end))
+        if end > self._capacity:
+            capacity = max(padded_width(end, _PAGE_SIZE), 2 * self._capacity)
+            self._slots.store.grow(capacity)
+            self._capacity = capacity
+        self._slots.store.write(k, v, np.arange(self._length, end), self._slots.threads)
         self._length = end
 
     def truncate(self, length: int) -> None:
@@ -224,19 +221,27 @@ class KVCache:
         self, q: Any, *, scale: float | None = None, softcap: float = 0.0, left_window_size: int = -1, sinks: Any = None
     ) -> Array:
         """Causal attention of the newest tokens' queries, [heads, tokens, dim]. Any before the first key give zeros."""
-        q, length = self._slots.checked_query(q, token_axis=1), self._length
-        spans = np.array((0, 0, len(q), length, length - len(q), 0), np.int64, ndmin=2)
-        y = self._slots.attend(q, Layout(spans, self._pages, _PAGE_SIZE), scale, softcap, left_window_size, sinks)
-        return np.ascontiguousarray(y.swapaxes(0, 1))
+        slots = self._slots
+        q, heads = slots.checked_query(q, token_axis=1)
+        options = slots.options(q, heads, scale, softcap, left_window_size, sinks)
+        return slots.store.attend_newest(q, self._length, options, slots.threads)
 
 
 def causal_layout(query_lens: list[int], seq_lens: list[int], tables: list[Array], page_size: int) -> Layout:
-    spans, first_query, first_page = [], 0, 0
+    spans: Spans = []
+    first_query = first_page = 0
     for queries, keys, table in zip(query_lens, seq_lens, tables, strict=True):
         spans.append((0, first_query, queries, keys, keys - queries, first_page))
         first_query, first_page = first_query + queries, first_page + len(table)
     pages = tables[0] if len(tables) == 1 else np.concatenate([*tables, np.arange(0)])
-    return Layout(np.array(spans, np.int64).reshape(-1, 6), pages, page_size)
+    return Layout(spans, pages, page_size)
+
+
+def _tokens_first(array: Array, name: str, heads: int, dim: int, token_axis: int) -> Array:
+    sizes = array.shape
+    if len(sizes) != 3 or sizes[1 - token_axis] != heads or sizes[2] != dim:
+        raise ValueError(f"{name} must be {_axes(heads, dim, token_axis)}, not {sizes}")
+    return array.swapaxes(0, token_axis)
 
 
 def _axes(heads: int | str, dim: int, token_axis: int) -> str:
@@ -244,7 +249,7 @@ def _axes(heads: int | str, dim: int, token_axis: int) -> str:
 
 
 def _check_range(indices: Array, count: int, name: str, unit: str) -> None:
-    outside = indices[(indices < 0) | (indices >= count)]
+    outside = indices[indices.view(np.uint64) >= count]  # a negative one reads as huge
     if len(outside):
         raise ValueError(f"{name} holds {outside[0]}, which is outside the {count} {unit}")
 

@@ -21,6 +21,7 @@ def is_float(dtype: np.dtype) -> bool:
     return name_of(dtype) in _FORMATS and dtype.isnative
 
 
+@cache
 def bfloat16() -> np.dtype:
     """Only on demand: importing ml_dtypes can take over a second."""
     import ml_dtypes
@@ -68,6 +69,19 @@ def as_integers(value: object, name: str) -> np.ndarray:
     if array.size and array.dtype == np.uint64 and array.max() >= 2**63:
         raise ValueError(f"{name} holds {array.max()}, which is past int64")
     return array.astype(np.int64, order="C", copy=False)
+
+
+def readable(array: np.ndarray) -> np.ndarray:
+    """The array with an aligned, contiguous last axis, as C reads it; other strides are free."""
+    flags = array.flags
+    if flags.aligned and (flags.c_contiguous or array.strides[-1] == array.itemsize or array.shape[-1] <= 1):
+        return array
+    return np.array(array, order="C")
+
+
+def check_biases(mask: np.ndarray | None) -> None:
+    if mask is not None and mask.dtype.kind != "b" and not mask.max(initial=0) < np.inf:
+        raise ValueError("attn_mask holds NaN or +inf") from None
 
 
 def bit_lengths(magnitudes: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from .tiers.registry import Request, Tier
 
 MAX_KEYS = 2**26
 MAX_POSITION = 2**61
+MAX_WINDOW = 2**63 - 1
 MAX_SOFTCAP = 2**30
 MAX_SINK = 2**23
 
@@ -23,8 +24,8 @@ def inverse_root(value: float | Fraction) -> float:
     return float(Scale.from_float(1 / square_root(Fraction(value))))
 
 
-def window(size: int, name: str) -> int:
-    return min(integer(size, name, -1, 2**63 - 1), MAX_POSITION)
+def _window(size: int, name: str) -> int:
+    return min(integer(size, name, -1, MAX_WINDOW), MAX_POSITION)
 
 
 def _real(value: object, name: str) -> float:
@@ -51,10 +52,11 @@ def _sinks(sinks: object, heads: int) -> Array:
 
 def make_options(
     tier: Tier,
-    q: Array,
+    dtype: np.dtype,
+    heads: int,
+    head_dim: int,
     precision: str,
     page_size: int,
-    *,
     scale: float | None,
     softcap: float,
     left: int,
@@ -63,22 +65,44 @@ def make_options(
     mask: Array | None = None,
     scores: str | None = None,
 ) -> Options:
-    """The heads are q's second axis, in both of its layouts."""
+    masked, sunk = mask is not None, sinks is not None
+    signature = tier, dtype, head_dim, precision, page_size, scale, softcap, left, right, masked, sunk, scores
+    try:
+        options = _plain_options(*signature)
+    except TypeError:  # perhaps only unhashable, as an array of rank 0 is
+        options = None
+    if options is None:
+        options = _plain_options.__wrapped__(*signature)
+    if masked or sunk:
+        return Options(*options[:4], _sinks(sinks, heads) if sunk else None, mask, scores, options.scalar_sites)
+    return options
+
+
+# Typed, because True and 1.0 equal 1 and may be refused where it is not. The two zeros mean the same everywhere.
+@lru_cache(maxsize=256, typed=True)
+def _plain_options(
+    tier: Tier,
+    dtype: np.dtype,
+    head_dim: int,
+    precision: str,
+    page_size: int,
+    scale: float | None,
+    softcap: float,
+    left: int,
+    right: int,
+    masked: bool,
+    sunk: bool,
+    scores: str | None,
+) -> Options:
+    """All but the arrays. Checking these takes as long as attending to a few hundred keys, and callers repeat them."""
     cap = _real(softcap, "softcap")
     if not 0 <= cap <= MAX_SOFTCAP:
         raise ValueError(f"softcap must be between 0 and 2^30, not {softcap}")
-    left, right = window(left, "left_window_size"), window(right, "right_window_size")
-    present = right == 0, left >= 0 or right > 0, mask is not None, cap > 0, sinks is not None, scores is not None
-    return Options(
-        inverse_root(q.shape[-1]) if scale is None else _real(scale, "scale"),
-        abs(cap),
-        left,
-        right,
-        None if sinks is None else _sinks(sinks, q.shape[1]),
-        mask,
-        scores,
-        _scalar_sites(tier, q.dtype, precision, q.shape[-1], page_size, present),
-    )
+    left, right = _window(left, "left_window_size"), _window(right, "right_window_size")
+    scale = inverse_root(head_dim) if scale is None else _real(scale, "scale")
+    present = right == 0, left >= 0 or right > 0, masked, cap > 0, sunk, scores is not None
+    sites = _scalar_sites(tier, dtype, precision, head_dim, page_size, present)
+    return Options(scale, abs(cap), left, right, None, None, scores, sites)
 
 
 @lru_cache(maxsize=1024)

@@ -24,7 +24,9 @@ from .types import (
     Pair,
     Rows,
     Span,
+    Spans,
     Vector,
+    entry_spans,
 )
 
 __all__ = [
@@ -56,10 +58,12 @@ __all__ = [
     "Placement",
     "Rows",
     "Span",
+    "Spans",
     "Store",
     "StoreShape",
     "Stored",
     "Vector",
     "aligned_zeros",
+    "entry_spans",
     "padded_width",
 ]

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from .store import Store
-from .types import Array, Layout, Options, Pair, Vector
+from .types import Array, Layout, Options, Pair, Span, Vector
 
 STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head")
 ROW_MULTIPLE = 32  # of a packed matrix: see native/src/layout.h
@@ -68,4 +66,6 @@ class Placement(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        return Layout(np.array(self.spans, np.int64).reshape(-1, 6), self.pages, self.page_size)
+        width = len(Span._fields)
+        spans = [tuple(self.spans[first : first + width]) for first in range(0, len(self.spans), width)]
+        return Layout(spans, self.pages, self.page_size)

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from .network import Network, Placement
 from .store import Store, StoreShape
-from .types import Array, Attended, Options, Pair, Rows
+from .types import Array, Attended, Options, Pair, Rows, Spans
 
 
 class Forward(Protocol):
@@ -33,8 +33,20 @@ class Backend(Protocol):
         """int64 [sites, 2]: rows taken and skipped."""
 
     def attention(
-        self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
-    ) -> Attended: ...
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        spans: Spans | int,
+        options: Options,
+        precision: str,
+        threads: int,
+        by_row: bool,
+    ) -> Attended:
+        """`spans` are as `entry_spans` takes them, and `by_row` asks for `wide_rows`.
+
+        NaN or +inf in the mask, among the positions that a row can see, is the first thing refused.
+        """
 
     def store(self, shape: StoreShape) -> Store: ...
 

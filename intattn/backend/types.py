@@ -6,6 +6,7 @@ import numpy as np
 
 Array = np.ndarray
 Pair = tuple[int, int]
+Spans = list[tuple[int, ...]]  # the fields of a Span, for each sequence
 
 SITES = ("tables", "prob_v", "requant", "softmax", "score")
 SCORE_KINDS = (None, "raw", "capped", "softmax")
@@ -35,7 +36,7 @@ class Vector(NamedTuple):
 
 
 class Span(NamedTuple):
-    """One sequence of an attention call. Calls take these as the rows of an int64 array."""
+    """One sequence of an attention call. Calls take plain tuples, which are quicker to make."""
 
     batch: int  # of q, the mask and the output
     first_query: int
@@ -45,8 +46,13 @@ class Span(NamedTuple):
     first_page: int  # where its page numbers begin
 
 
+def entry_spans(spans: Spans | int, batch: int, queries: int, keys: int) -> Spans:
+    """A span for each batch entry. An integer stands for whole entries, with their first queries at that offset."""
+    return [(entry, 0, queries, keys, spans, entry) for entry in range(batch)] if isinstance(spans, int) else spans
+
+
 class Layout(NamedTuple):
-    spans: Array  # int64 [sequences, 6]
+    spans: Spans
     pages: Array  # int64 page numbers
     page_size: int
 
@@ -54,7 +60,7 @@ class Layout(NamedTuple):
 class Attended(NamedTuple):
     y: Array
     scores: Array | None  # from a tier, int64: Q24 nats, or Q60 shares
-    wide_rows: Array  # bool [batch, heads, queries]
+    wide_rows: Array | None  # bool [batch, heads, queries]
     careful_differs: bool = False  # at "auto": whether "careful" would serve more rows wide
 
 
@@ -64,6 +70,6 @@ class Options(NamedTuple):
     left: int = -1
     right: int = -1
     sinks: Array | None = None  # float64 [heads]
-    mask: Array | None = None  # bool, float32 or float64 [batch, heads, queries, up to keys]
+    mask: Array | None = None  # bool, float32 or float64 [batch or 1, heads or 1, queries or 1, up to keys]
     scores: str | None = None
     scalar_sites: frozenset[str] = frozenset()  # the sites whose fast path the tier's declaration refuses

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..backend import SITES, Array, Attended, Layout, Network, Options, Pair, Rows, StoreShape
+from .. import floats
+from ..backend import SITES, Array, Attended, Layout, Network, Options, Pair, Rows, Spans, StoreShape, entry_spans
 from ..fixed import scale_pair
 from .base import Row, power_of_two
 from .decoder import ReferenceForward, row_at, stack
@@ -66,8 +67,17 @@ class ReferenceBackend:
         return self._each("tables", residual, [a, b])
 
     def attention(
-        self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        spans: Spans | int,
+        options: Options,
+        precision: str,
+        threads: int,
+        by_row: bool,
     ) -> Attended:
+        floats.check_biases(options.mask)
         batch, kv_heads, keys, head_dim = k.shape
         y = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
         scores = None if options.scores is None else np.zeros((*q.shape[:3], keys), np.int64)
@@ -75,7 +85,7 @@ class ReferenceBackend:
         if precision in ("auto", "careful"):
             codes, grids, _ = read_heads(k.swapaxes(1, 2).reshape(batch * keys, kv_heads, head_dim))
             choice = Choice(precision == "careful", Keys(codes, grids), wide_rows)
-        layout = Layout(spans, np.arange(batch), max(keys, 1))
+        layout = Layout(entry_spans(spans, batch, q.shape[2], keys), np.arange(batch), max(keys, 1))
         for wide in (False, True):
             if wide_rows.any() if wide else precision != "wide":
                 store = ReferenceStore(StoreShape(kv_heads, head_dim, v.shape[3], wide))
@@ -83,7 +93,7 @@ class ReferenceBackend:
                 for entry in range(batch):
                     store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
                 store.attend_floats(q, y, layout, options, scores, choice)
-        return Attended(y, scores, wide_rows, choice is not None and choice.careful_differs)
+        return Attended(y, scores, wide_rows if by_row else None, choice is not None and choice.careful_differs)
 
     def store(self, shape: StoreShape) -> ReferenceStore:
         return ReferenceStore(shape)

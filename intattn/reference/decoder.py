@@ -52,7 +52,7 @@ class ReferenceForward:
 
     def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None:
         rows = [row_at(hidden, token) for token in range(len(hidden.codes))]
-        openers = {span.first_query for span in map(Span._make, placement.layout.spans.tolist()) if span.offset == 0}
+        openers = {span.first_query for span in map(Span._make, placement.layout.spans) if span.offset == 0}
         for layer in self._network.layers[first:last]:
             # Nothing averages the noise of the last layer, nor that of a first token, on which all later ones lean.
             # A wide layer's biases multiply it.

@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 def places(layout: Layout, heads: int, kv_heads: int) -> Iterator[Place]:
-    for span in map(Span._make, layout.spans.tolist()):
+    for span in map(Span._make, layout.spans):
         page, within = np.divmod(np.arange(span.keys), layout.page_size)
         slots = layout.pages[span.first_page + page] * layout.page_size + within
         for query, head in np.ndindex(span.queries, heads):
@@ -133,6 +133,13 @@ class ReferenceStore:
         self.attend_floats(q[None].swapaxes(1, 2), y[None].swapaxes(1, 2), layout, options)
         return y
 
+    def attend_newest(self, q: Array, keys: int, options: Options, threads: int) -> Array:
+        heads, tokens, _ = q.shape
+        y = np.zeros((heads, tokens, self.shape.v_head_dim), q.dtype)
+        layout = Layout([(0, 0, tokens, keys, keys - tokens, 0)], np.arange(1), max(keys, 1))
+        self.attend_floats(q[None], y[None], layout, options)
+        return y
+
     def attend_floats(
         self,
         q: Array,
@@ -146,6 +153,8 @@ class ReferenceStore:
         codes, exponents, usable = read_heads(q)
         if not usable.all():
             raise ValueError(backend.QUERY_NOT_FINITE)
+        if options.mask is not None:
+            options = options._replace(mask=np.broadcast_to(options.mask, (*q.shape[:3], options.mask.shape[3])))
         for place in places(layout, q.shape[1], self.shape.kv_heads):
             at = (place.span.batch, place.head, place.token)
             if choice and self.shape.wide and not choice.wide_rows[at]:

@@ -1,7 +1,7 @@
 """The tiers: what each declares, which one serves a request, and the way to its kernels."""
 
 from .registry import PRIORITY, TIERS, Request, Tier
-from .selection import Explanation, available_tiers, backend, cpu_features, explain, select, thread_count
+from .selection import Explanation, available_tiers, backend, backend_of, cpu_features, explain, select, thread_count
 
 __all__ = [
     "PRIORITY",
@@ -11,6 +11,7 @@ __all__ = [
     "Tier",
     "available_tiers",
     "backend",
+    "backend_of",
     "cpu_features",
     "explain",
     "select",

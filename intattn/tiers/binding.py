@@ -1,17 +1,22 @@
 """From numpy to the C API's structs. A struct holds bare addresses, so its arrays must outlive the call."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from intattn._native import ffi, lib
 
-from ..backend import SITES, Array, Layout, Options, Rows
+from ..backend import SCORE_KINDS, SITES, Array, Options, Rows
 
 __all__ = ["ffi", "lib"]
 
-_VOID, _BYTES, _REQUEST = (ffi.typeof(name) for name in ("void *", "char[]", "intattn_request *"))
+SPANS, PAGE_TABLE = map(ffi.typeof, ("intattn_span[]", "intattn_page_table *"))
+_VOID, _FORM, _EXTRAS = map(ffi.typeof, ("void *", "intattn_form *", "intattn_extras *"))
+_NULL, _from_buffer = ffi.NULL, ffi.from_buffer
+
+Sizes = tuple[int, ...]
+Settings = tuple[float, float, int, int]  # the first four Options
 
 
 @cache
@@ -26,24 +31,13 @@ def check(status: int) -> None:
 
 
 def pointer(array: Array | None) -> Any:
+    """Through the buffer protocol, which is many times quicker than `array.ctypes`."""
     if array is None:
-        return ffi.NULL
-    try:  # four times quicker than asking numpy
-        return ffi.cast(_VOID, ffi.from_buffer(_BYTES, array))
-    except (ValueError, BufferError):  # strided, or bfloat16
-        return ffi.cast(_VOID, array.ctypes.data)
-
-
-def readable(array: Array) -> Array:
-    """The array with an aligned, contiguous last axis; other strides are free."""
-    if array.flags.aligned and (array.strides[-1] == array.itemsize or array.shape[-1] <= 1):
-        return array
-    return np.array(array, order="C")
-
-
-def tensor(array: Array) -> tuple[Any, ...]:
-    """[batch, heads, tokens, dim]"""
-    return pointer(array), dtype_code(array.dtype), *array.strides[:3]
+        return _NULL
+    try:
+        return _from_buffer(_VOID, array)
+    except (ValueError, BufferError):  # strided, but its first element alone is not
+        return _from_buffer(_VOID, array[(slice(1),) * array.ndim])
 
 
 def token_tensor(array: Array) -> tuple[Any, ...]:
@@ -56,21 +50,79 @@ def rows(x: Rows) -> Any:
     return ffi.new("intattn_rows *", (pointer(x.codes), pointer(x.scales), dtype_code(x.codes.dtype)))
 
 
-def page_table(layout: Layout) -> tuple[Any, ...]:
-    return pointer(layout.pages), len(layout.pages), layout.page_size
-
-
 @cache
 def site_bits(sites: frozenset[str]) -> int:
     return sum(1 << SITES.index(site) for site in sites)
 
 
-def request(
-    q: tuple[Any, ...], y: tuple[Any, ...], extents: tuple[int, ...], spans: Array, options: Options, threads: int
+def extras(options: Options, scores: Array | None = None, wide_rows: Array | None = None) -> Any:
+    mask, sinks = options.mask, options.sinks
+    if mask is None and sinks is None and scores is None and wide_rows is None:
+        return _NULL
+    fields = pointer(sinks), pointer(scores), pointer(wide_rows)
+    if mask is None:
+        return ffi.new(_EXTRAS, fields)
+    (batch, heads, queries, keys), (batch_stride, head_stride, query_stride, _) = mask.shape, mask.strides
+    strides = batch_stride * (batch > 1), head_stride * (heads > 1), query_stride * (queries > 1)  # 0 broadcasts
+    return ffi.new(_EXTRAS, (*fields, (pointer(mask), dtype_code(mask.dtype), *strides), keys))
+
+
+# Filling in a struct takes longer than a small call runs, so forms are kept, and never written to.
+
+
+@lru_cache(maxsize=256)
+def attention_form(
+    dtypes: tuple[np.dtype, ...],
+    strides: tuple[Sizes, ...],
+    q_shape: Sizes,
+    v_shape: Sizes,
+    settings: Settings,
+    sites: frozenset[str],
+    precision: str,
+    scores: str | None,
+    threads: int,
 ) -> Any:
-    """`extents` are batch, heads and queries."""
-    mask = options.mask
-    settings = options.left, options.right, options.scale, options.softcap, pointer(options.sinks)
-    masking = ((), 0) if mask is None else (tensor(mask), mask.shape[3])
-    fields = q, y, *extents, pointer(spans), len(spans), *settings, *masking, site_bits(options.scalar_sites), threads
-    return ffi.new(_REQUEST, fields)
+    """`dtypes` and `strides` are those of q, k and v, which are [batch, heads, tokens, dim]."""
+    q, k, v = (_tensor_form(dtype, *steps[:3]) for dtype, steps in zip(dtypes, strides, strict=True))
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q_shape, v_shape
+    row_bytes = v_head_dim * dtypes[0].itemsize
+    y = _tensor_form(dtypes[0], heads * queries * row_bytes, queries * row_bytes, row_bytes)
+    kinds = getattr(lib, f"INTATTN_PRECISION_{precision.upper()}"), SCORE_KINDS.index(scores)
+    request = q, y, batch, heads, queries, *_request_tail(settings, sites, threads)
+    return ffi.new(_FORM, (request, (k, v, kv_heads, keys, head_dim, v_head_dim, *kinds)))
+
+
+@lru_cache(maxsize=256)
+def write_form(k_dtype: np.dtype, k_strides: Sizes, v_dtype: np.dtype, v_strides: Sizes) -> Any:
+    """k and v are [tokens, heads, dim]."""
+    k = _tensor_form(k_dtype, 0, k_strides[1], k_strides[0])
+    v = _tensor_form(v_dtype, 0, v_strides[1], v_strides[0])
+    return ffi.new(_FORM, ((), (k, v)))
+
+
+@lru_cache(maxsize=256)
+def attend_form(
+    dtype: np.dtype,
+    q_strides: Sizes,
+    y_shape: Sizes,
+    token_axis: int,
+    settings: Settings,
+    sites: frozenset[str],
+    threads: int,
+) -> Any:
+    """q and y have tokens and heads as their first two axes, in either order."""
+    head_axis, row_bytes = 1 - token_axis, y_shape[2] * dtype.itemsize
+    y_strides = y_shape[1] * row_bytes, row_bytes
+    q, y = (_tensor_form(dtype, 0, steps[head_axis], steps[token_axis]) for steps in (q_strides, y_strides))
+    request = q, y, 1, y_shape[head_axis], y_shape[token_axis], *_request_tail(settings, sites, threads)
+    return ffi.new(_FORM, (request,))
+
+
+def _tensor_form(dtype: np.dtype, batch_stride: int, head_stride: int, token_stride: int) -> tuple[Any, ...]:
+    return _NULL, dtype_code(dtype), batch_stride, head_stride, token_stride
+
+
+def _request_tail(settings: Settings, sites: frozenset[str], threads: int) -> tuple[Any, ...]:
+    """Its fields from the spans on."""
+    scale, softcap, left, right = settings
+    return _NULL, 0, left, right, scale, softcap, _NULL, (), 0, site_bits(sites), threads

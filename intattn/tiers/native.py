@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from ..backend import (
-    SCORE_KINDS,
     SITES,
     Array,
     Attended,
@@ -13,15 +12,18 @@ from ..backend import (
     Options,
     Pair,
     Rows,
+    Spans,
     StoreShape,
     padded_width,
 )
 from ..fixed import scale_pair
-from .binding import check, ffi, lib, pointer, readable, request, rows, tensor, token_tensor
+from ..floats import readable
+from .binding import SPANS, attention_form, check, extras, ffi, lib, pointer, rows, token_tensor
 from .native_decoder import NativeForward
 from .native_store import NativeStore
 
 _FEATURES = ("sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "neon", "dotprod")
+_CAREFUL_DIFFERS = lib.INTATTN_CAREFUL_DIFFERS
 
 
 def feature_names(bits: int) -> frozenset[str]:
@@ -85,18 +87,41 @@ class NativeBackend:
         return self._map_rows(lib.intattn_residual_rows, np.int32, a, rows(b))
 
     def attention(
-        self, q: Array, k: Array, v: Array, spans: Array, options: Options, precision: str, threads: int
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        spans: Spans | int,
+        options: Options,
+        precision: str,
+        threads: int,
+        by_row: bool,
     ) -> Attended:
         q, k, v = readable(q), readable(k), readable(v)
-        y = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
-        scores = None if options.scores is None else np.zeros((*q.shape[:3], k.shape[2]), np.int64)
-        wide_rows = np.empty(q.shape[:3], bool)
-        kinds = getattr(lib, f"INTATTN_PRECISION_{precision.upper()}"), SCORE_KINDS.index(options.scores)
-        fields = tensor(k), tensor(v), *k.shape[1:], v.shape[3], *kinds, pointer(scores), pointer(wide_rows)
-        call = request(tensor(q), tensor(y), q.shape[:3], spans, options, threads)
-        operands, careful_differs = ffi.new("intattn_operands *", fields), ffi.new("int32_t *")
-        check(lib.intattn_attention_advised(self._tier, call, operands, careful_differs))
-        return Attended(y, scores, wide_rows, bool(careful_differs[0]))
+        batch, heads, queries, _ = q_shape = q.shape
+        _, _, keys, v_head_dim = v_shape = v.shape
+        y = np.empty((batch, heads, queries, v_head_dim), q.dtype)
+        scores = None if options.scores is None else np.zeros((batch, heads, queries, keys), np.int64)
+        wide_rows = np.empty((batch, heads, queries), bool) if by_row else None
+        form = attention_form(
+            (q.dtype, k.dtype, v.dtype),
+            (q.strides, k.strides, v.strides),
+            q_shape,
+            v_shape,
+            options[:4],
+            options.scalar_sites,
+            precision,
+            options.scores,
+            threads,
+        )
+        listed, offset = (ffi.NULL, spans) if isinstance(spans, int) else (ffi.new(SPANS, spans), 0)
+        rest = extras(options, scores, wide_rows)
+        status = lib.intattn_form_attention(
+            self._tier, form, pointer(q), pointer(k), pointer(v), pointer(y), listed, offset, rest
+        )
+        if status > 0:
+            check(status)
+        return Attended(y, scores, wide_rows, status == _CAREFUL_DIFFERS)
 
     def store(self, shape: StoreShape) -> NativeStore:
         return NativeStore(self._tier, shape)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend import Array, Layout, Options, Stored, StoreShape, aligned_zeros, padded_width
-from .binding import check, ffi, lib, page_table, pointer, readable, request, token_tensor
+from ..floats import readable
+from .binding import PAGE_TABLE, SPANS, attend_form, check, extras, ffi, lib, pointer, write_form
 
 _QUAD_BYTES = np.array([0, 2, 1, 3])  # where each depth of a quad lies; its own inverse
 
@@ -51,17 +52,27 @@ class NativeStore:
 
     def write(self, k: Array, v: Array, slots: Array, threads: int) -> None:
         memory, k, v = self.memory, readable(k), readable(v)
-        tensors = [ffi.new("intattn_tensor *", token_tensor(x)) for x in (k, v)]
-        check(lib.intattn_store_write(self._tier, memory.struct, *tensors, pointer(slots), len(slots), threads))
+        form, sources = write_form(k.dtype, k.strides, v.dtype, v.strides), (pointer(k), pointer(v))
+        check(lib.intattn_form_write(self._tier, form, memory.struct, *sources, pointer(slots), len(slots), threads))
 
     def attend(self, q: Array, layout: Layout, options: Options, threads: int) -> Array:
-        memory, q = self.memory, readable(q)
-        tokens, heads, _ = q.shape
-        y = np.empty((tokens, heads, self.shape.v_head_dim), q.dtype)
-        call = request(token_tensor(q), token_tensor(y), (1, heads, tokens), layout.spans, options, threads)
-        table = ffi.new("intattn_page_table *", page_table(layout))
-        check(lib.intattn_store_attend(self._tier, memory.struct, table, call))
+        memory, q, (spans, pages, page_size) = self.memory, readable(q), layout
+        y, form = self._result_and_form(q, 0, options, threads)
+        where = ffi.new(SPANS, spans), len(spans), ffi.new(PAGE_TABLE, (pointer(pages), len(pages), page_size))
+        check(lib.intattn_form_attend(self._tier, form, memory.struct, pointer(q), pointer(y), *where, extras(options)))
         return y
+
+    def attend_newest(self, q: Array, keys: int, options: Options, threads: int) -> Array:
+        memory, q, rest = self.memory, readable(q), extras(options)
+        y, form = self._result_and_form(q, 1, options, threads)
+        check(lib.intattn_form_attend_newest(self._tier, form, memory.struct, pointer(q), pointer(y), keys, rest))
+        return y
+
+    def _result_and_form(self, q: Array, token_axis: int, options: Options, threads: int) -> tuple[Array, Any]:
+        dtype, (outer, inner, _) = q.dtype, q.shape
+        shape = outer, inner, self.shape.v_head_dim
+        form = attend_form(dtype, q.strides, shape, token_axis, options[:4], options.scalar_sites, threads)
+        return np.empty(shape, dtype), form
 
     def export(self, slots: Array) -> Stored:
         memory, (group, key) = self.memory, np.divmod(slots, 16)

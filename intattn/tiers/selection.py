@@ -92,17 +92,18 @@ def select(tier: str | None) -> Tier:
 
 
 @cache
-def _backend(name: str) -> Backend:
+def backend_of(tier: Tier) -> Backend:
+    """The kernels of a tier that `select` gave."""
     native = _native()
-    if native and TIERS[name].compiled:
-        return native.NativeBackend(name)
+    if native and tier.compiled:
+        return native.NativeBackend(tier.name)
     from ..reference.backend import ReferenceBackend
 
     return ReferenceBackend()
 
 
 def backend(tier: str | None) -> Backend:
-    return _backend(select(tier).name)
+    return backend_of(select(tier))
 
 
 def thread_count(threads: int | None) -> int:

@@ -150,7 +150,7 @@ requests = [
 ]
 
 def results():
-    layouts = [Layout(np.array([(0, 0, 4, 8192, offset, 0)]), np.arange(512), 16) for offset, _ in requests]
+    layouts = [Layout([(0, 0, 4, 8192, offset, 0)], np.arange(512), 16) for offset, _ in requests]
     return [store.attend(q, layout, options, 1).tobytes() for layout, (_, options) in zip(layouts, requests)]
 
 def protect(access):

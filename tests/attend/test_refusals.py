@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 
 from intattn import attention
 
-from .formula import PRECISIONS, TIERS, operands
+from .formula import COMPILED, DTYPES, PRECISIONS, TIERS, normals, operands
 
 Q, K, V = operands(queries=3, keys=20)
 
@@ -84,3 +86,43 @@ def test_scores_past_the_range_are_refused_unless_capped(sign, precision, tier):
         attention(q, k, V, precision=precision, tier=tier)
     y = attention(q, k, V, softcap=30.0, precision=precision, tier=tier)
     np.testing.assert_allclose(y[0, 0, 0], V[0, 0].mean(axis=0), atol=0.01)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"precision": precision} for precision in PRECISIONS),
+        {"return_scores": "masked", "softcap": 2.0},
+        # Entries that no kernel reads.
+        {"is_causal": True},
+        {"left_window_size": 0},
+        {"right_window_size": 1},
+        {"nonpad_kv_seqlen": [0]},
+        {"q": Q[:, :, :0]},
+        # Other faults, which the mask's comes before.
+        {"q": Q * np.nan},
+        {"k": K * np.nan},
+        {"scale": "1"},
+        {"q_offset": 2**62},
+    ],
+)
+def test_nan_or_infinity_anywhere_in_a_mask_is_refused(change, dtype, tier):
+    for junk, rest in itertools.product((np.nan, -np.nan, np.inf), (0.0, -np.inf)):
+        for entry in ((0, 0, 0), (1, 0, 16), (3, 0, 19)):
+            mask = np.full((4, 1, 20), rest, dtype)
+            mask[entry] = junk
+            with pytest.raises(ValueError, match=r"^attn_mask holds NaN or \+inf$"):
+                attention(**{"q": Q, "k": K, "v": V} | change, attn_mask=mask, tier=tier)
+
+
+@pytest.mark.parametrize("tier", COMPILED)
+def test_the_kernel_finds_every_bad_entry_of_a_mask(tier):
+    q, k, v = operands(batch=2, queries=5, keys=37, dim=16)
+    (mask,) = normals(1, (2, 4, 5, 35))
+    for entry in np.ndindex(mask.shape):
+        spoilt = mask.copy()
+        spoilt[entry] = (np.nan, -np.nan, np.inf)[sum(entry) % 3]
+        with pytest.raises(ValueError, match="attn_mask holds NaN"):
+            attention(q, k, v, spoilt, tier=tier)
