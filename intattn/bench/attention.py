@@ -15,6 +15,7 @@ from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.config import Config
 from ..runtime.text.tokenizer import Tokenizer
 from .attention_peers import courteous, entrants
+from .divergence import python_manual
 from .problem import Operands, Problem, random_operands
 from .report import OURS, Report
 from .timing import Contestant
@@ -25,9 +26,7 @@ _TITLE = "Attention, one call. A peer's ratio is its time over ours; our row has
 
 def captured_operands(checkpoint: Checkpoint, tokens: int) -> Operands:
     """The middle layer's, as the float model reads Python's own manual."""
-    from pydoc_data.topics import topics
-
-    ids = Tokenizer(checkpoint.text_assets).encode("".join(topics.values())[: 8 * tokens])
+    ids = Tokenizer(checkpoint.text_assets).encode(python_manual()[: 8 * tokens])
     found: list[Array] = []
 
     def observe(layer: int, *operands: Array) -> None:

@@ -1,19 +1,24 @@
-"""`bench model`: prefill and decode by depth beside llama.cpp, where the time goes, and how near the limits it is."""
+"""`bench model`: prefill and decode by depth beside the peers, where the time goes, and how near the limits it is."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from . import limits, serving, threads
-from .model_peers import Peer, start_peers
+from . import divergence, limits, serving, threads
+from .model_peers import KINDS, Peer, model_files, start_peers
 from .ours import Metered, Ours, Source
 from .report import OURS, Record, Report
 from .session import CHUNK
-from .timing import Contestant
+from .timing import Contestant, Timing, wait_until_idle
 
 DECODE_TOKENS = 8  # in one sample
-_SPEED = "One token. A peer's ratio is its time over ours; our row has that of the fastest peer"
+_SPEED = (
+    "One token. A peer's ratio is its time over ours; "
+    "our row has that of the fastest peer in a prefill, and of the fastest 8-bit peer in a decode"
+)
+_LEAD = "Our speed over the fastest peer of any precision, and over the fastest with 8-bit weights"
+_ACCURACY = "Mean KL from the float32 pass, in nats, over the same tokens"
 _LIMITS = "Our share of the multiply-add peak (whole, and within two stages) and of the memory bandwidth"
 
 
@@ -24,11 +29,21 @@ class Case(NamedTuple):
     chunk: int
 
 
-def cases(depths: Sequence[int], tokens: int) -> list[Case]:
-    """A decode on an empty cache, then a prefill at each depth and a decode after it: no context is filled twice."""
+class Plan(NamedTuple):
+    lengths: Sequence[int]  # of the prefills
+    depths: Sequence[int]
+    parts: Sequence[str]
+    peers: Sequence[str] = ()
+    one_setting: bool = False
+    sample: divergence.Sample | None = None  # None skips KL
+
+
+def cases(depths: Sequence[int], lengths: Sequence[int]) -> list[Case]:
+    """A decode on an empty cache, each prefill at each depth, and a decode after the longest: none fills twice."""
     found = [Case("decode", 0, DECODE_TOKENS, 1)]
     for depth in sorted(set(depths)):
-        found += [Case("prefill", depth, tokens, CHUNK), Case("decode", depth + tokens, DECODE_TOKENS, 1)]
+        found += [Case("prefill", depth, tokens, CHUNK) for tokens in sorted(lengths)]
+        found.append(Case("decode", depth + max(lengths), DECODE_TOKENS, 1))
     return found
 
 
@@ -48,10 +63,58 @@ def limit_shares(
     }
 
 
-def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case) -> None:
+def _windows(report: Report, source: Source, sample: divergence.Sample | None) -> list[list[int]]:
+    try:
+        return sample.split(source.checkpoint()) if sample else []
+    except ValueError as reason:
+        if sample and sample.text is not None:  # it was asked for by name
+            raise ValueError(f"--text cannot be used: {reason}") from None
+        report.skipped["KL"] = str(reason)
+        return []
+
+
+def _accuracy(
+    report: Report, source: Source, ours: Ours, peers: list[Peer], windows: list[list[int]]
+) -> dict[str, float]:
+    """Each peer in the first of its settings that works."""
+    usual: dict[str, Peer] = {}
+    for peer in peers:
+        usual.setdefault(peer.name, peer)
+    engines = {OURS: ours.logits} | {name: peer.logits for name, peer in usual.items()}
+    kl = divergence.mean_kl(report, source.checkpoint(), windows, engines)
+    for name in engines:
+        row = {"model": ours.label, "engine": name, "setting": usual[name].setting if name in usual else report.tier}
+        report.table("accuracy", _ACCURACY).rows.append(row | {"tokens": sum(map(len, windows)), "kl": kl.get(name)})
+    return kl
+
+
+def record_speeds(report: Report, label: Record, timings: dict[str, Timing], kl: dict[str, float]) -> None:
+    peers = [name for name in timings if name != OURS]
+    bytewide = [name for name in peers if KINDS[name].bits == 8]
+    # A decode is bound by the bytes of the weights, so 4-bit peers are in another class.
+    unranked = set(peers) - set(bytewide) if label["case"] == "decode" else set()
+    table = report.table("model", _SPEED)
+    title = "{model} {case} of {tokens} at {depth}" if label["case"] == "prefill" else "{model} {case} at {depth}"
+    report.standings(table, label, timings, unranked=unranked, title=title.format(**label))
+    for row in table.rows[-len(timings) :]:
+        row |= {"weights": KINDS[row["engine"]].weights if row["engine"] in peers else "int8"}
+        if kl:
+            row["kl"] = kl.get(row["engine"])
+    if not peers:
+        return
+    lead = label | {"per_second": 1 / timings[OURS].seconds}
+    for column, names in (("any", peers), ("8_bit", bytewide)):
+        best = min(names, key=lambda name: timings[name].seconds, default=None)
+        lead[f"fastest_{column}"] = best
+        lead[f"{column}_ratio"] = timings[best].seconds / timings[OURS].seconds if best else None
+    report.table("lead", _LEAD).rows.append(lead)
+
+
+def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case, kl: dict[str, float]) -> None:
     kind, depth, tokens, chunk = case
     advance = Metered(ours.engine, partial(ours.advance, tokens, chunk))
-    contestants = [Contestant(OURS, advance, report.tier, tokens, before=partial(ours.seek, depth))]
+    seek = partial(ours.seek, depth)
+    contestants = [Contestant(OURS, advance, report.tier, tokens, before=seek, after=wait_until_idle)]
     contestants += [peer.contestant(depth, tokens, chunk) for peer in peers]
     filling = depth > ours.length
     for contestant in contestants:
@@ -60,11 +123,11 @@ def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case) -> Non
         for prepare in filter(None, (contestant.before, contestant.after)):
             prepare()
     probes = limits.probes(ours.engine)
-    timings = report.race(f"{kind} at depth {depth}", contestants + probes)
+    timings = report.race(f"{kind} of {tokens} at depth {depth}", contestants + probes)
     peak = limits.Limits(*(1 / timings.pop(probe.name).seconds for probe in probes))
 
-    label = {"model": ours.label, "case": kind, "depth": depth}
-    report.standings(report.table("model", _SPEED), label, timings)
+    label = {"model": ours.label, "case": kind, "depth": depth, "tokens": tokens}
+    record_speeds(report, label, timings, kl)
     seconds, shares = timings[OURS].seconds, advance.shares()
     stages = {f"{stage}_ms": 1e3 * seconds * share for stage, share in shares.items()}
     report.table("stages", "Where a token's time goes").rows.append(label | stages)
@@ -73,19 +136,25 @@ def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case) -> Non
     report.table("limits", _LIMITS).rows.append(label | limit_shares(need, weight_bytes, seconds, shares, peak))
 
 
-def run(
-    report: Report, source: Source, *, tokens: int, depths: Sequence[int], peers: Sequence[str], parts: Sequence[str]
-) -> None:
+def _beside_peers(report: Report, source: Source, ours: Ours, plan: Plan, room: int) -> None:
+    windows = _windows(report, source, plan.sample)
+    files = model_files(report, source, plan.peers)  # all before any peer starts, since converting takes much memory
+    with ExitStack() as stack:
+        peers = start_peers(report, stack, ours, files, max([room, *map(len, windows)]), one_setting=plan.one_setting)
+        kl = _accuracy(report, source, ours, peers, windows) if windows else {}
+        peers = [peer for peer in peers if peer.process.is_alive()]
+        for case in cases(plan.depths, plan.lengths) if "speed" in plan.parts else ():
+            _time_case(report, ours, peers, case, kl)
+
+
+def run(report: Report, source: Source, plan: Plan) -> None:
     report.progress(f"Loading {source.name}")
-    ours = Ours(source, report.tier, report.threads)
-    room = max(max(depths) + tokens + DECODE_TOKENS, min(tokens, serving.RECEIPT_TOKENS) + 2 * serving.BATCH)
+    ours, tokens, parts = Ours(source, report.tier, report.threads), max(plan.lengths), plan.parts
+    room = max(max(plan.depths) + tokens + DECODE_TOKENS, min(tokens, serving.RECEIPT_TOKENS) + 2 * serving.BATCH)
     if room > (context := ours.engine.config.context):
         raise ValueError(f"--depths and --lengths need a context of {room} tokens, but the model has {context}")
-    if "speed" in parts:
-        with ExitStack() as stack:
-            started = start_peers(report, stack, source, ours, peers, room)
-            for case in cases(depths, tokens):
-                _time_case(report, ours, started, case)
+    if "speed" in parts or "accuracy" in parts:
+        _beside_peers(report, source, ours, plan, room)
     if "serving" in parts:
         serving.run(report, ours, tokens)
     if "threads" in parts:

@@ -1,26 +1,74 @@
-"""Starts each llama.cpp flavour, and lets it race only once its logits agree with ours."""
+"""The peers of `bench model`: each is converted once, started apart, and races once its logits agree with ours."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import Array
 from ..runtime.checkpoint.reader import Checkpoint
-from ..runtime.loading import converted_file
-from .gguf_file import q8_file
-from .llama import MODULES, SETTINGS, Llama
+from ..runtime.loading import cache_folder
+from . import ctranslate, gguf_file, llama, openvino_model
 from .ours import Ours, Source
-from .remote import Remote, RemoteError
+from .peer_model import PeerModel
+from .remote import Remote, RemoteError, run_apart
 from .report import Report
-from .shapes import SHAPES
 from .timing import Contestant
 
-AGREEMENT = 0.2  # relative error of the logits past which a peer is computing something else
 CHECK_TOKENS = 32
+# Relative errors of the logits past which a peer is computing something else; unrelated logits give more than 1.
+_FINE = 0.2
+_COARSE = 0.95  # for 4-bit weights and coarse activations: dropping a fast, inaccurate peer would flatter us
+
+
+class Kind(NamedTuple):
+    modules: tuple[str, ...]
+    weights: str
+    bits: int
+    agreement: float
+    file: str  # how its name in the cache ends
+    convert: Callable[[Checkpoint, Path], None]
+    model: Callable[[str, int, int, int], PeerModel]  # of the file, the vocabulary, the room in tokens and the threads
+
+
+def _llama_q8(module: str) -> Kind:
+    convert = partial(gguf_file.write, "Q8_0")
+    return Kind((module, "gguf"), "Q8_0", 8, _FINE, "q8_0.gguf", convert, partial(llama.Llama, module))
+
+
+def _llama_q4(weights: str) -> Kind:
+    file, convert = f"{weights.lower()}.gguf", partial(llama.convert, weights)
+    return _llama_q8(llama.UPSTREAM)._replace(weights=weights, bits=4, agreement=_COARSE, file=file, convert=convert)
+
+
+def _openvino(weights: str, bits: int) -> Kind:
+    file, convert = f"{weights.lower()}-openvino", partial(openvino_model.convert, weights)
+    return Kind(("openvino_genai", "gguf"), weights, bits, _COARSE, file, convert, openvino_model.OpenVino)
+
+
+KINDS = {
+    "llama.cpp": _llama_q8(llama.UPSTREAM),
+    "llama.cpp-q4_0": _llama_q4("Q4_0"),
+    "llama.cpp-q4_k_m": _llama_q4("Q4_K_M"),
+    "ik_llama.cpp": _llama_q8(llama.IK),
+    "ctranslate2": Kind(
+        ("ctranslate2", "transformers", "torch"),
+        "int8",
+        8,
+        _COARSE,
+        "int8-ctranslate2",
+        ctranslate.convert,
+        ctranslate.CTranslate,
+    ),
+    "openvino": _openvino("Q8_0", 8),
+    "openvino-q4_0": _openvino("Q4_0", 4),
+}
 
 
 class Peer(NamedTuple):
@@ -30,11 +78,14 @@ class Peer(NamedTuple):
 
     def contestant(self, depth: int, tokens: int, chunk: int) -> Contestant:
         call = self.process.call
-        advance, seek = (
-            partial(call, "advance", self.setting, tokens, chunk),
-            partial(call, "seek", self.setting, depth),
-        )
-        return Contestant(self.name, advance, self.setting, tokens, before=seek, after=partial(call, "rest"))
+        advance = partial(call, "advance", self.setting, tokens, chunk)
+        seek, rest = partial(call, "seek", self.setting, depth), partial(call, "rest")
+        return Contestant(self.name, advance, self.setting, tokens, before=seek, after=rest, times_itself=True)
+
+    def logits(self, ids: list[int]) -> Array:
+        logits = self.process.call("logits", self.setting, ids)
+        self.process.call("rest")
+        return logits
 
 
 def logit_error(ours: Array, theirs: Array) -> float:
@@ -42,40 +93,68 @@ def logit_error(ours: Array, theirs: Array) -> float:
     return float(np.std(theirs - ours) / np.std(ours))
 
 
-def _model_file(report: Report, source: Source, name: str) -> str:
-    for module in (MODULES[name], "gguf"):
+def _convert(kind: Kind, source: Source, path: Path) -> None:
+    kind.convert(source.checkpoint(), path)
+
+
+def _model_file(report: Report, source: Source, name: str) -> Path:
+    """Written into the cache once, by a process that then gives its memory back."""
+    kind = KINDS[name]
+    for module in kind.modules:
         if find_spec(module) is None:
             raise ValueError(f"{module} is not installed")
-    if source.name in SHAPES or converted_file(source.name):
-        raise ValueError(f"it needs a float checkpoint, which {source.name} is not")
-    report.progress(f"Starting {name}")
-    return str(q8_file(Checkpoint.open(source.name, source.revision)))
+    path = cache_folder() / f"bench-{source.checkpoint().fingerprint}-{kind.file}"
+    if not path.exists():
+        report.progress(f"Converting for {name}, once")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=path.parent) as folder:
+            run_apart(_convert, kind, source, Path(folder, path.name))
+            os.replace(Path(folder, path.name), path)
+    return path
+
+
+def model_files(report: Report, source: Source, names: Sequence[str]) -> dict[str, Path]:
+    """Of the peers that are installed and can take this model."""
+    files = {}
+    for name in names:
+        try:
+            files[name] = _model_file(report, source, name)
+        except (ValueError, RemoteError) as reason:
+            report.skipped[name] = str(reason)
+    return files
+
+
+def _agrees(report: Report, peer: Peer, ids: list[int], expected: Array) -> bool:
+    try:
+        error = logit_error(expected, peer.process.call("open", peer.setting, ids))
+        peer.process.call("rest")
+        if not error <= KINDS[peer.name].agreement:
+            raise ValueError(f"its logits are {error:.0%} from ours")
+    except (ValueError, RemoteError) as reason:
+        report.skipped[f"{peer.name} ({peer.setting})"] = str(reason)
+        return False
+    table = report.table("agreement", "The peers compute the same model: their logits' distance from ours")
+    table.rows.append({"engine": peer.name, "setting": peer.setting, "error_share": error})
+    return True
 
 
 def start_peers(
-    report: Report, stack: ExitStack, source: Source, ours: Ours, names: Sequence[str], tokens: int
+    report: Report, stack: ExitStack, ours: Ours, files: dict[str, Path], tokens: int, *, one_setting: bool
 ) -> list[Peer]:
     """One for each setting that works, with room for `tokens`. `stack` ends their processes."""
     ids, peers = ours.random_ids(min(CHECK_TOKENS, tokens)), []
     expected = ours.model.sequence().feed(ids) * ours.model.logit_scale
-    for name in names:
+    for name, path in files.items():
+        report.progress(f"Starting {name}")
+        process = stack.enter_context(closing(Remote(KINDS[name].model, str(path), ours.vocab, tokens, report.threads)))
         try:
-            path = _model_file(report, source, name)
-        except ValueError as reason:
+            settings = process.call("settings")
+        except RemoteError as reason:
             report.skipped[name] = str(reason)
             continue
-        process = stack.enter_context(closing(Remote(Llama, name, path, ours.vocab, tokens, report.threads)))
-        for setting in SETTINGS:
-            try:
-                error = logit_error(expected, process.call("open", setting, ids))
-                process.call("rest")
-            except RemoteError as reason:
-                report.skipped[f"{name} ({setting})"] = str(reason)
-                continue
-            if error <= AGREEMENT:
-                peers.append(Peer(name, setting, process))
-                table = report.table("agreement", "The peers compute the same model: their logits' distance from ours")
-                table.rows.append({"engine": name, "setting": setting, "error_share": error})
-            else:
-                report.skipped[f"{name} ({setting})"] = f"its logits are {error:.0%} from ours"
+        for peer in (Peer(name, setting, process) for setting in settings):
+            if _agrees(report, peer, ids, expected):
+                peers.append(peer)
+                if one_setting:
+                    break
     return [peer for peer in peers if peer.process.is_alive()]

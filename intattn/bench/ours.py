@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backend import Array
+from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.engine.engine import Engine
 from ..runtime.identity import Identity
-from ..runtime.loading import load_parts
+from ..runtime.loading import converted_file, load_parts
 from ..runtime.model import Model
 from ..runtime.text.assets import TextAssets
 from .session import Session
@@ -23,6 +24,11 @@ class Source(NamedTuple):
     name: str
     revision: str | None = None
 
+    def checkpoint(self) -> Checkpoint:
+        if self.name in SHAPES or converted_file(self.name):
+            raise ValueError(f"it needs a float checkpoint, which {self.name} is not")
+        return Checkpoint.open(self.name, self.revision)
+
 
 class Ours(Session):
     def __init__(self, source: Source, tier: str, threads: int) -> None:
@@ -35,6 +41,10 @@ class Ours(Session):
         self.engine, self.model = engine, Model(engine, text, identity)
         self.label = Path(identity.name).name or identity.name
         self._sequence = self.model.sequence()
+
+    def logits(self, ids: list[int]) -> Array:
+        """[tokens, vocab], in nats."""
+        return self.model.logits(ids) * float(self.model.logit_scale)
 
     def _feed(self, ids: list[int]) -> Array:
         return self._sequence.feed(ids)

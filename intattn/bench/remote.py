@@ -4,10 +4,13 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from ..files import one_line
+
+_EXIT_SECONDS = 10
 
 
 class RemoteError(OSError):
@@ -61,7 +64,18 @@ class Remote:
     def is_alive(self) -> bool:
         return self._process.is_alive()
 
+    def dismiss(self) -> None:
+        """Waits for it to end by itself, so that its libraries clean up."""
+        self._pipe.close()
+        self._process.join(_EXIT_SECONDS)
+
     def close(self) -> None:
         self._process.kill()
         self._process.join()
         self._pipe.close()
+
+
+def run_apart(function: Callable[..., object], *arguments: object) -> None:
+    with closing(Remote(partial, function, *arguments)) as process:
+        process.call("__call__")
+        process.dismiss()

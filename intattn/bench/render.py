@@ -6,6 +6,8 @@ from .report import Report
 def _cell(column: str, value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if value is None and column == "kl":
+        return "absent"
     if not isinstance(value, float):
         return "" if value is None else str(value)
     if column.endswith("share"):

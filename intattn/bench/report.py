@@ -42,11 +42,12 @@ class Report:
         return self.tables.setdefault(name, Table(title))
 
     def standings(
-        self, table: Table, case: Record, timings: dict[str, Timing], *, unranked: Collection[str] = ()
+        self, table: Table, case: Record, timings: dict[str, Timing], *, unranked: Collection[str] = (), title: str = ""
     ) -> None:
         """A row for each engine. A peer's ratio is its time over ours; our row has the ratio of the fastest peer."""
         ratios: dict[str, Any] = {name: timing.seconds / timings[OURS].seconds for name, timing in timings.items()}
-        table.bars[" ".join(map(str, case.values()))] = {name: 1 / ratio for name, ratio in ratios.items()}
+        title = title or " ".join(map(str, case.values()))
+        table.bars[title] = {name: 1 / ratio for name, ratio in ratios.items()}
         ratios[OURS] = min((ratios[name] for name in timings if name not in (OURS, *unranked)), default=None)
         for name, (setting, seconds, rounds, settled) in timings.items():
             speed = {"ms": 1e3 * seconds, "per_second": 1 / seconds, "ratio": ratios[name]}

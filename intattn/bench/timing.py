@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 MIN_ROUNDS = 2
 SETTLING_ROUNDS = 5
@@ -33,6 +33,7 @@ class Contestant:
     work: int = 1  # the tokens or rows of one call
     before: Callable[[], object] | None = None  # untimed, before each call
     after: Callable[[], object] | None = None  # untimed, after each sample
+    times_itself: bool = False  # `run` returns its seconds, since only a part of it is the work
 
 
 class Timing(NamedTuple):
@@ -61,8 +62,8 @@ class _Lane:
         if self.contestant.before:
             self.contestant.before()
         start = clock()
-        self.contestant.run()
-        return clock() - start
+        result = self.contestant.run()
+        return cast(float, result) if self.contestant.times_itself else clock() - start
 
     def _record(self, seconds: float) -> None:
         self.samples.append(seconds / self.contestant.work)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import intattn
 
 from .common import add_engine_arguments, print_json
+from .stdio import read_input_text
 
 if TYPE_CHECKING:
     from ..bench.report import Report
@@ -18,25 +19,33 @@ if TYPE_CHECKING:
 MAX_TOKENS = 32768
 PLOT_FORMATS = ("png", "svg", "pdf")
 _SHAPES = ["qwen2.5-0.5b", "qwen3-0.6b"]
-_PEERS = {"model": ["llama.cpp", "ik_llama.cpp"], "attention": ["torch", "onnxruntime"], "sites": [], "scaling": []}
+_USUAL_PEERS = ["llama.cpp", "ik_llama.cpp", "ctranslate2"]  # more would not fit in half a minute
+_PEERS = {
+    "model": [*_USUAL_PEERS, "llama.cpp-q4_0", "llama.cpp-q4_k_m", "openvino", "openvino-q4_0"],
+    "attention": ["torch", "onnxruntime"],
+    "sites": [],
+    "scaling": [],
+}
 _PARTS = {
-    "model": ["speed", "serving", "threads"],
+    "model": ["speed", "accuracy", "serving", "threads"],
     "attention": ["random", "captured", "options", "ordinary", "costs"],
     "sites": [],
     "scaling": [],
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "model": {"shapes": [], "lengths": [512], "depths": [0], "parts": ["speed", "serving"], "seconds": 2.0},
+    "model": {"shapes": [], "lengths": [512], "depths": [0], "parts": ["speed", "accuracy", "serving"], "seconds": 2.0}
+    | {"peers": _USUAL_PEERS, "window": 128, "windows": 1},
     "sites": {"shapes": _SHAPES, "lengths": [128, 512, 1024], "depths": [300, 1024], "seconds": 0.6},
     "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
     "scaling": {"shapes": [], "lengths": [1000], "depths": [10000], "seconds": 3.0},
 }
-_FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "seconds": 8.0}
+_FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "peers": _PEERS["model"], "seconds": 8.0}
+_WHOLE_SAMPLE = {"window": 512, "windows": 4}  # with --full or --text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("benchmark", nargs="?", default="model", choices=list(_DEFAULTS), help="(default: model)")
-    parser.add_argument("--full", action="store_true", help="model: add depth 3584 and thread scaling; takes minutes")
+    parser.add_argument("--full", action="store_true", help="model: every peer, depth 3584 and threads; takes minutes")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
     group = parser.add_argument_group("narrowing a run")
@@ -46,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=int,
         metavar="N",
-        help="tokens of a prefill (model takes one); scaling: a reply's or queue's",
+        help="tokens of a prefill; scaling: a reply's or queue's",
     )
     group.add_argument(
         "--depths",
@@ -59,6 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         listed = "; ".join(f"{benchmark}: {', '.join(names)}" for benchmark, names in choices.items() if names)
         group.add_argument(option, nargs="*" if choices is _PEERS else "+", metavar="NAME", help=listed)
     group.add_argument("--seconds", type=float, help="each case's time budget; two rounds always run")
+    group.add_argument("--one-setting", action="store_true", help="model: race each peer in its usual setting only")
+    group = parser.add_argument_group("model: the tokens of each engine's KL from float32 (the part `accuracy`)")
+    group.add_argument("--text", metavar="FILE", help="UTF-8; - is standard input (default: Python's own manual)")
+    group.add_argument("--window", type=int, metavar="N", help="tokens in each (default: 128; --text or --full: 512)")
+    group.add_argument("--windows", type=int, metavar="N", help="how many (default: 1; --text or --full: 4)")
     add_engine_arguments(parser)
 
 
@@ -69,8 +83,14 @@ def _settle(args: argparse.Namespace) -> None:
     is_model = args.benchmark == "model"
     if args.full and not is_model:
         raise ValueError(f"--full applies to bench model only; bench {args.benchmark} is full by default")
+    for name in ("text", "window", "windows"):
+        if getattr(args, name) is not None and not (is_model and "accuracy" in (args.parts or ["accuracy"])):
+            raise ValueError(f"--{name} applies only to the part accuracy of bench model")
+    if args.one_setting and not is_model:
+        raise ValueError("--one-setting applies to bench model only")
     known = {"peers": _PEERS[args.benchmark], "parts": _PARTS[args.benchmark]}
-    for name, default in (known | _DEFAULTS[args.benchmark] | (_FULL if args.full else {})).items():
+    defaults = known | _DEFAULTS[args.benchmark] | (_FULL if args.full else {})
+    for name, default in (defaults | (_WHOLE_SAMPLE if args.full or args.text else {})).items():
         given = default if getattr(args, name) is None else getattr(args, name)
         setattr(args, name, list(dict.fromkeys(given)) if isinstance(given, list) else given)
     for name, choices in known.items():
@@ -83,8 +103,9 @@ def _settle(args: argparse.Namespace) -> None:
             integer(value, f"--{name}", low, MAX_TOKENS)
     if args.benchmark == "scaling" and (args.shapes or len(args.lengths) > 1 or len(args.depths) > 1):
         raise ValueError("bench scaling takes no --shapes, and one number each for --lengths and --depths")
-    if is_model and len(args.lengths) > 1:
-        raise ValueError("--lengths takes one number for bench model; vary --depths instead")
+    if is_model:
+        integer(args.window, "--window", 2, MAX_TOKENS)
+        integer(args.windows, "--windows", 1, MAX_TOKENS)
     if not 0 <= args.seconds <= 3600:
         raise ValueError(f"--seconds must be between 0 and 3600, not {args.seconds}")
     if args.plot:
@@ -123,11 +144,13 @@ def _attention(report: "Report", args: argparse.Namespace) -> None:
 
 
 def _model(report: "Report", args: argparse.Namespace) -> None:
-    from ..bench import model, ours
+    from ..bench import divergence, model, ours
 
+    text = None if args.text is None else read_input_text(args.text)[0]
+    sample = divergence.Sample(text, args.window, args.windows) if "accuracy" in args.parts else None
+    plan = model.Plan(args.lengths, args.depths, args.parts, args.peers, args.one_setting, sample)
     for name in args.shapes or [args.model]:
-        source = ours.Source(name, args.revision)
-        model.run(report, source, tokens=args.lengths[0], depths=args.depths, peers=args.peers, parts=args.parts)
+        model.run(report, ours.Source(name, args.revision), plan)
 
 
 def _scaling(report: "Report", args: argparse.Namespace) -> None:

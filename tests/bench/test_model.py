@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
@@ -11,52 +13,89 @@ import numpy as np
 import pytest
 
 from intattn import rows
-from intattn.bench import gguf_file, limits, llama, model, threads
+from intattn.bench import divergence, limits, model, model_peers, threads
+from intattn.bench.model_peers import KINDS, logit_error
 from intattn.bench.ours import Metered, Ours, Source
 from intattn.bench.remote import Remote, RemoteError
 from intattn.bench.shapes import SHAPES, synthetic_tensors
+from intattn.bench.timing import Timing
 from intattn.runtime.formats.tensors import check_ranges, schema
 from tests.bench.fakes import needs_library, scripted_report
 
 pytestmark = needs_library
 
 
-def run(report, folder, *parts, peers=()):
-    model.run(report, Source(str(folder)), tokens=32, depths=[0, 64], peers=peers, parts=parts)
+def run(report, folder, *parts, **plan):
+    model.run(report, Source(str(folder)), model.Plan([32], [0, 64], parts, **plan))
     assert not multiprocessing.active_children()
     return {name: table.rows for name, table in report.tables.items()}
 
 
 def require(peer):
-    if not (find_spec(llama.MODULES[peer]) and find_spec("gguf")):
-        pytest.skip(f"{peer} or gguf is not installed")
+    for module in KINDS[peer].modules:
+        if not find_spec(module):
+            pytest.skip(f"{peer} needs {module}, which is not installed")
 
 
-@pytest.mark.parametrize("peer", llama.MODULES)
+@pytest.mark.parametrize("peer", KINDS)
 def test_a_peer_agrees_with_our_logits_and_races_at_each_depth(tiny, peer):
     require(peer)
     report = scripted_report(lambda c: 0.005 if c.name == peer else 0.002, threads=1)
-    tables = run(report, tiny, "speed", peers=[peer])
-    assert max(row["error_share"] for row in tables["agreement"]) < 0.03
+    tables = run(report, tiny, "speed", peers=[peer], sample=divergence.Sample(None, 40, 2))
+    error, kl = {"Q8_0": (0.03, 0.002), "int8": (0.12, 0.01)}.get(KINDS[peer].weights, (0.4, 0.1))
+    assert max(row["error_share"] for row in tables["agreement"]) < error
+    assert all(0 < row["kl"] < kl for row in tables["model"])
     cases = [("decode", 0), ("prefill", 0), ("decode", 32), ("prefill", 64), ("decode", 96)]
-    found = [(row["case"], row["depth"], row["engine"], row["ratio"]) for row in tables["model"]]
-    assert found == [(*case, engine, 2.5) for case in cases for engine in ("intattn", peer)]
+    found = [(row["case"], row["depth"], row["ratio"]) for row in tables["model"] if row["engine"] == peer]
+    assert found == [(*case, 2.5) for case in cases]
     for row in tables["stages"]:
         assert sum(value for name, value in row.items() if name.endswith("_ms")) == pytest.approx(2)
 
 
-def test_a_peer_that_computes_another_model_is_skipped(tiny, tmp_path, monkeypatch):
+def test_prefill_is_ranked_against_any_peer_and_decode_against_8_bits():
+    report = scripted_report(None)
+    seconds = {"intattn": 1, "ctranslate2": 3, "openvino": 4, "openvino-q4_0": 2}
+    timings = {name: Timing("", time, 5, True) for name, time in seconds.items()}
+    for kind in ("prefill", "decode"):
+        model.record_speeds(report, {"model": "m", "case": kind, "depth": 0, "tokens": 8}, timings, {"intattn": 0.1})
+    table = report.tables["model"].rows
+    assert [row["ratio"] for row in table if row["engine"] == "intattn"] == [2, 3]
+    assert [(row["weights"], row["kl"]) for row in table[:4:3]] == [("int8", 0.1), ("Q4_0", None)]
+    assert list(report.tables["lead"].rows[0].values())[-4:] == ["openvino-q4_0", 2, "ctranslate2", 3]
+
+
+def test_each_length_is_a_prefill_and_the_longest_is_decoded_after():
+    found = [case[:3] for case in model.cases([0], [512, 256])]
+    assert found == [("decode", 0, 8), ("prefill", 0, 256), ("prefill", 0, 512), ("decode", 512, 8)]
+
+
+def test_an_engine_without_logits_has_no_kl(tiny):
+    def refuse(ids):
+        raise RemoteError("it gives no logits")
+
+    source, report = Source(str(tiny)), scripted_report(None)
+    engines = {"ours": Ours(source, "auto", 1).logits, "mute": refuse}
+    assert list(divergence.mean_kl(report, source.checkpoint(), [[1, 2, 3]], engines)) == ["ours"]
+    assert report.skipped == {"KL of mute": "it gives no logits"}
+
+
+def test_openvino_never_imports_its_telemetry(tmp_path):
+    require("openvino")
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import intattn.bench.openvino_model as m; m.libraries()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_peer_that_computes_another_model_is_skipped(tiny, monkeypatch):
     require("llama.cpp")
-    monkeypatch.setenv("INTATTN_CACHE", str(tmp_path))
-    monkeypatch.setattr(gguf_file, "_NAMES", gguf_file._NAMES | {"k": "attn_v", "v": "attn_k"})
-    monkeypatch.setattr("intattn.bench.model_peers.AGREEMENT", 0.03)
+    monkeypatch.setattr(model_peers, "logit_error", lambda ours, theirs: logit_error(ours, theirs[::-1]))
     report = scripted_report(lambda c: 1, threads=1)
     assert {row["engine"] for row in run(report, tiny, "speed", peers=["llama.cpp"])["model"]} == {"intattn"}
     assert "from ours" in report.skipped["llama.cpp (flash, f16)"]
 
 
 def test_a_missing_peer_is_skipped_by_name(tiny, monkeypatch):
-    monkeypatch.setitem(llama.MODULES, "llama.cpp", "no_such_module")
+    monkeypatch.setitem(KINDS, "llama.cpp", KINDS["llama.cpp"]._replace(modules=("no_such_module",)))
     report = scripted_report(lambda c: 1)
     run(report, tiny, "speed", peers=["llama.cpp"])
     assert report.skipped == {"llama.cpp": "no_such_module is not installed"}

@@ -70,3 +70,7 @@ def test_waiting_ends_when_no_thread_spins_or_after_a_second(monkeypatch, busy_w
     monkeypatch.setattr(timing, "time", Time)
     timing.wait_until_idle()
     assert next(windows) == waits
+
+
+def test_a_contestant_may_time_itself():
+    assert Track().race(0, Contestant("a", lambda: 6.0, work=3, times_itself=True))["a"].seconds == 2

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from intattn.bench import costs, ordinary
+from intattn.bench import costs, model_peers, ordinary
 from intattn.cli import main
 from tests.bench.fakes import needs_library
 
 pytestmark = needs_library
 QUICK = ["--seconds", "0", "--lengths", "8", "--depths", "8", "--threads", "1", "--peers"]
 TABLES = {
-    "model": ["model", "stages", "limits", "generate", "comparisons"],
+    "model": ["accuracy", "model", "stages", "limits", "generate", "comparisons"],
     "attention": ["attention", "comparisons", "ordinary", "row_cost", "empty_call"],
     "sites": ["sites", "totals"],
 }
@@ -35,6 +35,22 @@ def test_json_goes_to_stdout_and_progress_to_stderr(benchmark, tiny, capsys):
         assert {row["shape"] for row in report["tables"]["attention"]} == {"qwen2.5-0.5b", "captured"}
 
 
+def test_our_kl_is_the_one_that_eval_gives(tiny, tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("the quick brown fox " * 9)
+    flags = ["--json", "--model", str(tiny), "--window", "40", "--windows", "2"]
+    assert main(["eval", str(text), *flags]) == 0
+    expected = json.loads(capsys.readouterr().out)
+    assert main(["bench", "--text", str(text), "--parts", "accuracy", *flags, *QUICK]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["tables"]["accuracy"]
+    assert (row["tokens"], row["kl"]) == (80, pytest.approx(expected["kl"], rel=1e-3))
+
+
+def test_full_names_every_peer(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(model_peers, "find_spec", lambda module: None)
+    assert main(["bench", "--full", "--json", "--model", str(tiny), "--parts", "speed", *QUICK[:-1]]) == 0
+    assert json.loads(capsys.readouterr().out)["skipped"].keys() == model_peers.KINDS.keys()
+
+
 def test_tables_name_what_was_skipped_and_the_plot_is_written(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     plot, parts = tmp_path / "ratios.png", ["--parts", "random", "captured"]
@@ -51,7 +67,12 @@ def test_tables_name_what_was_skipped_and_the_plot_is_written(tmp_path, capsys):
         ("sites --parts speed", "--parts has 'speed'"),
         ("sites --full", "--full applies"),
         ("--lengths 0", "--lengths must be between"),
-        ("--lengths 8 16", "--lengths takes one number"),
+        ("--windows 0", "--windows must be between"),
+        ("--window 1", "--window must be between"),
+        ("--text missing.txt", "cannot read missing.txt"),
+        ("--parts speed --windows 2", "--windows applies only"),
+        ("attention --text a.txt", "--text applies only"),
+        ("attention --one-setting", "--one-setting applies"),
         ("attention --depths 0", "--depths must be between"),
         ("--lengths 8 --depths 600", "the model has 512"),
         ("--seconds nan", "--seconds must be between"),
@@ -63,7 +84,7 @@ def test_tables_name_what_was_skipped_and_the_plot_is_written(tmp_path, capsys):
     ],
 )
 def test_bad_options_are_refused_and_leave_no_file(arguments, message, tiny, tmp_path, monkeypatch, capsys):
-    if "missing" in arguments:
+    if "missing/" in arguments:
         pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     assert main(["bench", *arguments.split(), "--model", str(tiny)]) == 1
