@@ -23,7 +23,7 @@ def stack(rows: list[Row], dtype: type) -> Rows:
 
 def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
     """A fine input has twelve bits, or as many as keep a sum within int32."""
-    codes = matrix.packed.codes
+    codes = matrix.packed.codes[: len(matrix.row_scales)]
     limit = min(2047, (2**31 - 1) // (127 * codes.shape[1])) if fine else 127
     y = linear(*x, codes, matrix.row_scales, matrix.exponent, limit)
     return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)

@@ -118,7 +118,7 @@ class Engine:
         for codes in pieces:
             energy = max(energy, self.backend.pack(codes, room, rows))
             rows += len(codes)
-        return Packed(room[:rows], energy)
+        return Packed(room, energy)
 
     def _vector(self, name: str) -> Vector:
         return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))
