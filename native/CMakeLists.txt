@@ -96,8 +96,8 @@ function(can_compile result sources)
   endif()
 endfunction()
 
-set(core_sources src/attention.c src/cores.c src/cpu.c src/dispatch.c src/forms.c src/pool.c src/probe.c src/rows.c
-                 src/store.c src/model/decoder.c src/model/schedule.c src/model/weights.c)
+set(core_sources src/attention.c src/cores.c src/cpu.c src/dispatch.c src/fill.c src/forms.c src/pool.c src/probe.c
+                 src/rows.c src/store.c src/tensors.c src/model/decoder.c src/model/schedule.c src/model/weights.c)
 can_compile(core_compiles "${core_sources}" -DTIER_LIST=)
 if(NOT core_compiles)
   give_up("${CMAKE_C_COMPILER} cannot build the C library")

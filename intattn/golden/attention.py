@@ -16,7 +16,7 @@ from .formula import Formula, around
 Case = tuple[tuple[Array, Array, Array], dict[str, Any]]
 
 
-def _operands(
+def formula_operands(
     formula: Formula, queries: int, keys: int, dim: int, *, heads: tuple[int, int] = (2, 1), batch: int = 1,
     v_dim: int | None = None, exponent: int = 1, dtype: Any = np.float32,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
@@ -30,23 +30,23 @@ def _operands(
 
 
 def _sizes(formula: Formula) -> Iterator[Case]:
-    """Blocks of 16, tiles of 24 rows, runs of 512 keys, keys shared by threads, and the head size guards."""
+    """Blocks of 16, tiles of rows, runs of 512 keys, keys shared by threads, and the head size guards."""
     for dim in (1, 2, 6, 24, 80, 100, 256, *around(16, 32, 64, 512, 576)):
-        yield _operands(formula, 3, 19, dim), {}
+        yield formula_operands(formula, 3, 19, dim), {}
     for keys in (1, 2, *around(4, 8, 16, 32, 512), 1100):
-        yield _operands(formula, 2, keys, 16, v_dim=40), {}
+        yield formula_operands(formula, 2, keys, 16, v_dim=40), {}
     for queries in (*range(1, 10), *around(12, 24), 49):
-        yield _operands(formula, queries, 50, 32, heads=(1, 1)), {"is_causal": True}
-    yield _operands(formula, 70, 70, 64, heads=(6, 2), batch=2), {"is_causal": True}
+        yield formula_operands(formula, queries, 50, 32, heads=(1, 1)), {"is_causal": True}
+    yield formula_operands(formula, 70, 70, 64, heads=(6, 2), batch=2), {"is_causal": True}
 
 
 def _magnitudes(formula: Formula) -> Iterator[Case]:
     """From scores that vanish to scores that leave a 32-bit lane; `auto` turns wide on the way."""
     for exponent in (-140, -20, *range(12)):
-        yield _operands(formula, 4, 40, 32, exponent=exponent), {}
+        yield formula_operands(formula, 4, 40, 32, exponent=exponent), {}
     for dtype, exponent in product(floats.dtypes(), (-14, 1)):
-        yield _operands(formula, 5, 37, 21, exponent=exponent, dtype=dtype), {"is_causal": True}
-    q, k, v = _operands(formula, 9, 40, 64)
+        yield formula_operands(formula, 5, 37, 21, exponent=exponent, dtype=dtype), {"is_causal": True}
+    q, k, v = formula_operands(formula, 9, 40, 64)
     k[:, :, 20:, 3] = 500
     yield (q, k, v), {"is_causal": True, "q_offset": 16}
     for keys, dim in ((1100, 16), (20, 512), (20, 576), (20, 592)):  # every sum at its largest
@@ -55,7 +55,7 @@ def _magnitudes(formula: Formula) -> Iterator[Case]:
 
 
 def _settings(formula: Formula) -> Iterator[Case]:
-    operands, shape = _operands(formula, 7, 45, 24, heads=(4, 2), batch=2), (2, 4, 7, 45)
+    operands, shape = formula_operands(formula, 7, 45, 24, heads=(4, 2), batch=2), (2, 4, 7, 45)
     shown, bias, sinks = formula.integers(shape, 0, 3) > 0, formula.reals(shape, 2), formula.reals(4, 2)
     shown[0, 1, 2] = False
     masks = [shown, shown[0, 0, :, :33], bias, formula.reals(45, 3, np.float64), formula.reals(45, 2, np.float16)]
@@ -87,7 +87,7 @@ def tensors(precision: str, tier: str, threads: int) -> Iterator[Array]:
 
 def _spiked(formula: Formula, dim: int, query_rest: int, key_rest: int) -> tuple[Array, Array, Array]:
     """Channel 0 stands out from others within 2^rest. The queries' sizes span both rules, and the keys nearly tie."""
-    _, _, v = _operands(formula, 12, 20, dim, heads=(2, 2))
+    _, _, v = formula_operands(formula, 12, 20, dim, heads=(2, 2))
     q, k = formula.integers((1, 2, 12, dim), -256, 256), formula.integers((1, 2, 20, dim), -256, 256)
     q, k = q << 8 + query_rest, k << 8 + key_rest
     q[..., 0], k[..., 0] = formula.integers((1, 2, 12), 2**16, 2**17), formula.integers((1, 2, 20), 77000, 78000)
@@ -122,7 +122,7 @@ def caches(tier: str, threads: int) -> Iterator[Array]:
     for precision in ("int8", "wide"):
         cache = KVCache(2, 40, v_head_dim=24, precision=precision, tier=tier, threads=threads)
         for tokens in (15, 1, 1, 80, 1):
-            q, k, v = _operands(formula, tokens, tokens, 40, heads=(4, 2), v_dim=24)
+            q, k, v = formula_operands(formula, tokens, tokens, 40, heads=(4, 2), v_dim=24)
             cache.append(k[0], v[0])
             yield cache.attend(q[0])
         for page_size in (16, 48):

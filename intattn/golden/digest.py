@@ -11,7 +11,7 @@ from typing import Any
 from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
-from . import attention, models, sites
+from . import attention, lanes, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
@@ -34,6 +34,9 @@ ADDED_SECTIONS: dict[str, Section] = {
     "model.long_pass": models.long_pass,
     "attention.careful": attention.careful,
     "adapter.merge": models.merged_adapter,
+    "attention.biases": partial(lanes.results, lanes.biases),
+    "attention.softcaps": partial(lanes.results, lanes.softcaps),
+    "attention.shapes": partial(lanes.results, lanes.shapes),
 }
 
 # A wheel carries the pins; a checkout has them at its top.

@@ -62,7 +62,7 @@ class Tier:
 # The SIMD tiers are one set of kernel bodies, so their guards are the same.
 _SIMD = {
     "score": FastPath({"int8": MAX_HEAD_DIM, "wide": 512, "q31": 512}),
-    "softmax": FastPath({"int8": 576, "q31": 512}, kinds=KINDS - {"bias", "softcap", "scores"}),
+    "softmax": FastPath({"int8": 576, "q31": 512}, kinds=KINDS - {"scores"}),
     "prob_v": FastPath(dict.fromkeys(PRECISIONS, MAX_HEAD_DIM)),
     "requant": FastPath({"int8": MAX_HEAD_DIM, "q31": MAX_HEAD_DIM}),
 }

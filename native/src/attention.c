@@ -12,6 +12,7 @@ typedef struct {
     const intattn_tier *tier;
     attention_call call;
     int64_t group, tile_rows, stride, tiles, parts;
+    bool backwards; /* late queries see the most keys, so they go first and the short tiles even out the threads */
     int64_t whole; /* the tiles that are not split between threads: they come first */
     int64_t *first_tile; /* [spans + 1] */
     tile *workspaces; /* one a worker; or one a tile, where the keys are split */
@@ -43,13 +44,14 @@ static void lay_out(schedule *s, arena *memory, int threads) {
         t->dots = carve(memory, products_of(store) * rows * s->stride, sizeof *t->dots);
         t->weights = carve(memory, (store->wide ? 2 : 1) * rows * s->stride, sizeof *t->weights);
         t->sums = carve(memory, s->parts * rows * value_width, sizeof *t->sums);
+        t->outputs = carve(memory, rows * value_width, sizeof *t->outputs);
     }
     for (int worker = 0; worker < threads; worker++) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
-        own->amounts = carve(memory, s->stride, sizeof *own->amounts);
+        own->amounts = carve(memory, max64(s->stride, WEIGHED_TOGETHER), sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
         own->exact_logits = carve(memory, s->call.careful ? s->stride : 0, sizeof *own->exact_logits);
-        own->lanes = carve(memory, (rows + 3) * max64(key_width, value_width), sizeof *own->lanes);
+        own->lanes = carve(memory, HEAD_SCRATCH_ROWS * max64(key_width, value_width), sizeof *own->lanes);
     }
 }
 
@@ -81,8 +83,8 @@ static void begin(const schedule *s, tile *t, int64_t number, int worker) {
     t->span = &s->call.request->spans[span];
     int64_t per_head = tiles_per_head(s, t->span), within = number - s->first_tile[span];
     t->kv_head = within / per_head;
-    /* Late queries see the most keys, so they go first and the short tiles even out the threads. */
-    t->first_row = (per_head - 1 - within % per_head) * s->tile_rows;
+    t->first_row = (s->backwards ? per_head - 1 - within % per_head : within % per_head) * s->tile_rows;
+    t->tokens_ahead = (s->backwards ? -1 : 1) * ceil_div(s->tile_rows, s->group);
     t->rows = (int)min64(s->tile_rows, t->span->queries * s->group - t->first_row);
     s->tier->tile_begin(t, &s->scratch[worker]);
 }
@@ -94,9 +96,9 @@ static void tile_task(void *context, int64_t number, int worker) {
     begin(s, t, number, worker);
     if (number >= s->whole) return;
     s->tier->tile_scores(t, 0);
-    for (int r = 0; r < t->rows; r++) s->tier->tile_weigh(t, r, &s->scratch[worker]);
+    s->tier->tile_weigh(t, 0, t->rows, &s->scratch[worker]);
     s->tier->tile_values(t, 0, &s->scratch[worker]);
-    for (int r = 0; r < t->rows; r++) s->tier->tile_finish(t, r, &s->scratch[worker]);
+    s->tier->tile_finish(t, &s->scratch[worker]);
 }
 
 static void scores_task(void *context, int64_t task, int worker) {
@@ -109,7 +111,7 @@ static void weigh_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
     tile *t = &s->workspaces[s->whole + task / s->tile_rows];
     int r = (int)(task % s->tile_rows);
-    if (r < t->rows) s->tier->tile_weigh(t, r, &s->scratch[worker]);
+    if (r < t->rows) s->tier->tile_weigh(t, r, r + 1, &s->scratch[worker]);
 }
 
 static void values_task(void *context, int64_t task, int worker) {
@@ -123,9 +125,7 @@ static void finish_split_tiles(schedule *s, int threads) {
     parallel_for(threads, split * s->parts, scores_task, s);
     parallel_for(threads, split * s->tile_rows, weigh_task, s);
     parallel_for(threads, split * s->parts, values_task, s);
-    for (tile *t = s->workspaces + s->whole; t < s->workspaces + s->tiles; t++) {
-        for (int r = 0; r < t->rows; r++) s->tier->tile_finish(t, r, &s->scratch[0]);
-    }
+    for (tile *t = s->workspaces + s->whole; t < s->workspaces + s->tiles; t++) s->tier->tile_finish(t, s->scratch);
 }
 
 /* A signed setting, from nats to doublings. */
@@ -172,6 +172,7 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     }
     if (!rows) return INTATTN_OK;
     int threads = plan_tiles(&s, rows, keys);
+    s.backwards = threads > 1 && request->right >= 0;
 
     arena memory = {0};
     lay_out(&s, &memory, threads);

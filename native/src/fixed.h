@@ -46,6 +46,13 @@ INLINE scale scale_div(scale a, scale b) {
     return make_scale(((uint64_t)a.mantissa << 32) / b.mantissa, a.exponent - b.exponent - 32);
 }
 
+/* scale_div(power_of_two(0), a), whose quotient is known to have 32 bits or to be 2^32. */
+INLINE scale scale_inverse(scale a) {
+    uint64_t mantissa = ((1ull << 62) / (uint32_t)a.mantissa + 1) >> 1;
+    int carry = (int)(mantissa >> 31);
+    return (scale){(int32_t)(mantissa >> carry), carry - a.exponent - 61};
+}
+
 INLINE scale scale_add(scale a, scale b) {
     int top = (int)max64(a.exponent, b.exponent);
     int64_t a_aligned = floor_shift((int64_t)a.mantissa << 31, top - a.exponent);

@@ -1,7 +1,10 @@
 /* Compiled once for each tier, with its instruction set's flags. Everything but the table is static. */
 #include "kernels/attention.h"
 #include "kernels/linear.h"
+#include "kernels/output.h"
 #include "kernels/probe.h"
+#include "kernels/requant.h"
+#include "kernels/store.h"
 #include "kernels/tables.h"
 
 const intattn_tier TIER_SYMBOL = {
@@ -21,7 +24,7 @@ const intattn_tier TIER_SYMBOL = {
     .widen = widen,
     .narrow = narrow,
     .read_floats = read_floats,
-    .store_token = store_token,
+    .store_heads = store_heads,
     .tile_begin = tile_begin,
     .tile_scores = tile_scores,
     .tile_weigh = tile_weigh,

@@ -70,16 +70,15 @@ struct intattn_tier {
 
     /* Returns a mantissa of 0 for a row that is not finite. */
     scale (*read_floats)(int32_t *out, const void *data, intattn_dtype dtype, int64_t width);
-    /* A key with a mantissa of 0 is int8 already. The scratch holds one padded head. Returns the key's peak. */
-    int32_t (*store_token)(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
-                           uint32_t scalar_sites, int32_t *scratch);
+    /* The scratch has HEAD_SCRATCH_ROWS padded heads. */
+    void (*store_heads)(const intattn_store *store, head_batch *batch, int32_t *scratch);
 
     /* The stages of a tile, in order. */
     void (*tile_begin)(tile *t, row_scratch *scratch);
     void (*tile_scores)(tile *t, int64_t part);
-    void (*tile_weigh)(tile *t, int r, row_scratch *scratch);
+    void (*tile_weigh)(tile *t, int first_row, int end_row, row_scratch *scratch);
     void (*tile_values)(tile *t, int64_t part, row_scratch *scratch);
-    void (*tile_finish)(tile *t, int r, row_scratch *scratch);
+    void (*tile_finish)(tile *t, row_scratch *scratch);
 
     /* The decoder's other steps. Rotations work in two padded rows of scratch, and leave their result in the first. */
     scale (*rotate)(int32_t *scratch, row x, int64_t width);
@@ -95,3 +94,18 @@ struct intattn_tier {
     int64_t (*probe_multiply)(int64_t rounds);
     int64_t (*probe_read)(const uint8_t *data, int64_t bytes);
 };
+
+/* Leaves the arrays as they are: they are large. */
+INLINE void start_batch(head_batch *batch, intattn_dtype key_dtype, intattn_dtype value_dtype) {
+    batch->count = 0;
+    batch->keys.dtype = key_dtype;
+    batch->values.dtype = value_dtype;
+    batch->scalar_sites = 0;
+    batch->careful = NULL;
+}
+
+/* Stores whatever the batch holds, and empties it. */
+INLINE void store_batch(const intattn_tier *tier, const intattn_store *store, head_batch *batch, int32_t *scratch) {
+    if (batch->count) tier->store_heads(store, batch, scratch);
+    batch->count = 0;
+}

@@ -4,18 +4,14 @@
 
 #include "layout.h"
 
-#define MAX_TILE_ROWS 24
+#define MAX_TILE_ROWS 32
 #define VALUE_CHUNK_BLOCKS 32 /* 512 weights below 2^15, times codes up to 128, fit an int32 lane */
 #define MAX_PIECE_WIDTH 512 /* likewise for a query's 16-bit pieces */
 #define QUERY_PIECES 3
 #define WIDE_PRODUCTS 4
-#define KEY_SPIKE_STEPS 64
-
-/* A peak is a vector's largest magnitude before the rotation, packed like a step. That of a one-hot vector is over 112
- * steps, and that of a normal one of 64 channels about 15. */
-INLINE bool is_spike(int32_t peak, int32_t step, int steps) {
-    return peak && step_mantissa(peak) >> (step_exponent(step) - step_exponent(peak)) >= steps * step_mantissa(step);
-}
+#define WEIGHED_TOGETHER 4096 /* keys, over several short rows: one's sums across lanes then hide behind the next */
+#define MAX_HEAD_BATCH MAX_TILE_ROWS /* vectors that are quantised together: whole sets of any tier's lanes */
+#define HEAD_SCRATCH_ROWS (2 * MAX_HEAD_BATCH)
 
 /* What `careful`'s rule reads, besides the int8 store. */
 typedef struct {
@@ -24,6 +20,23 @@ typedef struct {
     bool advises; /* for `auto`: a row that meets the rule stays on int8 */
     _Atomic bool met; /* while advising, by some row: the others then need no look */
 } careful_rule;
+
+/* Vectors of one head each, which lie anywhere. */
+typedef struct {
+    intattn_dtype dtype;
+    const char *data[MAX_HEAD_BATCH];
+    scale scales[MAX_HEAD_BATCH]; /* of INT32 codes */
+    int64_t ahead; /* bytes from each to one that will be read soon */
+} head_vectors;
+
+/* Keys and values on their way to a store. */
+typedef struct {
+    int count;
+    head_vectors keys, values;
+    int64_t places[MAX_HEAD_BATCH]; /* head * slots + slot */
+    uint32_t scalar_sites;
+    const careful_rule *careful; /* null, or where the keys' peaks go */
+} head_batch;
 
 /* What all tiles of a call share. */
 typedef struct {
@@ -43,18 +56,23 @@ typedef struct {
 } attention_call;
 
 typedef struct {
-    int64_t token, head, index; /* the index counts over [batch, heads, queries] */
+    int64_t token, head;
     bool served, biased;
-    bool spike; /* the query is one, and large enough to matter */
-    int32_t mantissa, exponent; /* the query's step */
-    int32_t peak;
+    bool lane_bias; /* its biases suit the 32-bit form */
     const char *mask;
+    uint16_t *seen; /* a bit a key: its own, or those of the row before */
     int64_t first_key, end_key;
     int64_t largest_bias; /* Q24 nats */
-    int64_t heavy_keys;
+    int32_t heavy_keys;
     int fraction_bits; /* of a wide weight */
-    scale unit; /* of the sums; a mantissa of 0 where the row sees nothing */
 } tile_row;
+
+/* What is read and written for many rows at once. */
+typedef struct {
+    int32_t mantissa[MAX_TILE_ROWS], exponent[MAX_TILE_ROWS]; /* of the query's step */
+    int32_t peak[MAX_TILE_ROWS], spike[MAX_TILE_ROWS]; /* the query's, and a mask: its step makes it a spike */
+    int32_t unit_mantissa[MAX_TILE_ROWS], unit_exponent[MAX_TILE_ROWS]; /* of the sums */
+} row_lanes;
 
 /* How Q31 ratios split a query. */
 typedef struct {
@@ -67,41 +85,60 @@ typedef struct {
     const attention_call *call;
     const intattn_span *span;
     int64_t kv_head, first_row;
+    int64_t tokens_ahead; /* to the queries that this thread is likely to take next */
     int rows;
     tile_row row[MAX_TILE_ROWS];
+    row_lanes of;
     head_codes keys, values;
     const int64_t *ratios;
     ratio_plan plan;
     bool fast_scores, fast_values;
+    bool short_sums; /* the weighted sums fit int32, and go straight to `outputs` */
     int32_t largest_peak, largest_spike; /* in the blocks below, so no row sees a larger one */
     /* Only blocks of 16 keys that some row sees are kept; `stride` keys cover them and one block of padding. */
     int64_t blocks, stride;
     int64_t *position; /* [blocks] of each in the sequence, in blocks */
     int64_t *group; /* [blocks] and in the store */
-    uint16_t *seen; /* [rows, stride / 16] a bit a key */
-    int32_t *query; /* [rows, key width] */
+    uint16_t *seen; /* [rows, stride / 16] */
+    int32_t *query; /* [rows, key width], unless the operands hold all that is needed */
     int16_t *operands; /* [pieces, rows, key width] */
     int32_t offsets[QUERY_PIECES][MAX_TILE_ROWS];
     int32_t *dots; /* [products, rows, stride] */
     int16_t *weights; /* [2 if wide, rows, stride] */
     int64_t parts; /* into which the keys are split between threads */
     int64_t *sums; /* [parts, rows, value width] */
+    int32_t *outputs; /* [rows, value width]: the sums, cut to 31 bits */
 } tile;
 
 /* One worker's own. */
 typedef struct {
-    int32_t *amounts; /* [stride] */
+    int32_t *amounts; /* [stride, or WEIGHED_TOGETHER if that is more] */
     int64_t *logits; /* [stride] */
     int64_t *exact_logits; /* [stride] under `careful`'s rule */
-    int32_t *lanes; /* [MAX_TILE_ROWS + 3, the wider width] */
+    int32_t *lanes; /* [HEAD_SCRATCH_ROWS, the wider width] */
 } row_scratch;
 
+INLINE bool is_wide(const tile *t) { return t->keys.planes > 1; }
+INLINE int64_t *sums_of(const tile *t, int64_t part, int r) { return t->sums + (part * t->rows + r) * t->values.width; }
 INLINE int logit_bits(bool wide) { return wide ? 20 : 12; }
 INLINE int64_t cap_in_units(scale cap, int bits) { return max64(rnd_shift(cap.mantissa, -cap.exponent - bits), 1); }
 
 INLINE char *tensor_at(const intattn_tensor *tensor, int64_t batch, int64_t head, int64_t token) {
     return (char *)tensor->data + batch * tensor->batch_stride + head * tensor->head_stride +
            token * tensor->token_stride;
+}
+
+/* Over [batch, heads, queries]. */
+INLINE int64_t index_of(const tile *t, const tile_row *row) {
+    return (t->span->batch * t->call->request->heads + row->head) * t->call->request->queries + row->token;
+}
+
+INLINE const char *query_of(const tile *t, const tile_row *row) {
+    return tensor_at(&t->call->request->q, t->span->batch, row->head, row->token);
+}
+
+INLINE char *output_of(const tile *t, const tile_row *row) {
+    return tensor_at(&t->call->request->y, t->span->batch, row->head, row->token);
 }
 
 static inline void refuse(_Atomic int *status, intattn_status cause) {

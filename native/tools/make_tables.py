@@ -27,7 +27,7 @@ def header() -> str:
         array("uint32_t EXP_POLYNOMIAL", fixed.exp_polynomial()),
         array("uint16_t SILU_TABLE", fixed.gate_table("silu")),
         array("uint16_t GELU_TABLE", fixed.gate_table("gelu_tanh")),
-        array("int32_t SOFTCAP_TABLE", fixed.softcap_table()),
+        array("int32_t SOFTCAP_TABLE", [*fixed.softcap_table(), 0]),  # entries are loaded in fours
         array("int32_t ROTATION_FLIPS", (sign >> 1 for sign in fixed.rotation_signs())),
     ]
     return "\n".join(lines)

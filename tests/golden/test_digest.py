@@ -9,7 +9,7 @@ import pytest
 from intattn import ARITHMETIC_VERSION, available_tiers, golden, rows, tiers
 from intattn.backend import SITES
 from intattn.cli import main
-from intattn.golden import digest
+from intattn.golden import digest, lanes
 from intattn.golden.formula import Formula
 from intattn.golden.models import FormulaWeights
 from intattn.golden.regenerate import real_model_sections
@@ -75,6 +75,18 @@ def test_the_real_model_gives_its_pins(smol):
 )
 def test_inputs_lie_on_both_sides_of_the_guard(section, site, tier):
     assert min(counted(section, tier)[site]) > 0
+
+
+@pytest.mark.parametrize("tier", SIMD_TIERS)
+@pytest.mark.parametrize("cases", [lanes.biases, lanes.softcaps])
+def test_each_bias_and_softcap_lies_on_the_side_that_it_names(cases, tier):
+    sides = {}
+    for case in cases():
+        before = tiers.backend(tier).counters()
+        case.run(tier, 1)
+        taken, skipped = (tiers.backend(tier).counters() - before)[SITES.index("softmax")]
+        sides[case.name] = taken > 0, skipped > 0
+    assert sides == {case.name: (case.in_lanes, not case.in_lanes) for case in cases()}
 
 
 @pytest.mark.parametrize("tier", SIMD_TIERS)

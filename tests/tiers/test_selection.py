@@ -87,8 +87,8 @@ def test_every_tier_is_available_or_has_a_reason():
 
 
 def test_explain_gives_every_reason():
-    explanation = explain(head_dim=600, dtype=np.float16, kinds=["softcap", "bias"], tier=available_tiers()[0])
-    reasons = ["does not take bias", "does not take softcap", "head_dim 600 is past 576, its limit at int8"]
+    explanation = explain(head_dim=600, dtype=np.float16, kinds=["softcap", "scores"], tier=available_tiers()[0])
+    reasons = ["does not take scores", "head_dim 600 is past 576, its limit at int8"]
     assert explanation.refused_paths == {"softmax": reasons}
     assert explanation.fast_paths == ["score", "prob_v", "requant"]
     assert all(reason in str(explanation) for reason in reasons)

@@ -5,12 +5,15 @@
 
 static counter_stripe counters[COUNTER_STRIPES];
 
-/* Counts one row at a site, and says whether it takes the fast path. */
-static bool takes_fast_path(intattn_site site, bool guard) {
-    bool taken = HAS_SIMD && guard;
+static void count_rows(intattn_site site, bool fast, int64_t rows) {
     counter_stripe *own = &counters[current_worker() % COUNTER_STRIPES];
-    atomic_fetch_add_explicit(&own->rows[site][taken], 1, memory_order_relaxed);
-    return taken;
+    if (rows) atomic_fetch_add_explicit(&own->rows[site][fast], rows, memory_order_relaxed);
+}
+
+/* Counts one row at a site, and says whether it takes the fast path. */
+INLINE bool takes_fast_path(intattn_site site, bool guard) {
+    count_rows(site, HAS_SIMD && guard, 1);
+    return HAS_SIMD && guard;
 }
 
 /* The address may lie past the end of the object. */

@@ -47,7 +47,7 @@ INLINE void store_scaled(int32_t *out, vi32 sums, const int32_t *row_scales, int
 
 /* Operand counts are multiples of 16, which is half a vector on AVX-512.
  * A flipped byte reads as its code plus 128. Returns what undoes that in a dot product with these operands. */
-static int32_t flip_offset(const int16_t *operands, int64_t count) {
+INLINE int32_t flip_offset(const int16_t *operands, int64_t count) {
     if (!CODE_FLIP) return 0;
     vi32 sum = {0};
     int64_t i = 0;

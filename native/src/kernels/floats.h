@@ -75,49 +75,28 @@ static void write_doubles(char *data, const int32_t *codes, int exponent, int64_
     }
 }
 
-/* Brings each leading bit to bit 30, and returns the shifts. That of a zero means nothing. */
-INLINE vi32 normalise(vi32 *size) {
-#ifdef v_leading_zeros
-    vi32 shifts = v_leading_zeros(*size) - 1;
-    *size <<= shifts;
-#else
-    vi32 shifts = {0};
-    UNROLLED for (int stage = 4; stage >= 0; stage--) {
-        /* From a select, or a shift by a vector of counts, Clang makes float conversions on SSE2. */
-        const int distance = 1 << stage;
-        vi32 small = *size < 1 << (31 - distance);
-        vi32 moving = *size & small;
-        *size = (*size ^ moving) | moving << distance;
-        shifts += small & distance;
+/* The bits of size * 2^exponent, for any sizes, rounded by rnd and saturated at the largest finite number.
+ * `normal` promises that every size but 0 would give a normal number. */
+INLINE vi32 v_float_bits(vu32 size, vi32 sign, vi32 exponent, intattn_dtype dtype, const bool normal) {
+    const int fraction = fraction_bits(dtype), infinite = infinite_field(dtype);
+    vi32 zeros = v_leading_zeros(size);
+    vu32 aligned = v_shift_left(size, zeros);
+    vi32 field_below = exponent + (30 + (infinite >> 1)) - zeros; /* the significand's leading bit adds 1 to it */
+    vu32 bits;
+    if (normal) {
+        vu32 rounded_fraction = (aligned + (0x80000000 + (1u << (30 - fraction)))) >> (31 - fraction);
+        bits = ((vu32)(field_below + 1) << fraction) + rounded_fraction;
+    } else {
+        vi32 kept_field = v_max(field_below, v_splat(0));
+        vu32 doubled = v_shift_right(aligned, 30 - fraction + kept_field - field_below);
+        vi32 base = v_min(kept_field, v_splat(infinite - 1)) << fraction;
+        vi32 finite_room = (infinite << fraction) - 1 - base;
+        bits = (vu32)(base + v_min((vi32)(doubled + 1) >> 1, finite_room));
     }
-#endif
-    return shifts;
+    vu32 sign_bit = ((vu32)sign & 0x80000000) >> (32 - 8 * float_bytes(dtype));
+    return (vi32)(bits | sign_bit) & (size != 0);
 }
 
-/* codes * 2^exponent, for codes within 2^30, rounded by rnd and saturated at the largest finite number. */
-static void write_floats(char *data, intattn_dtype dtype, const int32_t *codes, int exponent, int64_t width) {
-    if (dtype == INTATTN_FLOAT64) {
-        write_doubles(data, codes, exponent, width);
-        return;
-    }
-    const int fraction = fraction_bits(dtype), infinite = infinite_field(dtype), bytes = float_bytes(dtype);
-    for (int64_t i = 0; i < width; i += LANES) {
-        vi32 v = v_load_upto(codes + i, width - i);
-        vi32 size = (vi32)v_abs(v);
-        vi32 true_field = 30 + exponent + (infinite >> 1) - normalise(&size);
-        vi32 field = v_max(true_field, v_splat(1));
-        vi32 base = (v_min(field, v_splat(infinite)) - 1) << fraction; /* the significand's leading bit adds the 1 */
-        vu32 doubled = v_shift_right((vu32)size, 29 - fraction + field - true_field);
-        vi32 significand = (vi32)(doubled + 1) >> 1;
-        vi32 finite_room = (infinite << fraction) - 1 - base;
-        vi32 unsigned_bits = (base + v_min(significand, finite_room)) & (v != 0);
-        vi32 sign = (vi32)((vu32)v >> 31 << (8 * bytes - 1));
-        vi32 bits = unsigned_bits | sign;
-        if (bytes == 4) {
-            v_store_upto((int32_t *)data + i, bits, width - i);
-        } else {
-            half_lanes halves = __builtin_convertvector(bits, half_lanes);
-            memcpy(data + 2 * i, &halves, 2 * min64(width - i, LANES));
-        }
-    }
+static void write_halves(char *data, const int32_t *bits, int64_t width) {
+    for (int64_t i = 0; i < width; i++) memcpy(data + 2 * i, &(uint16_t){(uint16_t)bits[i]}, 2);
 }

@@ -1,7 +1,7 @@
 /* The int8 linear layer, and the work on either side of it. */
 #pragma once
 #include "dot.h"
-#include "softmax.h"
+#include "softcap.h"
 
 /* Either of these supplies `takes_strips` and `multiply_strip`, which come before the tile. */
 #ifdef v_madd_bytes
@@ -113,5 +113,7 @@ static void to_logits(int32_t *out, row x, int64_t width, int64_t cap) {
     }
     if (!cap) return;
     softcap_plan plan = plan_softcap(cap);
-    for (int64_t i = 0; i < width; i++) out[i] = (int32_t)softcap(out[i], plan);
+    int64_t done = HAS_SIMD && softcap_fits_lanes(plan) ? width / LANES * LANES : 0;
+    softcap_in_lanes(out, done, plan);
+    for (int64_t i = done; i < width; i++) out[i] = (int32_t)softcap(out[i], plan);
 }

@@ -1,87 +1,35 @@
-/* From a row's dot products to int32 logits, in 32-bit lanes where they provably fit and in 64 bits otherwise. */
+/* From a row's dot products to int32 logits: the general form, in 64 bits. lane_logits.h has the fast one. */
 #pragma once
 #include "floats.h"
 #include "score.h"
+#include "softcap.h"
 #include "softmax.h"
 #include "visibility.h"
 
 #define LOGIT_LIMIT_BITS 36
-#define HIDDEN_LOGIT (-(1 << 30) - (1 << 23)) /* more than FAR below any logit of the 32-bit form */
 
 typedef struct {
     int64_t best; /* the row's largest logit */
     int32_t best_lane; /* the same, as the int32 logits have it */
     int32_t top; /* see value_steps */
-    int32_t coarsest; /* the largest step among the keys seen, flags included; 0 if there are none */
+    bool any; /* false for a row that needs no weights */
 } logit_summary;
 
-INLINE bool is_wide(const tile *t) { return t->keys.planes > 1; }
 INLINE int32_t *dots_of(const tile *t, int product, int r) { return t->dots + (product * t->rows + r) * t->stride; }
-INLINE int64_t padded_keys(const tile *t) { return round_up(t->blocks * BLOCK, LOGIT_PADDING); }
+INLINE int64_t padded_keys(const tile *t) { return (t->blocks * BLOCK + 2 * LANES - 1) & -(2 * LANES); }
 INLINE int64_t position_of(const tile *t, int64_t key) { return t->position[key / BLOCK] * BLOCK + key % BLOCK; }
 
-INLINE row read_query(const tile *t, const tile_row *place, int32_t *scratch) {
-    const attention_call *call = t->call;
-    const intattn_request *request = call->request;
-    const char *data = tensor_at(&request->q, t->span->batch, place->head, place->token);
-    if (call->q_scales)
-        return int32_row((const int32_t *)data, call->q_scales[place->token * request->heads + place->head]);
-    return int32_row(scratch, read_floats(scratch, data, request->q.dtype, call->store->head_dim));
-}
-
-/* The query takes on the size of the score scale and log2(e), so that a dot product needs only the two steps. */
-INLINE row scaled_query(const tile *t, const tile_row *place, int32_t *scratch) {
-    scale factor = t->call->score_scale;
-    row q = read_query(t, place, scratch);
-    if (!q.scale.mantissa) refuse(t->call->status, INTATTN_QUERY_NOT_FINITE);
-    if (q.scale.mantissa && factor.mantissa)
-        return int32_row(q.codes, scale_mul(q.scale, (scale){(int32_t)magnitude(factor.mantissa), factor.exponent}));
-    memset(scratch, 0, t->call->store->head_dim * sizeof *scratch);
-    return int32_row(scratch, LOG2E);
-}
-
-/* Guard, first half: 4-bit steps keep dot * step * step under 2^31. */
-INLINE bool products_fit_lanes(const tile *t) { return t->keys.width << (t->ratios && t->plan.above_one) <= 576; }
-
-/* Second half, known only after the pass: every key's product is shifted right, so logits stay under 2^30. */
-INLINE bool logits_fit_lanes(const tile_row *row, int32_t coarsest) {
-    return step_exponent(coarsest) + row->exponent + logit_bits(false) < 0;
-}
-
-static logit_summary narrow_logits(const tile *t, int r, int32_t *out) {
-    const int32_t *dots = dots_of(t, 0, r), *all_key_steps = t->keys.steps, *all_value_steps = t->values.steps;
-    const int64_t *group = t->group, blocks = t->blocks;
-    const uint16_t *seen = seen_by(t, r);
-    vi32 mantissa = v_splat(t->row[r].mantissa), base = v_splat(STEP_BIAS - t->row[r].exponent - logit_bits(false));
-    vi32 best = v_splat(HIDDEN_LOGIT), best_weighted = best, coarsest = {0};
-    for (int64_t b = 0; b < blocks; b++) {
-        const int32_t *key_steps = all_key_steps + group[b] * BLOCK, *value_steps = all_value_steps + group[b] * BLOCK;
-        prefetch(key_steps, 1024);
-        prefetch(value_steps, 1024);
-        uint32_t bits = seen[b];
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
-            vi32 step = v_load(key_steps + i);
-            vu32 scaled = (vu32)v_load(dots + b * BLOCK + i) * (vu32)((vu16)step * (vu16)mantissa);
-            vi32 logit = v_shift_right_signed((vi32)scaled, base - (step >> 16));
-            if (__builtin_expect(bits != 0xFFFF, 0)) {
-                vi32 visible = v_mask_of(bits >> i);
-                logit = v_select(visible, logit, v_splat(HIDDEN_LOGIT));
-                step &= visible;
-            }
-            vu32 exponent = (vu32)v_load(value_steps + i) >> 16 << logit_bits(false);
-            best = v_max(best, logit);
-            coarsest = v_max(coarsest, step);
-            best_weighted = v_max(best_weighted, (vi32)((vu32)logit + exponent));
-            v_store(out + b * BLOCK + i, logit);
-        }
+/* Of all the keys in the tile's blocks, in an array laid out like the steps. */
+static int32_t largest_in_tile(const tile *t, const int32_t *by_slot) {
+    vi32 largest = {0};
+    for (int64_t b = 0; b < t->blocks; b++) {
+        const int32_t *block = by_slot + t->group[b] * BLOCK;
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) largest = v_max(largest, v_load(block + i));
     }
-    for (int64_t j = blocks * BLOCK; j < padded_keys(t); j += LANES) v_store(out + j, v_splat(HIDDEN_LOGIT));
-    int32_t largest = v_largest(best);
-    int32_t top = (int32_t)-(((int64_t)largest - v_largest(best_weighted)) >> logit_bits(false));
-    return (logit_summary){.best = largest, .best_lane = largest, .top = top, .coarsest = v_largest(coarsest)};
+    return v_largest(largest);
 }
 
-/* Of the keys that the row sees, in an array laid out like the steps. */
+/* Of those that the row sees. */
 static int32_t largest_seen(const tile *t, int r, const int32_t *by_slot) {
     vi32 largest = {0};
     for (int64_t j = 0; j < t->blocks * BLOCK; j += LANES) {
@@ -127,9 +75,10 @@ static void gather_dots(const tile *t, int r, int64_t *restrict out) {
 }
 
 /* floor(dot * both steps), saturated. `shifts_right` promises that no key which matters needs a left shift. */
-static void apply_steps(const tile *t, const tile_row *row, int64_t *restrict x, bool shifts_right) {
+static void apply_steps(const tile *t, int r, int64_t *restrict x, bool shifts_right) {
     bool wide = is_wide(t);
-    int bits = logit_bits(wide), base = STEP_BIAS - row->exponent - bits, mantissa = row->mantissa;
+    int bits = logit_bits(wide), exponent = t->of.exponent[r], base = STEP_BIAS - exponent - bits,
+        mantissa = t->of.mantissa[r];
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         const int32_t *restrict steps = t->keys.steps + t->group[b] * BLOCK;
         if (!wide) {
@@ -146,7 +95,7 @@ static void apply_steps(const tile *t, const tile_row *row, int64_t *restrict x,
             continue;
         }
         for (int i = 0; i < BLOCK; i++) {
-            int64_t shift = min64(step_exponent(steps[i]) + row->exponent + bits, LOGIT_LIMIT_BITS + bits);
+            int64_t shift = min64(step_exponent(steps[i]) + exponent + bits, LOGIT_LIMIT_BITS + bits);
             int64_t bound = 1ll << (LOGIT_LIMIT_BITS + bits - max64(shift, 0));
             x[i] = shift <= 0 ? floor_shift(x[i], -shift) : shift_left(clamp64(x[i], -bound, bound), shift);
         }
@@ -188,7 +137,7 @@ static void add_biases(const tile *t, const tile_row *row, int64_t *restrict x) 
 
 /* Raw or capped scores in Q24 nats, for hidden keys too. */
 static void report_scores(const tile *t, const tile_row *row, const int64_t *logits) {
-    int64_t *out = t->call->scores + row->index * t->call->score_stride;
+    int64_t *out = t->call->scores + index_of(t, row) * t->call->score_stride;
     for (int64_t j = 0; j < t->span->keys; j++) {
         int64_t lifted = shift_left(logits[j], 24 - logit_bits(is_wide(t)));
         bool bad = *steps_at(t->keys.steps, t->group, j) >= BAD_KEY;
@@ -220,12 +169,11 @@ INLINE int64_t cap_and_mask(const tile *t, int r, int64_t *restrict x, intattn_s
 static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int64_t *restrict x,
                                     int32_t *restrict out) {
     const attention_call *call = t->call;
-    const tile_row *row = &t->row[r];
     int bits = logit_bits(is_wide(t));
     int64_t length = t->blocks * BLOCK, far = FAR << bits;
     gather_dots(t, r, x);
-    bool shifts_right = !call->score_kind && step_exponent(coarsest) + row->exponent + bits <= 0;
-    apply_steps(t, row, x, shifts_right);
+    bool shifts_right = !call->score_kind && step_exponent(coarsest) + t->of.exponent[r] + bits <= 0;
+    apply_steps(t, r, x, shifts_right);
     int64_t best = cap_and_mask(t, r, x, call->score_kind);
     for (int64_t j = 0; j < length; j++) out[j] = (int32_t)max64(x[j] - best, -far);
     for (int64_t j = length; j < padded_keys(t); j++) out[j] = (int32_t)-far;
@@ -235,11 +183,11 @@ static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int6
         vi32 whole_gap = -v_load(out + j) >> bits;
         top = v_max(top, exponent - whole_gap);
     }
-    return (logit_summary){.best = best, .best_lane = 0, .top = v_largest(top), .coarsest = coarsest};
+    return (logit_summary){.best = best, .best_lane = 0, .top = v_largest(top), .any = coarsest != 0};
 }
 
 /* The sum of the exponentials, the sink's included. Its gap is negative where it beats every key. */
-INLINE scale denominator(const tile *t, const tile_row *row, int64_t best, int64_t total) {
+static scale denominator(const tile *t, const tile_row *row, int64_t best, int64_t total) {
     const double *sinks = t->call->request->sinks;
     unpacked sink = sinks ? unpack_float(sinks, row->head, INTATTN_FLOAT64) : (unpacked){0, 0, false};
     if (!sink.finite) return make_scale(total, 0);

@@ -22,14 +22,14 @@ typedef struct {
 } heavy_key;
 
 /* Each weight is rnd(amount / 2^shift). Its lowest `fraction_bits` go to `fractions`, the next 15 to `low`, and any
- * rest to the list of heavy keys, whose length is returned. The length is a multiple of 32. */
-INLINE int64_t split_weights(const int32_t *amounts, int64_t length, int shift, int fraction_bits, int16_t *fractions,
+ * rest to the list of heavy keys, whose length is returned. The length is whole pairs of vectors. */
+INLINE int32_t split_weights(const int32_t *amounts, int64_t length, int shift, int fraction_bits, int16_t *fractions,
                              int16_t *low, heavy_key *heavy) {
     const int32_t half = 1 << shift >> 1;
-    int64_t count = 0;
+    int32_t count = 0;
     for (int64_t j = 0; j < length; j += 2 * LANES) {
-        vi32 first = (v_load(amounts + j) + half) >> shift;
-        vi32 second = (v_load(amounts + j + LANES) + half) >> shift;
+        vi32 first = v_shift_all(v_load(amounts + j) + half, shift);
+        vi32 second = v_shift_all(v_load(amounts + j + LANES) + half, shift);
         if (fractions) {
             int32_t mask = (1 << fraction_bits) - 1;
             v_store(fractions + j, (vi32)v_pack16(first & mask, second & mask));
@@ -55,23 +55,28 @@ INLINE void add_shifted(int64_t *restrict sums, const int32_t *restrict lanes, i
     for (int64_t d = 0; d < count; d++) sums[d] += shift_left(lanes[d], shift);
 }
 
+/* lanes[planes, width] += factor * one value, wrapping. */
+static void add_value(int32_t *lanes, const value_blocks *from, int32_t key, uint32_t factor) {
+    const uint8_t *quad = value_group(from, key) + key % BLOCK / 4 * 64;
+    const int lift = 24 - 8 * quad_byte(key);
+    for (uint64_t d = 0, end = from->values.planes * from->values.width; d < end; d += LANES) {
+        vu32 stored = (vu32)v_load(quad + d / BLOCK * BLOCK_BYTES + d % BLOCK * 4) ^ CODE_FLIP;
+        vu32 codes = (vu32)((vi32)(stored << lift) >> 24);
+        v_store(lanes + d, (vi32)((vu32)v_load(lanes + d) + codes * factor));
+    }
+}
+
 /* Adds the listed keys in [first_key, end_key), through scratch `lanes` of [planes, width]. Their high parts sum to
  * under 2^24, so no lane overflows. */
 static void add_heavy_keys(int64_t *sums, const heavy_key *heavy, int64_t count, int64_t first_key, int64_t end_key,
                            const value_blocks *from, int32_t *lanes) {
-    const uint64_t width = from->values.width, all_planes = from->values.planes * width;
+    const int64_t width = from->values.width;
     bool any = false;
     for (const heavy_key *h = heavy; h < heavy + count && h->key < end_key; h++) {
         if (h->key < first_key) continue;
-        if (!any) memset(lanes, 0, all_planes * sizeof *lanes);
+        if (!any) memset(lanes, 0, from->values.planes * width * sizeof *lanes);
         any = true;
-        const uint8_t *quad = value_group(from, h->key) + h->key % BLOCK / 4 * 64;
-        const int lift = 24 - 8 * quad_byte(h->key), high = h->high;
-        for (uint64_t d = 0; d < all_planes; d += LANES) {
-            vu32 stored = (vu32)v_load(quad + d / BLOCK * BLOCK_BYTES + d % BLOCK * 4) ^ CODE_FLIP;
-            vi32 codes = (vi32)(stored << lift) >> 24;
-            v_store(lanes + d, v_load(lanes + d) + codes * high);
-        }
+        add_value(lanes, from, h->key, h->high);
     }
     for (int plane = 0; any && plane < from->values.planes; plane++)
         add_shifted(sums, lanes + plane * width, width, 15 + 8 * plane);

@@ -2,6 +2,19 @@
 #pragma once
 #include "base.h"
 
+/* The transform across `count` vectors, lane by lane. */
+INLINE void butterflies(vi32 *v, const int count) {
+    UNROLLED for (int stage = 0; stage < 6; stage++) {
+        UNROLLED for (int i = 0; i < count; i++) {
+            int partner = i | 1 << stage;
+            if (partner == i || partner >= count) continue;
+            vi32 difference = v[i] - v[partner];
+            v[i] += v[partner];
+            v[partner] = difference;
+        }
+    }
+}
+
 /* One block, held in registers. Signs come before the transform, or after it for the inverse. */
 INLINE void hadamard_block(int32_t *x, const int block, const int32_t *flips, const bool inverse) {
     vi32 v[64 / LANES];
@@ -12,15 +25,7 @@ INLINE void hadamard_block(int32_t *x, const int block, const int32_t *flips, co
             if (1 << stage < LANES) v[i] = v_butterfly(v[i], 1 << stage);
         }
     }
-    UNROLLED for (int stage = 0; stage < 6; stage++) {
-        UNROLLED for (int i = 0; i < block / LANES; i++) {
-            int partner = i | 1 << stage;
-            if (partner == i || partner >= block / LANES) continue;
-            vi32 difference = v[i] - v[partner];
-            v[i] += v[partner];
-            v[partner] = difference;
-        }
-    }
+    butterflies(v, block / LANES);
     UNROLLED for (int i = 0; i < block / LANES; i++)
         v_store(x + i * LANES, inverse ? v_flip(v[i], v_load(flips + i * LANES)) : v[i]);
 }

@@ -1,5 +1,6 @@
 /* S5: z = rnd(sum(q * k * ratio) / 2^31). The fast form splits q * ratio once into pieces of 15 bits and a sign. */
 #pragma once
+#include "../simd/transpose.h"
 #include "dot.h"
 
 /* The sum is held as whole units and a remainder, so that any int64 ratios are exact. */
@@ -63,21 +64,6 @@ static void join_pieces(int32_t *dots, int64_t stride, int64_t length, ratio_pla
         uint64_t size = (magnitude(sum) + (1ull << shift >> 1)) >> shift;
         dots[j] = (int32_t)with_sign((int64_t)size, sum);
     }
-}
-
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (four_words){__VA_ARGS__})
-#endif
-
-INLINE void transpose_words(four_words x[4]) {
-    four_words low[2] = {SHUFFLE(x[0], x[1], 0, 4, 1, 5), SHUFFLE(x[2], x[3], 0, 4, 1, 5)};
-    four_words high[2] = {SHUFFLE(x[0], x[1], 2, 6, 3, 7), SHUFFLE(x[2], x[3], 2, 6, 3, 7)};
-    x[0] = SHUFFLE(low[0], low[1], 0, 1, 4, 5);
-    x[1] = SHUFFLE(low[0], low[1], 2, 3, 6, 7);
-    x[2] = SHUFFLE(high[0], high[1], 0, 1, 4, 5);
-    x[3] = SHUFFLE(high[0], high[1], 2, 3, 6, 7);
 }
 
 /* Up to 16 plain keys as one panel. Their bytes keep their order, so the caller reorders the query instead. */

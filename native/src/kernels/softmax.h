@@ -1,8 +1,9 @@
-/* S4: exponentials, weights scaled by mass, and the softcap. Logits count in powers of two, not in nats. */
+/* S4: exponentials, and weights scaled by mass. Logits count in powers of two, not in nats. */
 #pragma once
 #include "base.h"
 
 #define FAR 1024 /* a key this many halvings below the best has no weight, whatever its value's step */
+#define MASS_RUN 65536 /* keys, which are summed in pairs: see lane_sum */
 #define LOGIT_PADDING 32 /* rows of logits come in whole pairs of the longest vectors */
 
 /* 2^-f in Q30, for the fraction f of a gap. */
@@ -17,19 +18,16 @@ INLINE int64_t exp_mantissa(int64_t gap, bool wide) {
     return (entry - (entry * drop_q16 >> 16)) << 16;
 }
 
-/* The same for two vectors: in Q30 if wide, else in Q14 and both at once, in 16-bit lanes. */
-INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wide) {
-    if (wide) {
-        UNROLLED for (int v = 0; v < 2; v++) {
-            mantissas[v] = (vu32)v_splat((int32_t)EXP_POLYNOMIAL[5]);
-            vu32 fraction_q32 = gaps[v] << 12;
-            UNROLLED for (int i = 4; i >= 0; i--) {
-                mantissas[v] = EXP_POLYNOMIAL[i] - v_mul_shift(mantissas[v], fraction_q32, 0, 32);
-            }
-        }
-        return;
-    }
-    vu16 both = (vu16)((gaps[0] & 0xFFFF) | gaps[1] << 16);
+/* The same in Q30, for the wide form. */
+INLINE vu32 v_wide_mantissa(vu32 gap) {
+    vu32 mantissa = (vu32)v_splat((int32_t)EXP_POLYNOMIAL[5]), fraction_q32 = gap << 12;
+    UNROLLED for (int i = 4; i >= 0; i--) mantissa = EXP_POLYNOMIAL[i] - v_mul_high(mantissa, fraction_q32);
+    return mantissa;
+}
+
+/* And in Q14 for two vectors at once: the first's in the low half of each lane. */
+INLINE vu32 v_paired_mantissas(vu32 first_gap, vu32 second_gap) {
+    vu16 both = (vu16)v_low_halves(first_gap, second_gap);
 #ifdef v_look_up_words
     vu16 entry = v_look_up_words(EXP_WORDS, both >> 8); /* which reads the index modulo 16 */
 #else
@@ -37,9 +35,12 @@ INLINE void v_exp_mantissas(vu32 mantissas[2], const vu32 gaps[2], const bool wi
     vu16 entry = v_look_up(EXP_LOW_BYTES, index) | v_look_up(EXP_HIGH_BYTES, index) << 8; /* low byte 0 is zero */
 #endif
     vu16 drop_q16 = v_mul_high16(both << 8, (vu16){0} + EXP_DROP_Q16);
-    vu32 value = (vu32)(entry - v_mul_high16(entry, drop_q16));
-    mantissas[0] = value & 0xFFFF;
-    mantissas[1] = value >> 16;
+    return (vu32)(entry - v_mul_high16(entry, drop_q16));
+}
+
+/* base + factor * the biased exponent of each step. One instruction, with VNNI. */
+INLINE vi32 v_add_exponents(vi32 base, vi32 steps, int16_t factor) {
+    return v_madd_add(base, steps, v_splat((int32_t)((uint32_t)factor << 16)));
 }
 
 /* An exact sum of up to 2^15 terms in all: the wrapped sum and the sum of high halves determine it. */
@@ -52,10 +53,7 @@ INLINE void add_lanes(lane_sum *sum, vu32 terms) {
     sum->high += terms >> 16;
 }
 
-INLINE int64_t sum_of(lane_sum sum) {
-    vu32 low = sum.wrapped - (sum.high << 16);
-    return ((int64_t)v_total((vi32)sum.high) << 16) + v_total((vi32)low);
-}
+INLINE int64_t joined_sum(uint32_t wrapped, uint32_t high) { return ((int64_t)high << 16) + (wrapped - (high << 16)); }
 
 typedef struct {
     int64_t exponentials, amounts, count; /* two sums, and how many amounts are not zero */
@@ -87,37 +85,50 @@ INLINE vi32 v_load_steps(value_steps values, int64_t key, int v) {
 /* 1 in each lane that is positive, for lanes that are not negative. SSE2 has no minimum. */
 INLINE vi32 v_count_positive(vi32 v) { return LANES < 8 ? -(v > 0) : v_min(v, v_splat(1)); }
 
-/* Turns padded logits into amounts, in place: each key's exponential, times its value's step if `stepped`. */
-INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, value_steps values, const bool stepped,
-                         const bool wide) {
-    mass total = {0, 0, 0};
-    for (int64_t start = 0; start < length; start += 1 << 16) {
-        lane_sum exponential_sum = {{0}, {0}}, amount_sum = {{0}, {0}};
-        vi32 count = {0};
-        for (int64_t j = start, end = min64(length, start + (1 << 16)); j < end; j += 2 * LANES) {
-            vu32 gaps[2], mantissas[2], exponentials[2], amounts[2];
-            UNROLLED for (int v = 0; v < 2; v++) gaps[v] = (uint32_t)best - (vu32)v_load(x + j + v * LANES);
-            v_exp_mantissas(mantissas, gaps, wide);
-            UNROLLED for (int v = 0; v < 2; v++) {
-                vi32 whole = (vi32)(gaps[v] >> logit_bits(wide));
-                vu32 mantissa_q30 = wide ? mantissas[v] : mantissas[v] << 16;
-                exponentials[v] = v_shift_right(mantissa_q30, whole);
-                amounts[v] = exponentials[v];
-                if (stepped) {
-                    vi32 step = v_load_steps(values, j, v);
-                    vu32 weighted = wide ? mantissas[v] : (vu32)v_madd((vi32)mantissas[v], step);
-                    amounts[v] = v_shift_right(weighted, whole + values.top - (step >> 16));
-                }
-                count += v_count_positive((vi32)amounts[v]);
-                v_store(x + j + v * LANES, (vi32)amounts[v]);
+/* A run's mass, lane by lane. */
+typedef struct {
+    lane_sum exponentials, amounts;
+    vi32 count;
+} lane_mass;
+
+/* Turns padded logits into amounts, in place: each key's exponential, times its value's step if `stepped`. Takes the
+ * run of up to MASS_RUN keys from `start` on. */
+INLINE lane_mass exponentiate_run(int32_t *x, int64_t start, int64_t length, int32_t best, value_steps values,
+                                  const bool stepped, const bool wide) {
+    lane_mass total = {0};
+    for (int64_t j = start, end = min64(length, start + MASS_RUN); j < end; j += 2 * LANES) {
+        vu32 gaps[2], exponentials[2], amounts[2];
+        UNROLLED for (int v = 0; v < 2; v++) gaps[v] = (uint32_t)best - (vu32)v_load(x + j + v * LANES);
+        vu32 pair = wide ? (vu32){0} : v_paired_mantissas(gaps[0], gaps[1]);
+        vu32 short_mantissas[2] = {pair & 0xFFFF, pair >> 16}, long_mantissas[2] = {pair << 16, pair & 0xFFFF0000};
+        UNROLLED for (int v = 0; v < 2; v++) {
+            vi32 whole = (vi32)(gaps[v] >> logit_bits(wide));
+            vu32 mantissa = wide ? v_wide_mantissa(gaps[v]) : long_mantissas[v];
+            exponentials[v] = v_shift_right(mantissa, whole);
+            amounts[v] = exponentials[v];
+            if (stepped) {
+                vi32 step = v_load_steps(values, j, v);
+                vu32 weighted = wide ? mantissa : (vu32)v_madd((vi32)short_mantissas[v], step);
+                amounts[v] = v_shift_right(weighted, v_add_exponents(whole + values.top, step, -1));
             }
-            add_lanes(&exponential_sum, exponentials[0] + exponentials[1]);
-            add_lanes(&amount_sum, amounts[0] + amounts[1]);
+            total.count += v_count_positive((vi32)amounts[v]);
+            v_store(x + j + v * LANES, (vi32)amounts[v]);
         }
-        total.exponentials += sum_of(exponential_sum);
-        total.amounts += sum_of(amount_sum);
-        total.count += v_total(count);
+        add_lanes(&total.exponentials, exponentials[0] + exponentials[1]);
+        add_lanes(&total.amounts, amounts[0] + amounts[1]);
     }
+    return total;
+}
+
+/* The same for a whole row that has no values, and whose best logit is 0. */
+INLINE mass exponentiate(int32_t *x, int64_t length, const bool wide) {
+    mass total = {0, 0, 0};
+    for (int64_t start = 0; start < length; start += MASS_RUN) {
+        lane_mass run = exponentiate_run(x, start, length, 0, (value_steps){0}, false, wide);
+        total.amounts += joined_sum(v_total((vi32)run.amounts.wrapped), v_total((vi32)run.amounts.high));
+        total.count += v_total(run.count);
+    }
+    total.exponentials = total.amounts;
     return total;
 }
 
@@ -167,7 +178,7 @@ static int64_t softmax_row(const int64_t *scores, int64_t length, scale unit, in
     if (takes_fast_path(INTATTN_SITE_SOFTMAX, (uint64_t)best - (uint64_t)low <= UINT32_MAX)) {
         for (int64_t j = 0; j < length; j++) amounts[j] = (int32_t)((uint32_t)best - (uint32_t)scores[j]);
         logits_from_distances(amounts, length, map);
-        total = exponentiate(amounts, round_up(length, LOGIT_PADDING), 0, (value_steps){0}, false, false);
+        total = exponentiate(amounts, round_up(length, LOGIT_PADDING), false);
     } else {
         for (int64_t j = 0; j < length; j++) {
             int32_t gap = gap_of((uint64_t)best - (uint64_t)scores[j], map);
@@ -189,31 +200,5 @@ static int64_t token_weights(const int32_t *logits, int64_t length, scale unit, 
     for (int64_t j = 0; j < length; j++) best = logits[j] > best ? logits[j] : best;
     for (int64_t j = 0; j < length; j++) weights[j] = (int32_t)((uint32_t)best - (uint32_t)logits[j]);
     logits_from_distances(weights, length, map_to_gaps(unit, true));
-    return exponentiate(weights, round_up(length, LOGIT_PADDING), 0, (value_steps){0}, false, true).amounts;
-}
-
-typedef struct {
-    int64_t reach, inverse;
-    int drop;
-} softcap_plan;
-
-INLINE softcap_plan plan_softcap(int64_t cap) {
-    int64_t reach = 12 * cap; /* where the table ends */
-    int drop = (int)max64(bit_length(reach) - 32, 0);
-    return (softcap_plan){.reach = reach, .inverse = (12ll << 56) / (reach >> drop), .drop = drop};
-}
-
-/* cap * tanh(logit / cap), by quadratic interpolation. */
-INLINE int64_t softcap(int64_t logit, softcap_plan plan) {
-    int64_t size = min64((int64_t)magnitude(logit), plan.reach);
-    int64_t short_size = size >> plan.drop;
-    int64_t x = short_size * plan.inverse >> 32; /* size / cap in Q24 */
-    int64_t fraction = x & 0x3FFFF;
-    const int32_t *at = SOFTCAP_TABLE + (x >> 18);
-    int64_t slope = at[1] - at[0];
-    int64_t bend = at[2] - at[1] - slope;
-    int64_t bent_slope = slope + ((fraction - (1 << 18)) * bend >> 19);
-    int64_t loss_q30 = at[0] + (fraction * bent_slope >> 18);
-    int64_t lost = shift_left(short_size * loss_q30 >> 30, plan.drop);
-    return with_sign(size - lost, logit);
+    return exponentiate(weights, round_up(length, LOGIT_PADDING), true).amounts;
 }

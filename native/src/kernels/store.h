@@ -1,97 +1,135 @@
-/* Quantising one head's vector, and putting keys and values in their slots. */
+/* Putting keys and values in their slots. */
 #pragma once
-#include "requant.h"
-#include "rotate.h"
+#include "heads.h"
 
-#define KEY_BITS 4 /* of a query's or key's step, so that dot * step * step fits 32 bits */
-#define VALUE_BITS 15
-
-typedef struct {
-    int32_t mantissa, exponent;
-    int32_t peak; /* see is_spike; 0 for a vector of zeros */
-} head_step;
-
-INLINE int32_t pack_step(int32_t mantissa, int32_t exponent) { return (exponent + STEP_BIAS) << 16 | mantissa; }
-
-/* The leading 15 bits of peak * unit. */
-INLINE int32_t pack_peak(int64_t peak, scale unit) {
-    int64_t size = peak * unit.mantissa;
-    int drop = bit_length(size) - 15;
-    return pack_step((int32_t)(size >> drop), unit.exponent + drop);
-}
-
-/* Writes codes padded to a multiple of 16. An int8 step is rounded up to `step_bits`; a wide one is a power of two. */
-static head_step quantise_head(int32_t *codes, row x, int64_t dim, int step_bits, bool wide, bool rotated,
-                               uint32_t scalar_sites) {
-    int64_t width = round_up(dim, BLOCK);
-    int64_t own_peak = peak_of(x.codes, dim);
-    head_step step = {.mantissa = 1, .exponent = land_by_peak(codes, x, own_peak, dim, width, wide ? 22 : 23)};
-    if (rotated && !wide) spread(codes, width, 0);
-    int64_t peak = peak_of(codes, width);
-    if (peak && !wide) {
-        int64_t needed = ceil_div(peak, 127);
-        int shift = bit_length(needed) - step_bits;
-        int64_t mantissa = (needed + (1 << shift) - 1) >> shift, carry = mantissa >> step_bits;
-        quantise(codes, codes, width, 127 * mantissa << shift, 127, allows(scalar_sites, INTATTN_SITE_REQUANT));
-        step.mantissa = (int32_t)(mantissa >> carry);
-        step.exponent += shift + (int32_t)carry;
-    }
-    if (peak && step.exponent >= -EXPONENT_LIMIT)
-        return (head_step){step.mantissa, (int32_t)min64(step.exponent, EXPONENT_LIMIT), pack_peak(own_peak, x.scale)};
-    memset(codes, 0, width * sizeof *codes);
-    return (head_step){1, -EXPONENT_LIMIT, 0};
-}
-
-/* One signed byte of 16 codes. Each plane is rounded so that the lower ones make up the rest. */
-INLINE void plane_bytes(int32_t bytes[BLOCK], const int32_t *codes, int plane) {
+/* Channels d to d + 3 of one plane. Each plane of a wide code is rounded so that the lower ones make up the rest. */
+INLINE vi32 v_stored_quad(const vi32 *codes, uint64_t d, int plane, const bool wide) {
+    if (!wide) return (vi32)(v_biased_quad(codes + d / 2) ^ (0x80808080 ^ CODE_FLIP));
+    vu32 word = {0};
     int32_t rounding = 0x8080 >> (16 - 8 * plane);
-    UNROLLED for (int i = 0; i < BLOCK; i += LANES)
-        v_store(bytes + i, (v_load(codes + i) + rounding) >> 8 * plane & 255);
+    UNROLLED for (int i = 0; i < 4; i++) word |= (vu32)((codes[d + i] + rounding) >> 8 * plane & 255)
+                                                 << 8 * quad_byte(i);
+    return (vi32)(word ^ CODE_FLIP);
 }
 
-static void put_key(const head_codes *keys, int64_t slot, const int32_t *codes) {
-    uint8_t *at = keys->codes + slot / BLOCK * keys->group_bytes + code_offset(slot % BLOCK, 0);
-    for (int plane = 0, planes = keys->planes; plane < planes; plane++) {
-        for (int64_t d = 0, width = keys->width; d < width; d += BLOCK, at += BLOCK_BYTES) {
-            int32_t bytes[BLOCK];
-            plane_bytes(bytes, codes + d, plane);
-            UNROLLED for (int quad = 0; quad < 4; quad++) {
-                uint64_t pairs[2];
-                memcpy(pairs, bytes + 4 * quad, 16);
-                uint64_t both = pairs[0] | pairs[1] << 8;
-                uint32_t word = (uint32_t)(both | both >> 16) ^ CODE_FLIP;
-                memcpy(at + 64 * quad, &word, 4);
-            }
+INLINE uint8_t *group_at(const head_codes *to, int64_t place) { return to->codes + place / BLOCK * to->group_bytes; }
+
+/* Where one set goes. */
+typedef struct {
+    const int64_t *places;
+    int count;
+    bool side_by_side; /* in consecutive slots of one block, so that whole vectors can be stored */
+} destination;
+
+INLINE destination destination_of(const head_batch *batch, int set) {
+    const int64_t *places = batch->places + set * LANES;
+    int count = (int)min64(batch->count - set * LANES, LANES);
+    if (!HAS_SIMD || count < LANES) return (destination){places, count, false};
+    int64_t astray = places[0] & (LANES - 1);
+    EACH_LANE(i) astray |= places[i] - i - places[0];
+    return (destination){places, count, !astray};
+}
+
+/* Otherwise each gets words or bytes of its own, since other threads may be writing its neighbours. */
+static void scatter_keys(const head_codes *keys, const int64_t *places, int count, int plane, const int32_t *quads) {
+    for (int i = 0; i < count; i++) {
+        uint8_t *at = group_at(keys, places[i]) + plane * keys->plane_bytes + code_offset(places[i] % BLOCK, 0);
+        for (int64_t q = 0, width = keys->width; q < width / 4; q++) {
+            memcpy(at + 64 * q, quads + q * LANES + i, 4);
             KEEP_LOOP;
         }
     }
 }
 
-/* Byte stores, since other threads may be writing the other keys of each quad. */
-static void put_value(const head_codes *values, int64_t slot, const int32_t *codes) {
-    uint8_t *at = values->codes + slot / BLOCK * values->group_bytes + code_offset(0, slot % BLOCK);
-    for (int plane = 0, planes = values->planes; plane < planes; plane++) {
+static void scatter_values(const head_codes *values, const int64_t *places, int count, int plane,
+                           const int32_t *quads) {
+    for (int i = 0; i < count; i++) {
+        uint8_t *at = group_at(values, places[i]) + plane * values->plane_bytes + code_offset(0, places[i] % BLOCK);
         for (int64_t d = 0, width = values->width; d < width; d += BLOCK, at += BLOCK_BYTES) {
-            int32_t bytes[BLOCK];
-            plane_bytes(bytes, codes + d, plane);
-            UNROLLED for (int i = 0; i < BLOCK; i++) at[4 * i] = (uint8_t)(bytes[i] ^ CODE_FLIP);
+            const uint8_t *bytes = (const uint8_t *)(quads + d / 4 * LANES + i);
+            UNROLLED for (int c = 0; c < BLOCK; c++) at[4 * c] = bytes[c / 4 * 4 * LANES + quad_byte(c)];
             KEEP_LOOP;
         }
     }
 }
 
-static int32_t store_token(const intattn_store *store, int64_t slot, int64_t head, row key, row value, int32_t flags,
-                           uint32_t scalar_sites, int32_t *codes) {
-    head_codes keys = codes_of(store, head, false), values = codes_of(store, head, true);
-    head_step step = {8, -3, 0};
-    if (key.scale.mantissa)
-        step = quantise_head(codes, key, store->head_dim, KEY_BITS, store->wide, !store->ratios, scalar_sites);
-    else
-        for (int64_t d = 0; d < keys.width; d++) codes[d] = d < store->head_dim ? key.codes[d] : 0;
-    keys.steps[slot] = pack_step(step.mantissa, step.exponent) | flags;
-    put_key(&keys, slot, codes);
-    head_step value_step = quantise_head(codes, value, store->v_head_dim, VALUE_BITS, store->wide, true, scalar_sites);
-    values.steps[slot] = pack_step(value_step.mantissa, value_step.exponent);
-    put_value(&values, slot, codes);
-    return step.peak;
+#if HAS_SIMD
+/* Within a quad, from a word for each value to a word for each channel. Both keep the stored order of bytes. */
+#define TURNED_BYTE(i, key) (i / 4 * 16 + key * 4 + (i % 2 * 2 + i % 4 / 2))
+#define TURNED_WORD(i, unused) TURNED_BYTE(i, 0), TURNED_BYTE(i, 2), TURNED_BYTE(i, 1), TURNED_BYTE(i, 3)
+
+INLINE void put_four_channels(uint8_t *at, vi32 quad) {
+    typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+    bytes by_value = (bytes)quad;
+    vu32 by_channel = (vu32)PICK(by_value, by_value, TURNED_WORD, 0);
+    UNROLLED for (int i = 0; i < LANES / 4; i++) {
+        four_words words = v_quad_of(by_channel, i);
+        memcpy(at + 64 * i, &words, sizeof words);
+    }
+}
+#else
+#define put_four_channels(at, quad) (void)0
+#endif
+
+/* `quads` is room for a quarter of a set's codes. */
+INLINE void put_plane(const head_codes *to, destination where, const vi32 *codes, int plane, vi32 *quads,
+                      const bool values, const bool wide) {
+    const int64_t width = to->width, column = where.places[0] & (BLOCK - 1);
+    if (!where.side_by_side) {
+        for (int64_t d = 0; d < width; d += 4) quads[d / 4] = v_stored_quad(codes, d, plane, wide);
+        (values ? scatter_values : scatter_keys)(to, where.places, where.count, plane, (const int32_t *)quads);
+        return;
+    }
+    uint8_t *at = group_at(to, where.places[0]) + plane * to->plane_bytes;
+    at += values ? code_offset(0, column) : code_offset(column, 0);
+    for (int64_t d = 0; d < width; d += BLOCK, at += BLOCK_BYTES, codes += wide ? BLOCK : BLOCK / 2) {
+        UNROLLED for (int c = 0; c < BLOCK; c += 4) {
+            vi32 quad = v_stored_quad(codes, c, plane, wide);
+            if (values)
+                put_four_channels(at + code_offset(c, 0), quad);
+            else
+                v_store(at + code_offset(0, c), quad);
+        }
+    }
+}
+
+INLINE void put_codes(const head_codes *to, const destination *where, const head_sets *h, const bool values) {
+    vi32 *room = h->set->codes + h->sets * h->width;
+    for (int s = 0; s < h->sets; s++) {
+        if (to->planes == 1) put_plane(to, where[s], h->set[s].codes, 0, room, values, false);
+        for (int plane = 0; to->planes > 1 && plane < to->planes; plane++)
+            put_plane(to, where[s], h->set[s].codes, plane, room, values, true);
+    }
+}
+
+INLINE void put_words(int32_t *by_place, destination where, vi32 words) {
+    if (where.side_by_side) v_store(by_place + where.places[0], words);
+    for (int i = 0; !where.side_by_side && i < where.count; i++) {
+        by_place[where.places[i]] = words[i];
+        KEEP_LOOP;
+    }
+}
+
+static void store_heads(const intattn_store *store, head_batch *batch, int32_t *scratch) {
+    const head_codes keys = codes_of(store, 0, false), values = codes_of(store, 0, true);
+    const bool fast = allows(batch->scalar_sites, INTATTN_SITE_REQUANT);
+    const head_form key_form = {store->head_dim, NULL, KEY_BITS, store->wide, !store->ratios, fast};
+    const head_form value_form = {store->v_head_dim, NULL, VALUE_BITS, store->wide, true, fast};
+    destination where[MAX_SETS];
+    for (int s = 0; s < sets_of(batch->count); s++) where[s] = destination_of(batch, s);
+    head_sets all_keys, all_values;
+    quantise_heads(&all_keys, &batch->keys, batch->count, &key_form, scratch);
+    put_codes(&keys, where, &all_keys, false);
+    quantise_heads(&all_values, &batch->values, batch->count, &value_form, scratch);
+    put_codes(&values, where, &all_values, true);
+
+    for (int s = 0; s < all_keys.sets; s++) {
+        const head_set *k = &all_keys.set[s], *v = &all_values.set[s];
+        vi32 flags = (k->not_finite & BAD_KEY) | (v->not_finite & BAD_VALUE); /* refused only if a query sees it */
+        put_words(keys.steps, where[s], v_pack_step(k->mantissa, k->exponent) | flags);
+        put_words(values.steps, where[s], v_pack_step(v->mantissa, v->exponent));
+        if (!batch->careful) continue;
+        put_words(batch->careful->peaks, where[s], k->peak);
+        put_words(batch->careful->spikes, where[s], k->peak & v_is_spike(k, KEY_SPIKE_STEPS));
+    }
 }

@@ -4,7 +4,16 @@
 
 #define HIDING_GAP (1ll << 48) /* 2^24 nats in Q24: a bias this far below the row's largest hides its key */
 
-INLINE uint16_t *seen_by(const tile *t, int r) { return t->seen + r * (t->stride / BLOCK); }
+INLINE const uint16_t *seen_by(const tile *t, int r) { return t->row[r].seen; }
+
+INLINE bool sees_a_key(const tile *t, int r) {
+    const tile_row *row = &t->row[r];
+    if (!row->mask) return row->first_key < row->end_key;
+    for (int64_t b = 0; b < t->blocks; b++) {
+        if (row->seen[b]) return true;
+    }
+    return false;
+}
 
 /* The keys of a block that lie in [first, end). */
 INLINE uint16_t range_bits(int64_t block, int64_t first, int64_t end) {
@@ -59,30 +68,54 @@ INLINE bool apply_float_mask(uint16_t *seen, int64_t base, tile_row *row, const 
     return true;
 }
 
+/* Float32 bits as integers in the same order, and back. */
+INLINE vi32 v_order(vi32 bits) { return bits ^ (vi32)((vu32)(bits >> 31) >> 1); }
+INLINE int32_t bits_of_order(int32_t order) { return order < 0 ? order ^ INT32_MAX : order; }
+
+enum { TWO_TO_22 = 0x4A800000, TWO_TO_23 = 0x4B000000, TWO_TO_25 = 0x4C000000, INFINITE = 0x7F800000 };
+
+/* Of a row's float32 biases, as orders. */
+typedef struct {
+    vi32 largest, smallest_near, unusual;
+} bias_range;
+
+/* Returns a bit for each lane that is hidden. */
+INLINE uint32_t take_biases(bias_range *range, vi32 order) {
+    vi32 far = order <= ~TWO_TO_23;
+    range->largest = v_max(range->largest, order);
+    uint32_t hidden = v_sign_bits(far);
+    if (hidden) {
+        vi32 borderline = far & (order > ~TWO_TO_25), negative_nan = order < ~INFINITE;
+        range->unusual |= borderline | negative_nan;
+        order = v_select(far, v_splat(INT32_MAX), order);
+    }
+    range->smallest_near = v_min(range->smallest_near, order);
+    return hidden;
+}
+
 /* The usual float32 row has no bias near the hiding gap, so comparing bit patterns settles it. Returns false, having
  * hidden only keys that are hidden, for any other row. */
 static bool apply_usual_mask(uint16_t *seen, int64_t base, tile_row *row) {
-    const int32_t two_to_22 = 0x4A800000, two_to_23 = 0x4B000000, two_to_25 = 0x4C000000, infinity = 0x7F800000;
     const int32_t *mask = (const int32_t *)row->mask;
-    vi32 largest = v_splat(INT32_MIN), unusual = {0}, smallest_near = v_splat(INT32_MAX);
-    for (int64_t j = row->first_key / LANES * LANES; j < row->end_key; j += LANES) {
-        uint16_t *bits = &seen[(uint64_t)j / BLOCK - base];
-        vi32 bias = v_load_upto(mask + j, row->end_key - j);
-        vi32 order = bias ^ (bias >> 31 & INT32_MAX);
-        if (*bits != 0xFFFF) order = v_select(v_mask_of(*bits >> j % BLOCK), order, v_splat(~infinity));
-        vi32 near = order > ~two_to_23;
-        vi32 borderline = ~near & (order > ~two_to_25);
-        vi32 negative_nan = order < ~infinity;
-        unusual |= borderline | negative_nan;
-        largest = v_max(largest, order);
-        smallest_near = v_min(smallest_near, v_select(near, order, v_splat(INT32_MAX)));
-        *bits &= (uint16_t)~(v_sign_bits(~near) << j % BLOCK);
+    bias_range range = {.largest = v_splat(INT32_MIN), .smallest_near = v_splat(INT32_MAX)};
+    for (int64_t b = row->first_key / BLOCK, end = row->end_key; b * BLOCK < end; b++) {
+        uint32_t bits = seen[b - base], hidden = 0;
+        prefetch(mask + b * BLOCK, 2048);
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+            int64_t j = b * BLOCK + i;
+            vi32 order = v_splat(~INFINITE);
+            if (__builtin_expect(bits == 0xFFFF, 1))
+                order = v_order(v_load(mask + j));
+            else if (j < end)
+                order = v_select(v_mask_of(bits >> i), v_order(v_load_upto(mask + j, end - j)), order);
+            hidden |= take_biases(&range, order) << i;
+        }
+        seen[b - base] = (uint16_t)(bits & ~hidden);
     }
-    int32_t best = v_largest(largest);
-    int32_t bits = best ^ (best >> 31 & INT32_MAX);
-    if (v_sign_bits(unusual) || (bits & INT32_MAX) >= two_to_22) return false;
+    int32_t best = v_largest(range.largest), bits = bits_of_order(best);
+    if (v_sign_bits(range.unusual) || (bits & INT32_MAX) >= TWO_TO_22) return false;
     row->largest_bias = to_q24(unpack_float(&bits, 0, INTATTN_FLOAT32));
-    row->biased = ~v_largest(~smallest_near) != best;
+    row->biased = ~v_largest(~range.smallest_near) != best;
     return true;
 }
 
@@ -98,19 +131,24 @@ static void see_range(uint16_t *seen, int64_t base, int64_t blocks, const tile_r
 static void see_row(tile *t, int r, int64_t base) {
     tile_row *row = &t->row[r];
     const tile_row *before = r ? row - 1 : NULL;
-    uint16_t *seen = seen_by(t, r);
     if (before && before->mask == row->mask && before->first_key == row->first_key && before->end_key == row->end_key) {
-        memcpy(seen, seen_by(t, r - 1), t->blocks * sizeof *seen);
+        row->seen = before->seen;
         row->biased = before->biased;
+        row->lane_bias = before->lane_bias;
         row->largest_bias = before->largest_bias;
         return;
     }
+    uint16_t *seen = t->seen + r * (t->stride / BLOCK);
+    row->seen = seen;
     see_range(seen, base, t->blocks, row);
     if (!row->mask || row->first_key >= row->end_key) return;
     intattn_dtype dtype = t->call->request->mask.dtype;
     if (dtype == INTATTN_BOOL) {
         apply_bool_mask(seen, base, row);
-    } else if (dtype == INTATTN_FLOAT64 || !apply_usual_mask(seen, base, row)) {
+        return;
+    }
+    row->lane_bias = dtype == INTATTN_FLOAT32 && apply_usual_mask(seen, base, row);
+    if (!row->lane_bias) {
         see_range(seen, base, t->blocks, row);
         bool valid = dtype == INTATTN_FLOAT64 ? apply_float_mask(seen, base, row, INTATTN_FLOAT64)
                                               : apply_float_mask(seen, base, row, INTATTN_FLOAT32);
@@ -125,7 +163,7 @@ static void keep_seen_blocks(tile *t) {
         int r = 0;
         while (r < t->rows && !seen_by(t, r)[b]) r++;
         if (r == t->rows) continue;
-        for (r = 0; kept < b && r < t->rows; r++) seen_by(t, r)[kept] = seen_by(t, r)[b];
+        for (r = 0; kept < b && r < t->rows; r++) t->row[r].seen[kept] = t->row[r].seen[b];
         t->position[kept++] = t->position[b];
     }
     t->blocks = kept;
@@ -158,5 +196,4 @@ static void find_blocks(tile *t) {
         t->group[b] = pages[page] * per_page + t->position[b] - start;
     }
     t->group[t->blocks] = t->blocks ? t->group[0] : 0;
-    for (int r = 0; r < t->rows; r++) seen_by(t, r)[t->blocks] = 0;
 }

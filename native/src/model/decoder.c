@@ -3,6 +3,8 @@
 
 #include "schedule.h"
 
+#define ROW_SCRATCH_ROWS 3
+
 /* What attention takes and gives, besides the queries themselves. */
 typedef struct {
     int64_t *slots; /* [tokens] where each one's key and value go */
@@ -112,21 +114,29 @@ static scale turn_head(const pass *p, int64_t token, int32_t *codes, scale unit,
     return p->tier->rope(codes, head.scale, turn, dim);
 }
 
-/* Queries stay in the product's output; keys and values go to the store. */
-static void place_heads(pass *p, int64_t token, int32_t *scratch) {
+/* Queries stay in the product's output; keys and values go to the store, a batch of heads at a time. */
+static void place_heads(pass *p, int64_t first, int64_t end, int32_t *scratch) {
     const intattn_store *store = p->layer->store;
     int64_t heads = p->network->heads, dim = store->head_dim;
-    scale unit = take_output(p, token).scale;
-    int32_t *q = output_at(p, token);
-    int32_t *k = q + heads * dim;
-    int32_t *v = k + store->kv_heads * dim;
-    for (int64_t head = 0; head < heads; head++)
-        p->attention.query_scales[token * heads + head] = turn_head(p, token, q + head * dim, unit, p->layer->q_norm);
-    for (int64_t head = 0; head < store->kv_heads; head++) {
-        row key = int32_row(k + head * dim, turn_head(p, token, k + head * dim, unit, p->layer->k_norm));
-        row value = int32_row(v + head * dim, unit);
-        p->tier->store_token(store, p->attention.slots[token], head, key, value, 0, 0, scratch);
+    head_batch batch;
+    start_batch(&batch, INTATTN_INT32, INTATTN_INT32);
+    for (int64_t token = first; token < end; token++) {
+        scale unit = take_output(p, token).scale, *query_scales = p->attention.query_scales + token * heads;
+        int32_t *q = output_at(p, token);
+        int32_t *k = q + heads * dim;
+        int32_t *v = k + store->kv_heads * dim;
+        for (int64_t head = 0; head < heads; head++)
+            query_scales[head] = turn_head(p, token, q + head * dim, unit, p->layer->q_norm);
+        for (int64_t head = 0; head < store->kv_heads; head++) {
+            batch.keys.data[batch.count] = (const char *)(k + head * dim);
+            batch.keys.scales[batch.count] = turn_head(p, token, k + head * dim, unit, p->layer->k_norm);
+            batch.values.data[batch.count] = (const char *)(v + head * dim);
+            batch.values.scales[batch.count] = unit;
+            batch.places[batch.count++] = head * store->slots + p->attention.slots[token];
+            if (batch.count == MAX_HEAD_BATCH) store_batch(p->tier, store, &batch, scratch);
+        }
     }
+    store_batch(p->tier, store, &batch, scratch);
 }
 
 static intattn_status attend(pass *p) {
@@ -196,7 +206,8 @@ static intattn_status run_layer(pass *p, int64_t index) {
     choose_fine(p, index == network->layer_count - 1 || layer->store->wide);
 
     project(p, enter_layer, INTATTN_STAGE_NORM, network->hidden, &layer->qkv);
-    each_token(p, place_heads, INTATTN_STAGE_ROPE);
+    for_each_run(&p->crew, place_heads);
+    charge(&p->clock, INTATTN_STAGE_ROPE);
     intattn_status status = attend(p);
     if (status) return status;
     project(p, join_heads, INTATTN_STAGE_JOIN, network->heads * layer->store->head_dim, &layer->out);
@@ -242,6 +253,8 @@ static void *begin_pass(pass *p, int32_t threads, int64_t max_rows, int64_t *nan
                      .threads = thread_count(threads),
                      .tokens = p->hidden->tokens,
                      .max_width = round_up(max_width, 64)};
+    int64_t head_width = round_up(p->network->layers->store->head_dim, BLOCK);
+    p->crew.scratch_words = max64(ROW_SCRATCH_ROWS * p->crew.max_width, HEAD_SCRATCH_ROWS * head_width);
     arena memory = {0};
     carve_buffers(&memory, p, max_rows);
     if (!arena_allocate(&memory)) return NULL;

@@ -19,27 +19,33 @@ void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_
     input->scales = carve(memory, tokens, sizeof *input->scales);
     buffers->output = carve(memory, tokens * (padded_rows(max_rows) + BLOCK), sizeof *buffers->output);
     buffers->output_scales = carve(memory, tokens, sizeof *buffers->output_scales);
-    crew->scratch = carve(memory, crew->threads * SCRATCH_ROWS * width, sizeof *crew->scratch);
+    crew->scratch = carve(memory, crew->threads * crew->scratch_words, sizeof *crew->scratch);
 }
 
 /* ---- Runs of tokens ---- */
 
+/* One of the two functions is set. */
 typedef struct {
     const team *crew;
-    token_function *function;
+    token_function *for_token;
+    run_function *for_run;
 } token_job;
 
 static void token_task(void *context, int64_t task, int worker) {
     const token_job *job = context;
     const team *crew = job->crew;
-    int32_t *scratch = crew->scratch + worker * SCRATCH_ROWS * crew->max_width;
-    int64_t end = min64(crew->tokens, (task + 1) * TOKEN_RUN);
-    for (int64_t token = task * TOKEN_RUN; token < end; token++) job->function(crew->pass, token, scratch);
+    int32_t *scratch = crew->scratch + worker * crew->scratch_words;
+    int64_t first = task * TOKEN_RUN, end = min64(crew->tokens, first + TOKEN_RUN);
+    if (job->for_run) job->for_run(crew->pass, first, end, scratch);
+    for (int64_t token = first; job->for_token && token < end; token++) job->for_token(crew->pass, token, scratch);
 }
 
-void for_each_token(const team *crew, token_function *function) {
-    parallel_ranges(crew->threads, ceil_div(crew->tokens, TOKEN_RUN), token_task, &(token_job){crew, function});
+static void share_tokens(token_job job) {
+    parallel_ranges(job.crew->threads, ceil_div(job.crew->tokens, TOKEN_RUN), token_task, &job);
 }
+
+void for_each_run(const team *crew, run_function *function) { share_tokens((token_job){crew, NULL, function}); }
+void for_each_token(const team *crew, token_function *function) { share_tokens((token_job){crew, function, NULL}); }
 
 /* ---- Runs of panels ---- */
 
@@ -108,7 +114,7 @@ void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, 
         return;
     }
     panel_runs runs = cut_matrix(crew, matrix, input->width);
-    read_ahead_job job = {.tokens = {crew, function},
+    read_ahead_job job = {.tokens = {crew, function, NULL},
                           .matrix = matrix,
                           .width = input->width,
                           .tasks = min64(crew->threads, runs.count),

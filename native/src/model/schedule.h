@@ -2,10 +2,9 @@
 #pragma once
 #include "../tier.h"
 
-#define SCRATCH_ROWS 3 /* for each thread */
-
 typedef struct pass pass; /* decoder.c's, and only handed back to it */
 typedef void token_function(pass *p, int64_t token, int32_t *scratch);
+typedef void run_function(pass *p, int64_t first_token, int64_t end_token, int32_t *scratch);
 
 /* The threads of one pass. */
 typedef struct {
@@ -13,7 +12,8 @@ typedef struct {
     pass *pass;
     int threads;
     int64_t tokens;
-    int32_t *scratch; /* [threads, SCRATCH_ROWS, max_width] */
+    int32_t *scratch; /* [threads, scratch_words] */
+    int64_t scratch_words;
     int64_t max_width; /* of any product's input */
 } team;
 
@@ -28,6 +28,7 @@ typedef struct {
 
 /* Carves the team's scratch, and the buffers for matrices of up to `max_rows`. */
 void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows);
+void for_each_run(const team *crew, run_function *function);
 void for_each_token(const team *crew, token_function *function);
 /* Shapes `input` for a matrix of `width` columns, and has `function` set each token's row of it. */
 void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width,

@@ -18,6 +18,11 @@
 #define v_max(a, b) ((vi32)_mm512_max_epi32(X(a), X(b)))
 #define v_abs(a) ((vu32)_mm512_abs_epi32(X(a)))
 #define v_mul_even(a, b) ((vu64)_mm512_mul_epu32(X(a), X(b)))
+#define v_mul_even_signed(a, b) ((vu64)_mm512_mul_epi32(X(a), X(b)))
+#define v_high_halves(even, odd) ((vu32)_mm512_mask_shuffle_epi32(X(odd), 0x5555, X(even), 0xF5))
+#define v_join_quads(q) ((vi32)joined_quads((__m128i)(q)[0], (__m128i)(q)[1], (__m128i)(q)[2], (__m128i)(q)[3]))
+#define v_quad_of(v, i) ((four_words)quad_of(X(v), i))
+#define v_shift_left(a, count) ((vu32)_mm512_sllv_epi32(X(a), X(count)))
 #define v_shift_right(a, count) ((vu32)_mm512_srlv_epi32(X(a), X(count)))
 #define v_shift_right_signed(a, count) ((vi32)_mm512_srav_epi32(X(a), X(count)))
 #define v_madd(a, b) ((vi32)_mm512_madd_epi16(X(a), X(b)))
@@ -30,10 +35,21 @@
 #define v_interleave(even, odd) ((vu32)_mm512_mask_shuffle_epi32(X(even), 0xAAAA, X(odd), 0xA0))
 #define v_pack16(a, b)                                                                                                 \
     ((vu16)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), _mm512_packs_epi32(X(a), X(b))))
+#define v_fields_below(top, floats) ((vi32)_mm512_subs_epu8(X(top), X((floats) >> 23)))
 #define v_sign_bits(a) ((uint32_t)_mm512_movepi32_mask(X(a)))
 #define v_load_bytes(p) ((vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p))))
 
 INLINE __m512i masked_negation(__mmask16 mask, __m512i a) { return _mm512_mask_sub_epi32(a, mask, (__m512i){0}, a); }
+
+INLINE __m512i joined_quads(__m128i a, __m128i b, __m128i c, __m128i d) {
+    return _mm512_inserti32x4(_mm512_inserti32x4(_mm512_inserti32x4(_mm512_castsi128_si512(a), b, 1), c, 2), d, 3);
+}
+
+INLINE __m128i quad_of(__m512i v, int i) {
+    if (i == 0) return _mm512_castsi512_si128(v);
+    if (i == 1) return _mm512_extracti32x4_epi32(v, 1);
+    return i == 2 ? _mm512_extracti32x4_epi32(v, 2) : _mm512_extracti32x4_epi32(v, 3);
+}
 
 INLINE __m512i masked_butterfly(__m512i v, __m512i partner, int distance) {
     const __mmask16 upper_lanes[] = {[1] = 0xAAAA, [2] = 0xCCCC, [4] = 0xF0F0, [8] = 0xFF00};

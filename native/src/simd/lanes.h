@@ -31,15 +31,25 @@ INLINE vi32 v_load(const void *p) {
     return v;
 }
 
-/* i ^ d for each lane i. Only a literal list lets the compiler choose its quickest shuffle. */
-#define PARTNERS_1(d) 0
-#define PARTNERS_4(d) 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d
-#define PARTNERS_8(d) PARTNERS_4(d), 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d
-#define PARTNERS_16(d) PARTNERS_8(d), 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, 12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d
-#define PARTNERS_OF(lanes, d) PARTNERS_##lanes((d % lanes))
-#define PARTNERS(lanes, d) PARTNERS_OF(lanes, d)
+/* f(i, d) for each lane i. Only a literal list lets the compiler choose its quickest shuffle. */
+#define FOUR_FROM(i, f, d) f((i), d), f((i + 1), d), f((i + 2), d), f((i + 3), d)
+#define LIST_1(f, d) 0
+#define LIST_4(f, d) FOUR_FROM(0, f, d)
+#define LIST_8(f, d) LIST_4(f, d), FOUR_FROM(4, f, d)
+#define LIST_16(f, d) LIST_8(f, d), FOUR_FROM(8, f, d), FOUR_FROM(12, f, d)
+#define LIST_OF(lanes, f, d) LIST_##lanes(f, d)
+#define LIST(lanes, f, d) LIST_OF(lanes, f, d)
 
-INLINE vi32 v_iota(void) { return (vi32){PARTNERS(LANES, 0)}; }
+/* Lane i takes lane f(i, d) of a followed by b. */
+#ifdef __clang__
+#define PICK(a, b, f, d) __builtin_shufflevector(a, b, LIST(LANES, f, d))
+#else
+#define PICK(a, b, f, d) __builtin_shuffle(a, b, (__typeof__(a)){LIST(LANES, f, d)})
+#endif
+
+#define PARTNER(i, distance) (i ^ distance % LANES)
+
+INLINE vi32 v_iota(void) { return (vi32){LIST(LANES, PARTNER, 0)}; }
 
 #ifndef v_load_some
 /* The first `count` lanes, fewer than all: the others read as zero, and are not written. */
@@ -64,18 +74,12 @@ INLINE void v_store_upto(int32_t *p, vi32 v, int64_t left) {
         v_store_some(p, v, (int)left);
 }
 
-#ifdef __clang__
-#define SWAP(v, d) __builtin_shufflevector(v, v, PARTNERS(LANES, d))
-#else
-#define SWAP(v, d) __builtin_shuffle(v, (vi32){PARTNERS(LANES, d)})
-#endif
-
 /* Lane i takes lane i ^ distance. */
 INLINE vi32 v_swap(vi32 v, int distance) {
-    if (distance == 1) return SWAP(v, 1);
-    if (distance == 2) return SWAP(v, 2);
-    if (distance == 4) return SWAP(v, 4);
-    return SWAP(v, 8);
+    if (distance == 1) return PICK(v, v, PARTNER, 1);
+    if (distance == 2) return PICK(v, v, PARTNER, 2);
+    if (distance == 4) return PICK(v, v, PARTNER, 4);
+    return PICK(v, v, PARTNER, 8);
 }
 
 INLINE vi32 v_flip(vi32 v, vi32 mask) { return (v ^ mask) - mask; }
@@ -96,11 +100,39 @@ INLINE vu32 v_abs(vi32 a) { return (vu32)(a ^ a >> 31) - (vu32)(a >> 31); }
 INLINE vi32 v_with_sign(vu32 size, vi32 sign) { return (vi32)((size ^ (vu32)(sign >> 31)) - (vu32)(sign >> 31)); }
 #endif
 
+/* By one count that is known only at run time, and is below 32. On x86 a count for each lane is the quicker form. */
+#ifdef v_shift_right
+INLINE vi32 v_shift_all(vi32 a, int count) { return v_shift_right_signed(a, v_splat(count)); }
+#else
+INLINE vi32 v_shift_all(vi32 a, int count) { return a >> count; }
+#endif
+
 #ifndef v_shift_right
 /* Counts are unsigned, and may pass 31. */
 INLINE vu32 v_shift_right(vu32 a, vi32 count) { return a >> (vu32)(count & 31) & (vu32)((vu32)count < 32); }
 INLINE vi32 v_shift_right_signed(vi32 a, vi32 count) { return a >> ((count | ((vu32)count > 31)) & 31); }
 #endif
+
+#ifndef v_shift_left
+INLINE vu32 v_shift_left(vu32 a, vi32 count) {
+    EACH_LANE(i) {
+        uint32_t lane = (uint32_t)count[i] < 32 ? a[i] << count[i] : 0;
+        __asm__("" : "+r"(lane)); /* in lanes, Clang would make this a float conversion on SSE2 */
+        a[i] = lane;
+    }
+    return a;
+}
+#endif
+
+#ifndef v_leading_zeros
+/* Those of a zero are 32 or more. */
+INLINE vi32 v_leading_zeros(vu32 a) {
+    EACH_LANE(i) a[i] = 32 - bit_length(a[i]);
+    return (vi32)a;
+}
+#endif
+
+INLINE vi32 v_bit_length(vu32 x) { return v_max(32 - v_leading_zeros(x), v_splat(0)); }
 
 #ifndef v_madd
 /* Each lane: the sum of the products of its two signed halves. */
@@ -147,6 +179,15 @@ INLINE vu16 v_look_up(const uint8_t *table, vu16 index) {
 }
 #endif
 
+#ifndef v_low_halves
+INLINE vu32 v_low_halves(vu32 low, vu32 high) { return (low & 0xFFFF) | high << 16; }
+#endif
+
+#ifndef v_fields_below
+/* How far the exponent field of each float32 lies below `top`, which is at least as large and fits a byte. */
+INLINE vi32 v_fields_below(vi32 top, vi32 floats) { return top - (floats >> 23 & 255); }
+#endif
+
 #ifndef v_load_bytes
 INLINE vi32 v_load_bytes(const int8_t *p) {
     vi32 v = {0};
@@ -159,6 +200,27 @@ INLINE vi32 v_load_bytes(const int8_t *p) {
 /* The low halves of the two. */
 INLINE vu32 v_interleave(vu64 even, vu64 odd) { return (vu32)((even & 0xFFFFFFFF) | odd << 32); }
 #endif
+
+#if HAS_SIMD && !defined v_high_halves
+INLINE vu32 v_high_halves(vu64 even, vu64 odd) { return (vu32)(even >> 32 | (odd & 0xFFFFFFFF00000000)); }
+#endif
+
+/* a * b >> 32 */
+INLINE vu32 v_mul_high(vu32 a, vu32 b) {
+#if HAS_SIMD
+    return v_high_halves(v_mul_even(a, b), v_mul_even((vu64)a >> 32, (vu64)b >> 32));
+#else
+    return (vu32){(uint32_t)((uint64_t)a[0] * b[0] >> 32)};
+#endif
+}
+
+INLINE vi32 v_mul_high_signed(vi32 a, vi32 b) {
+#ifdef v_mul_even_signed
+    return (vi32)v_high_halves(v_mul_even_signed(a, b), v_mul_even_signed((vu64)a >> 32, (vu64)b >> 32));
+#else
+    return (vi32)(v_mul_high((vu32)a, (vu32)b) - (vu32)(a & b >> 31) - (vu32)(b & a >> 31));
+#endif
+}
 
 /* The low 32 bits of (a * b + add) >> shift. */
 INLINE vu32 v_mul_shift(vu32 a, vu32 b, uint64_t add, int shift) {
@@ -187,9 +249,10 @@ INLINE int32_t v_largest(vi32 v) {
     return v[0];
 }
 
+/* Wraps. */
 INLINE int32_t v_total(vi32 v) {
     UNROLLED for (int stage = 0; stage < 4; stage++) {
-        if (1 << stage < LANES) v += v_swap(v, 1 << stage);
+        if (1 << stage < LANES) v = (vi32)((vu32)v + (vu32)v_swap(v, 1 << stage));
     }
     return v[0];
 }

@@ -25,6 +25,8 @@ INLINE uint16x8_t neon_mul_high16(uint16x8_t a, uint16x8_t b) {
 #define v_max(a, b) ((vi32)vmaxq_s32(S32(a), S32(b)))
 #define v_abs(a) ((vu32)vabsq_s32(S32(a)))
 #define v_mul_even(a, b) ((vu64)vmull_u32(vmovn_u64((uint64x2_t)(a)), vmovn_u64((uint64x2_t)(b))))
+#define v_leading_zeros(a) ((vi32)vclzq_s32(S32(a)))
+#define v_shift_left(a, count) ((vu32)vshlq_u32((uint32x4_t)(a), vnegq_s32(RIGHT_BY(count))))
 #define v_shift_right(a, count) ((vu32)vshlq_u32((uint32x4_t)(a), RIGHT_BY(count)))
 #define v_shift_right_signed(a, count) ((vi32)vshlq_s32(S32(a), RIGHT_BY(count)))
 #define v_madd(a, b) ((vi32)neon_madd(S16(a), S16(b)))
