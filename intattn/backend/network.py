@@ -14,7 +14,7 @@ class Packed(NamedTuple):
     """Rotated int8 weights, as a tier lays them out."""
 
     codes: Array
-    energy: int = 0  # a bound that the C kernels' guard needs: see intattn_pack
+    energies: Array  # int32, for each 16 columns: bounds that the C kernels' guard needs. See intattn_pack
 
 
 class Matrix(NamedTuple):
@@ -63,6 +63,7 @@ class Placement(NamedTuple):
     spans: list[int]  # the fields of each Span in turn
     pages: Array  # int64
     page_size: int
+    ends_only: bool = False  # the last layer may leave out every row but each span's last
 
     @property
     def layout(self) -> Layout:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from .network import Network, Placement
+from .network import Network, Packed, Placement
 from .store import Store, StoreShape
 from .types import Array, Attended, Options, Pair, Rows, Spans
 
@@ -53,10 +53,10 @@ class Backend(Protocol):
     def quantise_weights(self, weights: Array, threads: int) -> Rows:
         """Float rows, rotated and requantised to int8."""
 
-    def pack(self, codes: Array, room: Array, first: int) -> int:
-        """Lays int8 rows out in `room`, as rows `first` onwards, and returns their energy.
+    def pack(self, codes: Array, room: Packed, first: int) -> None:
+        """Lays int8 rows out in `room`, as rows `first` onwards.
 
-        `room` starts as int8 zeros [rows, width]. Both `rows` and `first` are multiples of ROW_MULTIPLE.
+        It starts as zeros, with int8 codes [rows, width]. Both `rows` and `first` are multiples of ROW_MULTIPLE.
         """
 
     def forward(self, network: Network) -> Forward: ...

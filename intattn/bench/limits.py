@@ -38,10 +38,16 @@ def probes(engine: Engine) -> list[Contestant]:
 
 
 def demand(config: Config, depth: int, tokens: int, chunk: int) -> Demand:
-    """The mean over `tokens` after `depth`, fed `chunk` at a time with one row of logits each."""
-    seen = np.arange(depth, depth + tokens) + 1
-    keys = sum(float((seen if window < 0 else np.minimum(seen, window + 1)).mean()) for window in config.layer_windows)
-    linear = sum(rows * width for name, (rows, width) in matrix_shapes(config).items() if name.startswith("layers."))
-    head = config.vocab * config.hidden * -(-tokens // chunk) / tokens
+    """The mean over `tokens` after `depth`, fed `chunk` at a time with one row of logits each.
+
+    Past its keys and values, the last layer works on those rows alone.
+    """
+    seen, ends = np.arange(depth, depth + tokens) + 1, -(-tokens // chunk) / tokens
+    layer_keys = [float((seen if size < 0 else np.minimum(seen, size + 1)).mean()) for size in config.layer_windows]
+    keys = sum(layer_keys[:-1]) + ends * layer_keys[-1]
+    sizes = {name: rows * width for name, (rows, width) in matrix_shapes(config).items() if name.startswith("layers.")}
+    spared = sum(sizes[f"layers.{config.layers - 1}.{name}"] for name in ("out", "gate_up", "down"))
+    linear = sum(sizes.values()) - (1 - ends) * spared
+    head = config.vocab * config.hidden * ends
     token_bytes = StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide=False).token_bytes
     return Demand(linear, 2 * config.heads * config.head_dim * keys, head, token_bytes * keys)

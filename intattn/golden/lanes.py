@@ -44,7 +44,7 @@ def biases() -> Iterator[Case]:
     yield Case("with everything", operands, {"attn_mask": bias[..., :31], **settings})
 
     # A far key matters after all if its score, or its value, makes up for its bias.
-    far_first = np.float32([-300, 0.5, *[0] * 35])
+    far_first = np.array([-300, 0.5, *[0] * 35], np.float32)
     for size, vanishes in ((8, True), (100, False)):
         loud = k.copy()
         loud[:, :, 0] = size

@@ -68,7 +68,7 @@ def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]
 
 
 def long_pass(tier: str, threads: int) -> Iterator[Array]:
-    """A whole chunk and then 8 tokens. The chunk is long enough for up to four threads to own their tokens."""
+    """Long enough for up to five threads to own their tokens."""
     model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
     yield model.logits(Formula("long prompt").integers(200, 0, model.config.vocab - 1))
 

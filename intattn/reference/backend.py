@@ -6,7 +6,20 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import floats
-from ..backend import SITES, Array, Attended, Layout, Network, Options, Pair, Rows, Spans, StoreShape, entry_spans
+from ..backend import (
+    SITES,
+    Array,
+    Attended,
+    Layout,
+    Network,
+    Options,
+    Packed,
+    Pair,
+    Rows,
+    Spans,
+    StoreShape,
+    entry_spans,
+)
 from ..fixed import scale_pair
 from .base import Row, power_of_two
 from .decoder import ReferenceForward, row_at, stack
@@ -105,9 +118,8 @@ class ReferenceBackend:
         rows = [requant(*rotate(row, power_of_two(e)), 127) for row, e in zip(codes, exponents, strict=True)]
         return stack(rows, np.int8)
 
-    def pack(self, codes: Array, room: Array, first: int) -> int:
-        room[first : first + len(codes)] = codes
-        return 0
+    def pack(self, codes: Array, room: Packed, first: int) -> None:
+        room.codes[first : first + len(codes)] = codes
 
     def forward(self, network: Network) -> ReferenceForward:
         return ReferenceForward(network)

@@ -10,6 +10,7 @@ from ..backend import (
     Attended,
     Network,
     Options,
+    Packed,
     Pair,
     Rows,
     Spans,
@@ -133,8 +134,8 @@ class NativeBackend:
         check(lib.intattn_quantise_weights(self._tier, source, count, width, *map(pointer, out), threads))
         return out
 
-    def pack(self, codes: Array, room: Array, first: int) -> int:
-        return lib.intattn_pack(self._tier, pointer(codes), first, len(codes), *room.shape, pointer(room))
+    def pack(self, codes: Array, room: Packed, first: int) -> None:
+        lib.intattn_pack(self._tier, pointer(codes), first, len(codes), *room.codes.shape, *map(pointer, room))
 
     def forward(self, network: Network) -> NativeForward:
         return NativeForward(self._tier, network)

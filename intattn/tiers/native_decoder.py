@@ -50,8 +50,8 @@ class NativeForward:
     def _matrix(self, matrix: Matrix) -> tuple[Any, ...]:
         rows = len(matrix.row_scales)
         self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, ROW_MULTIPLE) - rows)))
-        codes, energy = matrix.packed
-        return pointer(codes), pointer(self._row_scales[-1]), rows, matrix.exponent, energy, _vector(matrix.bias)
+        codes, energies = map(pointer, matrix.packed)
+        return codes, energies, pointer(self._row_scales[-1]), rows, matrix.exponent, _vector(matrix.bias)
 
     def _layer(self, layer: Layer) -> dict[str, Any]:
         options = layer.options
@@ -71,12 +71,12 @@ class NativeForward:
     def _placement(self, placement: Placement) -> Any:
         if self._epoch is not NativeStore.epoch:
             self._follow_stores()
-        turns, spans, pages, page_size = placement
+        turns, spans, pages, page_size, ends_only = placement
         # The struct holds bare addresses. Calls do not overlap, so the spans of the last one are enough to keep.
         self._spans = ffi.new(_NUMBERS, spans)
         span_count = len(spans) // len(Span._fields)
         table = pointer(pages), len(pages), page_size
-        return ffi.new(_PLACEMENT, (pointer(turns), ffi.cast(_SPANS, self._spans), span_count, table))
+        return ffi.new(_PLACEMENT, (pointer(turns), ffi.cast(_SPANS, self._spans), span_count, table, ends_only))
 
     def embed(self, tokens: list[int]) -> Rows:
         hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))

@@ -20,6 +20,8 @@ uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t l
 /* The cores that the tightest CPU quota over this process allows, or INTATTN_MAX_THREADS without one. /proc and the
  * cgroups are looked for under `root`, which is "" outside tests. */
 int intattn_quota_cores(const char *root);
+/* The bytes of the first core's second-level cache, as /sys under `root` gives them; else 512 KiB. */
+int64_t intattn_second_cache_bytes(const char *root);
 /* What the tier XORs onto each four stored codes. */
 uint32_t intattn_tier_flip(const intattn_tier *tier);
 /* intattn_attention, which at AUTO also says whether CAREFUL would serve more rows wide. */
@@ -65,9 +67,10 @@ typedef struct {
 
 typedef struct {
     const uint8_t *panels;
+    const int32_t *energies; /* see intattn_pack */
     const int32_t *row_scales;
     int64_t rows;
-    int32_t exponent, energy;
+    int32_t exponent;
     intattn_vector bias;
 } intattn_matrix;
 
@@ -114,16 +117,17 @@ typedef struct {
     const intattn_span *spans;
     int64_t span_count;
     intattn_page_table table;
+    int32_t ends_only; /* after the last layer, only each span's last row of the hidden state need be right */
 } intattn_placement;
 
 /* Float rows [rows, width] to rotated int8 rows [rows, width rounded up to 64]. */
 intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_tensor *weights, int64_t rows,
                                         int64_t width, int8_t *codes, intattn_scale *scales, int32_t threads);
 /* Codes [count, width] within ±127 to their place in a matrix of `rows`, from row `first`, a multiple of 32. `panels`
- * is zeroed room for the rows rounded up to 32. Returns the energy: the largest sum of squares over the even, or the
- * odd, codes of any 16. */
-int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
-                     int64_t width, uint8_t *panels);
+ * is zeroed room for the rows rounded up to 32. Raises each of energies[width / 16] to the largest sum of squares over
+ * the even, or the odd, codes of a row in those 16 columns. */
+void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
+                  int64_t width, uint8_t *panels, int32_t *energies);
 /* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds);

@@ -1,4 +1,4 @@
-/* The default thread count: the cores that affinity and the cgroups' CPU quotas leave to this process. */
+/* What the machine offers: the cores that affinity and CPU quotas leave to this process, and their caches. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <pthread.h>
@@ -181,3 +181,19 @@ static int64_t affinity_cores(void) {
 }
 
 int intattn_default_threads(void) { return (int)clamp64(affinity_cores(), 1, recent_quota_cores()); }
+
+int64_t intattn_second_cache_bytes(const char *root) {
+    for (int index = 0; index < 4; index++) {
+        char folder[PATH_MAX];
+        snprintf(folder, sizeof folder, "%s/sys/devices/system/cpu/cpu0/cache/index%d", root, index);
+        int64_t kibibytes = read_number(folder, "level", 0) == 2 ? read_number(folder, "size", 0) : 0;
+        if (kibibytes > 0) return min64(kibibytes, 1 << 20) << 10;
+    }
+    return 512 << 10;
+}
+
+int64_t second_cache_bytes(void) {
+    static _Atomic int64_t known;
+    if (!known) known = intattn_second_cache_bytes("");
+    return known;
+}

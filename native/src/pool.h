@@ -13,6 +13,7 @@ void parallel_for(int threads, int64_t tasks, task_function *function, void *con
 void parallel_ranges(int threads, int64_t tasks, task_function *function, void *context);
 int current_worker(void);
 int64_t now_nanoseconds(void);
+int64_t second_cache_bytes(void);
 
 INLINE int thread_count(int32_t threads) { return threads > 0 ? threads : intattn_default_threads(); }
 

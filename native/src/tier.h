@@ -3,7 +3,6 @@
 #include "pool.h"
 #include "tile.h"
 
-#define PRODUCT_TOKENS 48 /* the most that `linear` takes at a time: whole tiles on every tier */
 #define COUNTER_STRIPES 16 /* so that workers do not share a cache line */
 
 typedef struct {
@@ -23,6 +22,12 @@ typedef struct {
     uint32_t at, quad;
 } patch;
 
+/* One token's operands for one block, as byte_dot.h reads them. */
+typedef struct {
+    uint32_t quads[4];
+    uint32_t unflip; /* per octet, -128 times its sum */
+} byte_block;
+
 /* Room for two a quad, and an odd number of cache lines so that tokens do not collide. */
 INLINE int64_t patch_stride(int64_t width) { return width / 2 + 8; }
 
@@ -32,10 +37,12 @@ typedef struct {
     int32_t *offsets; /* [tokens] */
     scale *scales; /* [tokens] */
     int64_t width, stride; /* the width is a multiple of 64 */
+    byte_block *byte_blocks; /* [width / 16, tokens], where byte_dot.h takes the place of `codes` */
+    int64_t tokens;
     patch *patches; /* [tokens, patch_stride] */
     int32_t *patch_counts; /* [tokens] */
-    int32_t weight_energy; /* of the matrix that they will meet */
-    int64_t *block_table; /* [width / 16] where each block of a panel lies in that matrix */
+    int16_t *energy_limits; /* [width / 16], unless `few`: see byte_dot.h */
+    int64_t *block_table; /* [width / 16] where each block of a panel lies in the matrix that they will meet */
     bool few; /* so few tokens that reading the weights takes all the time */
     bool *fine; /* [tokens]: whether its codes go up to `fine_limit`, not 127 */
 } operand;

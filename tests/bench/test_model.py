@@ -130,7 +130,9 @@ def test_time_outside_the_stages_is_pythons():
 def test_shares_of_the_limits():
     need = limits.demand(SHAPES["qwen3-0.6b"], 99, 1, 1)
     assert need == (28 * 1024 * (4096 + 2048 + 3 * 3072), 28 * 100 * 2 * 2048, 151_936 * 1024, 28 * 100 * 16 * 132)
-    assert limits.demand(SHAPES["qwen3-0.6b"], 0, 199, 512) == need._replace(head=need.head / 199)
+    layers, spared = (27 + 1 / 199) / 28, 1024 * (2048 + 3 * 3072) * 198 / 199
+    prefill = need.linear - spared, need.attention * layers, need.head / 199, need.cache_bytes * layers
+    assert limits.demand(SHAPES["qwen3-0.6b"], 0, 199, 512) == pytest.approx(prefill)
     stages, peak = {"linear": 0.75, "attention": 0.2}, limits.Limits(100, 50)
     shares = model.limit_shares(limits.Demand(60, 10, 30, 5), 75, 2, stages, peak)
     assert list(shares.values())[:4] == [0.5, 0.4, 0.25, 0.8]
@@ -138,16 +140,16 @@ def test_shares_of_the_limits():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_synthetic_models_are_valid_and_take_the_fast_paths(shape, monkeypatch):
-    config = replace(SHAPES[shape], vocab=64, layers=1, layer_ropes=(0,), layer_windows=(-1,))
+    config = replace(SHAPES[shape], vocab=64, layers=2, layer_ropes=(0, 0), layer_windows=(-1, -1))
     for name, tensor in synthetic_tensors(config):
         assert (tensor.dtype.name, tensor.shape) == schema(config)[name]
         check_ranges(name, tensor)
     monkeypatch.setitem(SHAPES, shape, config)
     ours, before = Ours(Source(shape), "auto", 1), rows.counters()
     assert 0.2 < np.std(ours.feed(ours.random_ids(20)) * ours.model.logit_scale) < 5
-    for site in ("score", "softmax", "prob_v"):
+    for site in ("score", "softmax", "prob_v"):  # the last layer attends for the last token alone
         old, new = (counts[site][ours.model.tier] for counts in (before, rows.counters()))
-        assert (new["taken"] - old["taken"], new["skipped"]) == (20 * config.heads, old["skipped"])
+        assert (new["taken"] - old["taken"], new["skipped"]) == ((20 + 1) * config.heads, old["skipped"])
     assert len(ours.model.generate([1], max_tokens=2).tokens) == 2
 
 

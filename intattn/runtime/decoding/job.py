@@ -4,7 +4,7 @@ import numpy as np
 
 from ...backend import Array
 from ..engine.pages import Past, Tokens, as_tokens
-from ..engine.runner import CHUNK_TOKENS, Runner
+from ..engine.runner import Runner
 from .sequence import SequenceState
 from .transcript import Transcript
 
@@ -45,7 +45,7 @@ class Job:
         try:
             self.past = past
             # From the last chunk but one, which a batch mate that starts beside the last can then use.
-            if not self.transcript.tokens and len(self._tokens) - past.length <= CHUNK_TOKENS:
+            if not self.transcript.tokens and len(self._tokens) - past.length <= self._runner.chunk_tokens:
                 self._remember()
             if logits is not None:
                 self._tokens.append(self.transcript.advance(logits))

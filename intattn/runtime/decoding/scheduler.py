@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...checks import integer
-from ..engine.runner import CHUNK_TOKENS, Pass
+from ..engine.runner import Pass
 from .generation import Generation
 from .job import Job
 from .request import Intake, Request
@@ -107,7 +107,7 @@ class Batch:
         """Prompts are served in order, so the jobs that decode come first, and prompts get the rest of the chunk."""
         self._admit()
         jobs: list[Job] = []
-        additions, room = [], CHUNK_TOKENS
+        additions, room = [], self._intake.runner.chunk_tokens
         for job in self._running:
             if not room or (job.crowded_out and jobs):
                 break
@@ -122,7 +122,7 @@ class Batch:
             jobs.append(job)
             additions.append((past, tokens))
             room -= len(tokens)
-        return (Pass(self._intake.runner, additions), jobs) if jobs else None
+        return (Pass(self._intake.runner, additions, ends_only=True), jobs) if jobs else None
 
 
 class Stream:

@@ -118,7 +118,7 @@ class Feed:
     """Tokens that join a sequence once `step` has taken them through every layer."""
 
     def __init__(self, state: SequenceState, tokens: Tokens) -> None:
-        self._state, self._passes = state, state.runner.passes(state.past, tokens)
+        self._state, self._passes = state, state.runner.passes(state.past, tokens, ends_only=True)
         self._end = state.past.length + len(tokens)
         self._current: Pass | None = None
         self._claim = state.writer = object()

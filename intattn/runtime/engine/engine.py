@@ -83,7 +83,7 @@ class Engine:
                 store.grow(pages * PAGE_SIZE)
             self.pages = pages
 
-    def placement(self, chunks: Sequence[Chunk]) -> Placement:
+    def placement(self, chunks: Sequence[Chunk], ends_only: bool = False) -> Placement:
         """Of one pass over the chunks' tokens in order, with at most one chunk for a sequence."""
         # Plain loops on lists: the weights have emptied the caches, so each kind of operation costs as if new.
         spans: list[int] = []
@@ -103,7 +103,7 @@ class Engine:
         for rope in self._ropes:
             for new, start, _ in chunks:
                 turns.append(rope.run(start, start + len(new)))
-        return Placement(_joined(turns), spans, _joined(tables), PAGE_SIZE)
+        return Placement(_joined(turns), spans, _joined(tables), PAGE_SIZE, ends_only)
 
     def stage_nanoseconds(self) -> dict[str, int]:
         """Where the C kernels' wall time has gone so far."""
@@ -114,11 +114,12 @@ class Engine:
         if name not in self._rooms:
             (tensor,) = pieces
             return tensor
-        room, rows, energy = self._rooms[name], 0, 0
+        room, rows = self._rooms[name], 0
+        packed = Packed(room, np.zeros(room.shape[1] // 16, np.int32))
         for codes in pieces:
-            energy = max(energy, self.backend.pack(codes, room, rows))
+            self.backend.pack(codes, packed, rows)
             rows += len(codes)
-        return Packed(room, energy)
+        return packed
 
     def _vector(self, name: str) -> Vector:
         return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))

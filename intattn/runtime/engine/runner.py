@@ -12,8 +12,10 @@ from .engine import Engine
 from .locks import fork_safe_lock
 from .pages import Pages, Past, Tokens, as_tokens
 
-CHUNK_TOKENS = 192  # this and LOGIT_ROWS are multiples of every tier's tile height
+# Both are multiples of every tier's tile height.
+TOKENS_A_THREAD = 48  # in a pass: enough for each thread to keep its own tokens throughout
 LOGIT_ROWS = 48
+_OWNERS = 4, 16  # the threads that a pass is sized for: few would waste reads of the weights, and many memory
 _SLICE_NANOSECONDS = 250_000_000  # neither Ctrl-C nor another thread gets a turn inside a slice
 
 
@@ -21,6 +23,7 @@ class Runner:
     def __init__(self, engine: Engine, context: int | None = None) -> None:
         self.engine, self.pages = engine, Pages(engine)
         self.context = engine.config.checked_context(context)
+        self.chunk_tokens = TOKENS_A_THREAD * min(max(engine.threads, _OWNERS[0]), _OWNERS[1])
         self.lock = fork_safe_lock()  # over the engine and the pages
         self.pace = _SLICE_NANOSECONDS  # of one token through one layer, as last seen
 
@@ -54,12 +57,12 @@ class Runner:
         with self.lock:
             return self.pages.reserve(past, length)
 
-    def passes(self, past: Past, tokens: Tokens) -> Iterator["Pass"]:
+    def passes(self, past: Past, tokens: Tokens, *, ends_only: bool = False) -> Iterator["Pass"]:
         """One for each chunk. The caller finishes each before it asks for the next."""
-        if len(tokens) > CHUNK_TOKENS:
+        if len(tokens) > self.chunk_tokens:
             past = self.reserve(past, past.length + len(tokens))
-        for start in range(0, len(tokens), CHUNK_TOKENS):
-            current = Pass(self, [(past, tokens[start : start + CHUNK_TOKENS])])
+        for start in range(0, len(tokens), self.chunk_tokens):
+            current = Pass(self, [(past, tokens[start : start + self.chunk_tokens])], ends_only=ends_only)
             yield current
             (past,) = current.pasts
 
@@ -67,7 +70,7 @@ class Runner:
         """The logits of tokens[first:], from a prefill of its own that holds only a few rows at a time."""
         for index, current in enumerate(self.passes(Past(), tokens)):
             current.run()
-            for row in range(max(first - index * CHUNK_TOKENS, 0), current.rows, LOGIT_ROWS):
+            for row in range(max(first - index * self.chunk_tokens, 0), current.rows, LOGIT_ROWS):
                 yield from current.logits(list(range(row, min(row + LOGIT_ROWS, current.rows))))
 
     def export(self, past: Past) -> Iterator[Stored]:
@@ -92,9 +95,10 @@ class Pass:
     """New tokens of some sequences, on their way through the layers. Its rows are those tokens in order.
 
     It writes only beyond each past's end, so dropping it changes nothing. One that has raised must be dropped.
+    With `ends_only` it gives logits for each sequence's last row alone, and spares the others most of the last layer.
     """
 
-    def __init__(self, runner: Runner, additions: list[tuple[Past, Tokens]]) -> None:
+    def __init__(self, runner: Runner, additions: list[tuple[Past, Tokens]], *, ends_only: bool = False) -> None:
         self._runner, self._engine = runner, runner.engine
         self.pasts: list[Past] = []  # valid once no layer is left
         self.ends: list[int] = []  # for each sequence, the row after its last
@@ -107,7 +111,7 @@ class Pass:
                 self.pasts.append(past)
                 self._tokens += tokens
                 self.ends.append(len(self._tokens))
-        self._placement = self._engine.placement(chunks)
+        self._placement = self._engine.placement(chunks, ends_only)
         self.rows, self.layers_left = len(self._tokens), self._engine.config.layers
         self._all_logits: Array | None = None
 
@@ -129,6 +133,8 @@ class Pass:
         """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left. The rows are in rising order."""
         if self._all_logits is not None:
             return self._all_logits if len(rows) == self.rows else self._all_logits[rows]
+        if self._placement.ends_only and not {row + 1 for row in rows} <= set(self.ends):
+            raise ValueError("this pass has logits only for the last row of each sequence")
         hidden = Rows(self._hidden.codes[rows], self._hidden.scales[rows])
         with self._runner.lock:
             return self._engine.forward.logits(hidden, self._engine.threads)

@@ -37,6 +37,23 @@ static bool place_rows(tile *t) {
     return any;
 }
 
+INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
+
+/* A short tile waits for memory, so it asks early for what the next stages read first. */
+static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
+    for (const int64_t *group = t->group + first; group < t->group + end; group++) {
+        prefetch_far(t->keys.steps + *group * BLOCK, 0);
+        prefetch_far(t->values.steps + *group * BLOCK, 0);
+    }
+}
+
+static void prefetch_start(const tile *t, const head_codes *of, int64_t first, int64_t end) {
+    int64_t bytes = of->group_bytes;
+    for (int64_t b = first; b < end && (b - first) * bytes < PREFETCH_BYTES; b++) {
+        for (int64_t at = 0; at < bytes; at += 64) prefetch_far(of->codes + t->group[b] * bytes, at);
+    }
+}
+
 static void tile_begin(tile *t, row_scratch *scratch) {
     const intattn_store *store = t->call->store;
     uint32_t scalar_sites = t->call->request->scalar_sites;
@@ -54,25 +71,9 @@ static void tile_begin(tile *t, row_scratch *scratch) {
     find_blocks(t);
     bool sums_fit_lanes = !is_wide(t) && t->parts == 1 && t->blocks * BLOCK <= SHORT_SUM_KEYS;
     t->short_sums = t->fast_values && t->blocks && sums_fit_lanes;
+    if (is_short(t) && t->parts == 1) prefetch_start(t, &t->keys, 0, t->blocks);
     if (t->call->careful) survey_keys(t);
     quantise_queries(t, scratch->lanes);
-}
-
-INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
-
-/* A short tile waits for memory, so it asks early for what the next stages read first. */
-static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
-    for (const int64_t *group = t->group + first; group < t->group + end; group++) {
-        prefetch_far(t->keys.steps + *group * BLOCK, 0);
-        prefetch_far(t->values.steps + *group * BLOCK, 0);
-    }
-}
-
-static void prefetch_first_values(const tile *t, int64_t first, int64_t end) {
-    int64_t bytes = t->values.group_bytes;
-    for (int64_t b = first; b < end && (b - first) * bytes < PREFETCH_BYTES; b++) {
-        for (int64_t at = 0; at < bytes; at += 64) prefetch_far(t->values.codes + t->group[b] * bytes, at);
-    }
 }
 
 static void tile_scores(tile *t, int64_t part) {
@@ -100,7 +101,7 @@ static void tile_scores(tile *t, int64_t part) {
                                        .out_stride = t->stride});
         }
     }
-    if (is_short(t)) prefetch_first_values(t, part_start(t, part), end);
+    if (is_short(t)) prefetch_start(t, &t->values, part_start(t, part), end);
 }
 
 INLINE int64_t value_chunk(const tile *t) {

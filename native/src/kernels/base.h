@@ -28,7 +28,14 @@ INLINE bool allows(uint32_t scalar_sites, intattn_site site) { return HAS_SIMD &
 
 static int64_t peak_of(const int32_t *x, int64_t width) {
     vi32 low = {0}, high = {0};
-    for (int64_t i = 0; i < width; i += LANES) {
+    int64_t i = 0;
+    for (; i + 4 * LANES <= width; i += 4 * LANES) {
+        vi32 v[4];
+        UNROLLED for (int j = 0; j < 4; j++) v[j] = v_load(x + i + j * LANES);
+        low = v_min(low, v_min(v_min(v[0], v[1]), v_min(v[2], v[3])));
+        high = v_max(high, v_max(v_max(v[0], v[1]), v_max(v[2], v[3])));
+    }
+    for (; i < width; i += LANES) {
         vi32 v = v_load_upto(x + i, width - i);
         low = v_min(low, v);
         high = v_max(high, v);
@@ -40,6 +47,14 @@ static int64_t peak_of(const int32_t *x, int64_t width) {
 /* out = rnd(x * factor / 2^shift) */
 static void rescale(int32_t *out, const int32_t *x, int64_t width, int32_t factor, int shift) {
     shift = (int)clamp64(shift, 1, 63);
+    if (shift > 32) { /* as for most landings: the product's low half cannot matter */
+        for (int64_t i = 0; i < width; i += LANES) {
+            vi32 v = v_load_upto(x + i, width - i);
+            vu32 high = v_mul_high(v_abs(v), (vu32)v_splat(factor)) + (1u << (shift - 33));
+            v_store_upto(out + i, v_with_sign((vu32)v_shift_all((vi32)high, shift - 32), v), width - i);
+        }
+        return;
+    }
     for (int64_t i = 0; i < width; i += LANES)
         v_store_upto(out + i, v_mul_rnd(v_load_upto(x + i, width - i), v_splat(factor), shift), width - i);
 }

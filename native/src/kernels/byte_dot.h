@@ -4,19 +4,16 @@
  * even depths share one lane and its odd depths the other; call each an octet. Two conditions make a lane exact:
  * - each pair of operands sums to at most 128 in magnitude, so its product with two unsigned bytes cannot saturate;
  * - |operands|^2 * |weights|^2 <= 32767^2 over the octet, so by Cauchy-Schwarz the true sum fits, whatever wraps.
+ *   A block's energy limit is a quarter of what that allows the operands, against the matrix's largest octet there.
  * The few quads that break one are halved, and the rest of each is added afterwards as a patch. */
 #pragma once
+#include "../simd/transpose.h"
 #include "dot.h"
 
 #define HAS_STRIPS
+#define STRIP_TOKENS 48 /* at a time, so that their sums and the lines of their operands stay in the first cache */
 
 INLINE bool takes_bytes(const operand *x, int64_t token) { return !x->fine[token] && !x->few; }
-
-/* One token's operands for one block. */
-typedef struct {
-    uint32_t quads[4];
-    uint32_t unflip; /* per octet, -128 times its sum */
-} byte_block;
 
 /* ---- Taming a token's operands ---- */
 
@@ -85,16 +82,6 @@ INLINE uint32_t take_patch(eight_codes halves[2], int quad, bool halved) {
     return quad_bytes(moved[0] | moved[1]);
 }
 
-/* Word by word through memcpy, since the same bytes were just read as int16. */
-INLINE void store_byte_block(byte_block *to, const eight_codes halves[2]) {
-    two_quads low = (two_quads)halves[0], high = (two_quads)halves[1];
-    two_quads negated_sums = (two_quads)-octet_sums(halves[0] + halves[1]);
-    two_quads unflip = negated_sums << 7 & 0xFF80FF80; /* the mask keeps one lane's bits out of the next */
-    const uint32_t words[5] = {quad_bytes(low[0]), quad_bytes(low[1]), quad_bytes(high[0]), quad_bytes(high[1]),
-                               (uint32_t)unflip[0]};
-    UNROLLED for (int i = 0; i < 5; i++) memcpy((char *)to + 4 * i, &words[i], 4);
-}
-
 INLINE int32_t sum_of_patches(const patch *first, const patch *end) {
     int32_t sum = 0;
     for (const patch *p = first; p < end; p++) {
@@ -104,24 +91,79 @@ INLINE int32_t sum_of_patches(const patch *first, const patch *end) {
     return sum;
 }
 
-/* Rewrites a token's int16 operands in place as byte blocks, and lists its patches: at most two a quad. */
-static void to_byte_blocks(const operand *to, int64_t token) {
-    int16_t *codes = to->codes + token * to->stride;
-    patch *patches = to->patches + token * patch_stride(to->width);
-    patch *next = patches;
-    int16_t energy_limit = (int16_t)min64(32767ll * 32767 / 4 / max64(to->weight_energy, 1), INT16_MAX);
-    int64_t blocks = to->width / BLOCK;
-    for (int64_t b = 0; b < blocks; b++) {
-        eight_codes halves[2];
-        memcpy(&halves[0], codes + b * BLOCK, 16);
-        memcpy(&halves[1], codes + b * BLOCK + 8, 16);
-        int halved = 0; /* a bit a quad */
-        for (int quad; (quad = wildest_quad(halves, energy_limit)) >= 0; next++) {
-            uint32_t weights_at = (uint32_t)(to->block_table[b] + 64 * quad);
-            *next = (patch){weights_at, take_patch(halves, quad, halved >> quad & 1)};
-            halved |= 1 << quad;
+/* Returns the end of the patches: at most two a quad. */
+static patch *tame_block(int16_t *codes, int16_t energy_limit, int64_t weights_at, patch *next) {
+    eight_codes halves[2];
+    memcpy(halves, codes, sizeof halves);
+    int halved = 0; /* a bit a quad */
+    for (int quad; (quad = wildest_quad(halves, energy_limit)) >= 0; next++) {
+        *next = (patch){(uint32_t)(weights_at + 64 * quad), take_patch(halves, quad, halved >> quad & 1)};
+        halved |= 1 << quad;
+    }
+    memcpy(codes, halves, sizeof halves);
+    return next;
+}
+
+/* LANES blocks, one in each lane. Word i of each holds its depths 2i and 2i + 1. */
+INLINE void load_blocks(vi16 words[8], const int16_t *codes) {
+    const char *blocks[LANES];
+    EACH_LANE(i) blocks[i] = (const char *)(codes + i * BLOCK);
+    vi32 loaded[8];
+    v_load_fours(loaded, blocks, 0);
+    v_load_fours(loaded + 4, blocks, 16);
+    UNROLLED for (int i = 0; i < 8; i++) words[i] = (vi16)loaded[i];
+}
+
+/* wildest_quad's test, with a bit for each block. */
+INLINE uint32_t wild_blocks(const vi16 words[8], const int16_t *energy_limits) {
+    vi16 wild = {0}, energy = {0};
+    UNROLLED for (int i = 0; i < 4; i++) {
+        wild |= (vi16)((vu16)(words[2 * i] + words[2 * i + 1] + 128) > 256);
+        energy += (words[i] * words[i] + words[i + 4] * words[i + 4] + 3) >> 2;
+    }
+    typedef int16_t limit_lanes __attribute__((vector_size(2 * LANES)));
+    limit_lanes narrow_limits;
+    memcpy(&narrow_limits, energy_limits, sizeof narrow_limits);
+    vu32 limits = (vu32) __builtin_convertvector(narrow_limits, vi32);
+    vu32 either = (vu32)(wild | (energy > (vi16)v_low_halves(limits, limits)));
+    return v_sign_bits((vi32)(either | either << 16));
+}
+
+/* Writes a token's operands, and lists its patches. */
+static void to_byte_blocks(const operand *to, int64_t token, const int32_t *codes) {
+    byte_block *out = to->byte_blocks + token;
+    patch *patches = to->patches + token * patch_stride(to->width), *next = patches;
+    const int64_t blocks = to->width / BLOCK, tokens = to->tokens;
+    for (int64_t first = 0; first < blocks; first += LANES) {
+        const int64_t count = min64(blocks - first, LANES);
+        int16_t run[LANES * BLOCK];
+        vi16 words[8];
+        if (count < LANES) memset(run, 0, sizeof run);
+        to_operand(run, codes + first * BLOCK, count * BLOCK);
+        load_blocks(words, run);
+        uint32_t wild = wild_blocks(words, to->energy_limits + first) & ((1u << count) - 1);
+        for (uint32_t left = wild; left; left &= left - 1) {
+            int64_t b = __builtin_ctz(left);
+            next = tame_block(run + b * BLOCK, to->energy_limits[first + b], to->block_table[first + b], next);
         }
-        store_byte_block((byte_block *)codes + b, halves);
+        if (wild) load_blocks(words, run);
+
+        vi16 sums = {0};
+        vi32 quads[4];
+        UNROLLED for (int i = 0; i < 4; i++) {
+            sums += words[2 * i] + words[2 * i + 1];
+            quads[i] = (vi32)(((vu16)words[2 * i] & 255) | (vu16)words[2 * i + 1] << 8);
+        }
+        uint32_t unflips[LANES];
+        v_store(unflips, (vi32)(-(vu16)sums << 7));
+        v_transpose_quads(quads);
+        UNROLLED for (int b = 0; b < LANES; b++) {
+            if (b % 4 == 0 && b >= count) break;
+            four_words block = v_quad_of(quads[b % 4], b / 4);
+            memcpy(out->quads, &block, sizeof block);
+            out->unflip = unflips[b];
+            out += tokens;
+        }
     }
     to->offsets[token] = -128 * sum_of_patches(patches, next);
     to->patch_counts[token] = (int32_t)(next - patches);
@@ -147,12 +189,12 @@ INLINE void load_block(vi32 weights[4][2], const uint8_t *block) {
     }
 }
 
-/* One token's byte block times a block of weights. */
-INLINE void add_block(vi32 sums[2], vi32 weights[4][2], const char *operands) {
-    vu16 unflip = (vu16)v_splat_word(operands + offsetof(byte_block, unflip));
+/* One token's block times a block of weights. */
+INLINE void add_block(vi32 sums[2], vi32 weights[4][2], const byte_block *operands) {
+    vu16 unflip = (vu16)v_splat_word(&operands->unflip);
     vu16 octets[2] = {unflip, unflip};
     UNROLLED for (int quad = 0; quad < 4; quad++) {
-        vi32 four_operands = v_splat_word(operands + 4 * quad);
+        vi32 four_operands = v_splat_word(&operands->quads[quad]);
         UNROLLED for (int v = 0; v < 2; v++) {
             octets[v] += v_madd_bytes(weights[quad][v], four_operands);
             PIN(octets[v]);
@@ -170,25 +212,26 @@ INLINE void add_patch(vi32 sums[2], const uint8_t *strip, const patch *p) {
 }
 
 /* A block of weights stays in registers while every token passes it. */
-static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *strip,
-                           const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+static void multiply_some(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *strip,
+                          const int32_t *row_scales, int32_t *out, int64_t out_stride) {
     typedef vi32 token_sums[2];
-    const int64_t width = x->width, stride = x->stride * sizeof *x->codes;
-    const char *operands = (const char *)x->codes + first_token * stride;
-    token_sums all_sums[PRODUCT_TOKENS];
+    const int64_t width = x->width, stride = x->tokens;
+    const byte_block *operands = x->byte_blocks + first_token;
+    token_sums all_sums[STRIP_TOKENS];
     for (int64_t token = 0; token < tokens; token++)
         all_sums[token][0] = all_sums[token][1] = v_splat(x->offsets[first_token + token]);
 
-    for (int64_t b = 0; b < width / BLOCK; b++, operands += sizeof(byte_block)) {
+    for (int64_t b = 0; b < width / BLOCK; b++, operands += stride) {
         vi32 weights[4][2];
         load_block(weights, strip + x->block_table[b]);
         if (2 * b < tokens) { /* the output of two tokens with each block */
             prefetch(out, 8 * b * out_stride);
             prefetch(out, (8 * b + 4) * out_stride);
         }
-        const char *at = operands;
+        prefetch(operands, stride * sizeof *operands);
+        prefetch(operands, stride * sizeof *operands + 64);
 #pragma GCC unroll 2
-        for (token_sums *sums = all_sums; sums < all_sums + tokens; sums++, at += stride) add_block(*sums, weights, at);
+        for (int64_t token = 0; token < tokens; token++) add_block(all_sums[token], weights, operands + token);
     }
 
     const int shift = linear_shift(x, first_token);
@@ -199,4 +242,12 @@ static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens
         for (const patch *p = patches; p < patches + counts[token]; p++) add_patch(sums, strip, p);
         UNROLLED for (int v = 0; v < 2; v++) store_scaled(out + v * LANES, sums[v], row_scales + v * LANES, shift);
     }
+}
+
+static void multiply_strip(const operand *x, int64_t first_token, int64_t tokens, const uint8_t *strip,
+                           const int32_t *row_scales, int32_t *out, int64_t out_stride) {
+    const int64_t each = ceil_div(tokens, ceil_div(tokens, STRIP_TOKENS));
+    for (int64_t done = 0; done < tokens; done += each)
+        multiply_some(x, first_token + done, min64(each, tokens - done), strip, row_scales, out + done * out_stride,
+                      out_stride);
 }

@@ -188,24 +188,19 @@ INLINE void multiply_rows(const product *shared, int64_t first_row, const int ro
 /* clang-format off */
 DEFINE_ROWS(1) DEFINE_ROWS(2) DEFINE_ROWS(3) DEFINE_ROWS(4) DEFINE_ROWS(5) DEFINE_ROWS(6)
 
-/* How much of each block one tile prefetches. */
-INLINE int64_t prefetch_share(int64_t tiles) {
-    /* clang-format on */
-    if (tiles == 1) return BLOCK_BYTES;
-    return tiles < 4 ? 128 : 64;
-}
-
+/* Rows are shared evenly between tiles, since a very short tile wastes its loads. So are each block's four lines to
+ * prefetch, which keeps the memory busy throughout. */
 static void multiply_panels(product *p) {
+    /* clang-format on */
     static void (*const by_rows[])(const product *, int64_t) = {multiply_1, multiply_2, multiply_3,
                                                                 multiply_4, multiply_5, multiply_6};
-    int64_t tiles = ceil_div(p->rows, TILE_ROWS);
-    int64_t end = p->prefetch ? p->prefetch + BLOCK_BYTES : 0;
-    int64_t share = prefetch_share(tiles);
-    /* Rows are shared evenly between tiles, since a very short tile wastes its loads. So are the lines to prefetch,
-     * which keeps the memory busy throughout. */
-    for (int64_t first = 0; tiles; tiles--) {
-        int64_t rows = ceil_div(p->rows - first, tiles);
-        p->prefetch_end = min64(p->prefetch + share, end);
+    const uint32_t tiles = (uint32_t)ceil_div(p->rows, TILE_ROWS);
+    const uint32_t fewest = (uint32_t)p->rows / tiles, taller = (uint32_t)p->rows % tiles;
+    const int64_t lines = p->prefetch ? BLOCK_BYTES / 64 : 0;
+    p->prefetch_end = p->prefetch;
+    for (int64_t tile = 0, first = 0, owed = 0; tile < tiles; tile++) {
+        int64_t rows = fewest + (tile < taller);
+        for (owed += lines; owed > 0; owed -= tiles) p->prefetch_end += 64;
         by_rows[rows - 1](p, first);
         first += rows;
         p->prefetch = p->prefetch_end;

@@ -13,14 +13,14 @@
 #define RUN_PANELS 32
 
 static void set_operand(const operand *to, int64_t token, const int32_t *codes) {
-    int16_t *out = to->codes + token * to->stride;
-    to_operand(out, codes, to->width);
 #ifdef v_madd_bytes
     if (takes_bytes(to, token)) {
-        to_byte_blocks(to, token);
+        to_byte_blocks(to, token, codes);
         return;
     }
 #endif
+    int16_t *out = to->codes + token * to->stride;
+    to_operand(out, codes, to->width);
     to->offsets[token] = flip_offset(out, to->width);
     if (!to->fine[token]) to_byte_operand(out, to->width);
 }
@@ -67,25 +67,28 @@ static void multiply_weights(const operand *x, int64_t first_token, int64_t toke
     }
 }
 
-/* The end of the tokens from `token` on that are all fine, or all not. */
-INLINE int64_t end_of_alike(const operand *x, int64_t token, int64_t limit) {
-    int64_t end = token + 1;
-    while (end < limit && x->fine[end] == x->fine[token]) end++;
-    return end;
+/* The start of the tokens before `end` that are all fine, or all not. */
+INLINE int64_t start_of_alike(const operand *x, int64_t first_token, int64_t end) {
+    if (!memchr(x->fine + first_token, !x->fine[end - 1], end - first_token)) return first_token;
+    int64_t start = end - 1;
+    while (x->fine[start - 1] == x->fine[end - 1]) start--;
+    return start;
 }
 
 /* Takes whole strips. `out` is token 0, column 0, and has room for the padded rows; so have the row scales. */
 static void linear(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride) {
+    const int64_t end_panel = first_panel + panels;
     int64_t places[RUN_PANELS];
     for (int panel = 0; panel < RUN_PANELS; panel++) places[panel] = weight_panel_at(panel, STRIP, x->width);
-    for (int64_t token = first_token, end; token < first_token + tokens; token = end) {
-        end = end_of_alike(x, token, first_token + tokens);
-        for (int64_t panel = first_panel; panel < first_panel + panels; panel += RUN_PANELS) {
-            weight_run run = {.codes = matrix->panels + weight_panel_at(panel, STRIP, x->width),
-                              .places = places,
-                              .row_scales = matrix->row_scales + panel * BLOCK,
-                              .panels = min64(RUN_PANELS, first_panel + panels - panel)};
+    for (int64_t panel = first_panel; panel < end_panel; panel += RUN_PANELS) {
+        weight_run run = {.codes = matrix->panels + weight_panel_at(panel, STRIP, x->width),
+                          .places = places,
+                          .row_scales = matrix->row_scales + panel * BLOCK,
+                          .panels = min64(RUN_PANELS, end_panel - panel)};
+        /* Backwards, so that a sequence's one fine token finds the weights in the cache. */
+        for (int64_t end = first_token + tokens, token; end > first_token; end = token) {
+            token = start_of_alike(x, first_token, end);
             multiply_weights(x, token, end - token, run, out + token * out_stride + panel * BLOCK, out_stride);
         }
     }

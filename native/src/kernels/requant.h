@@ -15,12 +15,15 @@ static void quantise(int32_t *out, const int32_t *x, int64_t width, int64_t top,
         for (int64_t i = 0; i < width; i++) out[i] = quantise_one(x[i], top, limit);
         return;
     }
-    int shift = bit_length(top) + 19;
-    vu32 reciprocal = (vu32)v_splat((int32_t)(((int64_t)limit << shift) / top));
+    /* The estimate reads the top 16 bits, and keeps as many bits of fraction as the limit leaves. */
+    const int lift = 32 - bit_length(top), fraction = 15 - bit_length(limit);
+    const uint32_t short_top = (uint32_t)(top << lift >> 16) + 1;
+    const vu16 reciprocal = (vu16)v_splat((int32_t)(((uint32_t)limit << (16 + fraction)) / short_top << 16));
     for (int64_t i = 0; i < width; i += LANES) {
         vi32 v = v_load_upto(x + i, width - i);
         vu32 size = v_abs(v);
-        vu32 code = v_mul_shift(size, reciprocal, 1ull << shift >> 1, shift);
+        vu32 estimate = (vu32)v_mul_high16((vu16)v_shift_all_left(size, lift), reciprocal);
+        vu32 code = (vu32)v_shift_all((vi32)(estimate + (1u << (15 + fraction))), 16 + fraction);
         vi32 remainder = (vi32)(size * (uint32_t)limit - code * (uint32_t)top);
         vi32 too_low = remainder > (int32_t)((top - 1) / 2); /* -1 where true */
         v_store_upto(out + i, v_with_sign(code - (vu32)too_low, v), width - i);

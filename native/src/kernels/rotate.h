@@ -1,5 +1,6 @@
 /* Hadamard rotations, which spread an outlier over the row before it is quantised, and RoPE. */
 #pragma once
+#include "../simd/transpose.h"
 #include "base.h"
 
 /* The transform across `count` vectors, lane by lane. */
@@ -51,7 +52,18 @@ static void unspread(int32_t *x, int64_t width, int stage) { hadamard_blocks(x, 
 
 /* Transposes a matrix whose elements are pairs of codes. */
 INLINE void transpose_pairs(int32_t *restrict out, const int32_t *restrict x, int64_t rows, int64_t columns) {
-    for (int64_t r = 0; r < rows; r++) {
+    int64_t r = 0;
+    for (; HAS_SIMD && columns % 2 == 0 && r + 2 <= rows; r += 2) {
+        UNROLLED for (int64_t c = 0; c < columns; c += 2) {
+            four_words upper, lower;
+            memcpy(&upper, x + 2 * (r * columns + c), 16);
+            memcpy(&lower, x + 2 * ((r + 1) * columns + c), 16);
+            four_words left = SHUFFLE(upper, lower, 0, 1, 4, 5), right = SHUFFLE(upper, lower, 2, 3, 6, 7);
+            memcpy(out + 2 * (c * rows + r), &left, 16);
+            memcpy(out + 2 * ((c + 1) * rows + r), &right, 16);
+        }
+    }
+    for (; r < rows; r++) {
         UNROLLED for (int64_t c = 0; c < columns; c++) memcpy(out + 2 * (c * rows + r), x + 2 * (r * columns + c), 8);
     }
 }

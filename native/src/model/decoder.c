@@ -11,6 +11,8 @@ typedef struct {
     scale *query_scales; /* [tokens, heads] */
     int32_t *output; /* [tokens, heads, head_dim] */
     scale *output_scales; /* [tokens, heads] */
+    const intattn_span *spans; /* the placement's, or `end_spans` */
+    intattn_span *end_spans; /* [spans] */
 } attention_buffers;
 
 typedef struct {
@@ -147,8 +149,8 @@ static intattn_status attend(pass *p) {
                                .y = {p->attention.output, INTATTN_INT32, 0, head_bytes, heads * head_bytes},
                                .batch = 1,
                                .heads = heads,
-                               .queries = p->hidden->tokens,
-                               .spans = p->placement->spans,
+                               .queries = p->crew.tokens,
+                               .spans = p->attention.spans,
                                .span_count = p->placement->span_count,
                                .left = p->layer->window,
                                .right = 0,
@@ -199,15 +201,47 @@ static void choose_fine(pass *p, bool all) {
     }
 }
 
+INLINE int64_t last_token(const intattn_span *span) { return span->first_query + span->queries - 1; }
+
+static void move_hidden(pass *p, int64_t to, int64_t from) {
+    memmove(hidden_at(p, to), hidden_at(p, from), p->network->hidden * sizeof(int32_t));
+    p->hidden->scales[to] = p->hidden->scales[from];
+}
+
+/* Once the last layer has every key and value, the pass goes on with each span's last token alone, as token i. */
+static void keep_ends(pass *p) {
+    const int64_t heads = p->network->heads, query_bytes = heads * p->layer->store->head_dim * sizeof(int32_t);
+    attention_buffers *attention = &p->attention;
+    for (int64_t i = 0; i < p->placement->span_count; i++) {
+        intattn_span span = p->placement->spans[i];
+        int64_t last = last_token(&span);
+        move_hidden(p, i, last);
+        memmove(output_at(p, i), output_at(p, last), query_bytes);
+        memmove(attention->query_scales + i * heads, attention->query_scales + last * heads, heads * sizeof(scale));
+        span.offset += span.queries - 1;
+        span.first_query = i;
+        span.queries = 1;
+        attention->end_spans[i] = span;
+    }
+    attention->spans = attention->end_spans;
+    p->crew.tokens = p->placement->span_count;
+}
+
+static void put_ends_back(pass *p) {
+    for (int64_t i = p->placement->span_count - 1; i >= 0; i--) move_hidden(p, last_token(&p->placement->spans[i]), i);
+}
+
 static intattn_status run_layer(pass *p, int64_t index) {
     const intattn_network *network = p->network;
     const intattn_layer *layer = &network->layers[index];
     p->layer = layer;
-    choose_fine(p, index == network->layer_count - 1 || layer->store->wide);
+    const bool is_last = index == network->layer_count - 1;
+    choose_fine(p, is_last || layer->store->wide);
 
     project(p, enter_layer, INTATTN_STAGE_NORM, network->hidden, &layer->qkv);
     for_each_run(&p->crew, place_heads);
     charge(&p->clock, INTATTN_STAGE_ROPE);
+    if (is_last && p->placement->ends_only) keep_ends(p);
     intattn_status status = attend(p);
     if (status) return status;
     project(p, join_heads, INTATTN_STAGE_JOIN, network->heads * layer->store->head_dim, &layer->out);
@@ -243,6 +277,7 @@ static void carve_buffers(arena *memory, pass *p, int64_t max_rows) {
     attention->query_scales = carve(memory, tokens * heads, sizeof *attention->query_scales);
     attention->output = carve(memory, tokens * query_width(p->network), sizeof *attention->output);
     attention->output_scales = carve(memory, tokens * heads, sizeof *attention->output_scales);
+    attention->end_spans = carve(memory, p->placement ? p->placement->span_count : 0, sizeof *attention->end_spans);
 }
 
 /* Sets up the threads, the clock, and buffers for matrices of up to `max_rows`. Returns what to free, or null. */
@@ -283,9 +318,11 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
     void *memory = begin_pass(&p, threads, max_rows, nanoseconds);
     if (!memory) return INTATTN_NO_MEMORY;
     find_slots(p.attention.slots, placement);
+    p.attention.spans = placement->spans;
     intattn_status status = INTATTN_OK;
     for (int64_t index = first; !status && index < last; index++) status = run_layer(&p, index);
     if (!status) each_token(&p, finish_layer, INTATTN_STAGE_NORM);
+    if (p.attention.spans != placement->spans) put_ends_back(&p);
     free(memory);
     return status;
 }

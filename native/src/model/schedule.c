@@ -5,15 +5,18 @@
 #define OPERAND_PADDING 32 /* rows lie an odd number of cache lines apart, so that they do not collide */
 #define MIN_BYTE_TOKENS 3 /* with fewer, finding patches costs more than byte products save */
 #define MIN_OWNED_TOKENS 40 /* for each thread; fewer would wait for all the weights that they must read */
+#define MIN_RUN_TOKENS 48 /* likewise, where the second cache would hold the inputs of fewer */
 #define PRODUCT_BYTES 262144 /* weights a task */
 
 void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows) {
     int64_t tokens = crew->tokens, width = crew->max_width;
     operand *input = &buffers->input;
     input->codes = carve(memory, tokens * (width + OPERAND_PADDING), sizeof *input->codes);
+    input->byte_blocks = carve(memory, tokens * width / BLOCK, sizeof *input->byte_blocks);
     input->patches = carve(memory, tokens * patch_stride(width), sizeof *input->patches);
     input->patch_counts = carve(memory, tokens, sizeof *input->patch_counts);
     input->block_table = carve(memory, width / BLOCK, sizeof *input->block_table);
+    input->energy_limits = carve(memory, width / BLOCK + BLOCK, sizeof *input->energy_limits);
     input->fine = carve(memory, tokens, sizeof *input->fine);
     input->offsets = carve(memory, tokens, sizeof *input->offsets);
     input->scales = carve(memory, tokens, sizeof *input->scales);
@@ -99,11 +102,15 @@ static void fill_or_read_ahead(void *context, int64_t task, int worker) {
 static void shape_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width) {
     input->width = round_up(width, 64);
     input->stride = input->width + OPERAND_PADDING;
-    input->weight_energy = matrix->energy;
+    input->tokens = crew->tokens;
     input->few = crew->tokens < MIN_BYTE_TOKENS;
     int strip = crew->tier->strip;
     int64_t stream = stream_bytes(matrix->rows, input->width, strip), blocks = input->width / BLOCK;
     for (int64_t b = 0; b < blocks; b++) input->block_table[b] = weight_block_at(b, strip, stream);
+    for (int64_t b = 0; !input->few && b < blocks; b++) {
+        uint32_t energy = (uint32_t)max64(matrix->energies[b], 1);
+        input->energy_limits[b] = (int16_t)min64(32767u * 32767 / 4 / energy, INT16_MAX);
+    }
 }
 
 void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width,
@@ -124,22 +131,27 @@ void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, 
 
 /* ---- The product ---- */
 
-/* Its tasks are numbered [owners][panel runs][own_runs]. */
+/* Its tasks are numbered [token runs][panel runs], so a thread's own range of them has the tokens that it made. */
 typedef struct {
     const team *crew;
     projection buffers;
     panel_runs panels;
     int64_t token_runs;
-    int64_t own_runs; /* an owner's token runs, which share each run of panels while it is in the cache */
 } product_job;
+
+/* With tokens enough, each thread keeps its own throughout the pass; with fewer, neighbours share a run, and each takes
+ * a part of the weights. A run's inputs fill half of the second cache at most, and stay while the weights pass. */
+static int64_t count_token_runs(const team *crew, int64_t width) {
+    int64_t owners = clamp64(crew->tokens / MIN_OWNED_TOKENS, 1, crew->threads);
+    int64_t cached_tokens = max64(second_cache_bytes() / 2 / width, MIN_RUN_TOKENS);
+    return owners * ceil_div(crew->tokens, owners * cached_tokens);
+}
 
 static void product_task(void *context, int64_t task, int worker) {
     const product_job *job = context;
     const projection *buffers = &job->buffers;
     (void)worker;
-    int64_t owner = task / (job->own_runs * job->panels.count);
-    int64_t panel_run = task / job->own_runs % job->panels.count;
-    int64_t token_run = owner * job->own_runs + task % job->own_runs;
+    int64_t token_run = task / job->panels.count, panel_run = task % job->panels.count;
     int64_t token = job->crew->tokens * token_run / job->token_runs;
     int64_t end_token = job->crew->tokens * (token_run + 1) / job->token_runs;
     int64_t panel = first_panel(job->panels, panel_run);
@@ -154,14 +166,10 @@ void multiply_input(const team *crew, projection *buffers, const intattn_matrix 
     buffers->matrix = matrix;
     buffers->output_stride = odd_panels * BLOCK;
 
-    /* With tokens enough, each thread keeps its own throughout the pass. Else each takes a share of the weights. */
-    int64_t owners = crew->tokens >= MIN_OWNED_TOKENS * crew->threads ? crew->threads : 1;
-    int64_t own_runs = ceil_div(crew->tokens, PRODUCT_TOKENS * owners);
     product_job job = {.crew = crew,
                        .buffers = *buffers,
                        .panels = cut_matrix(crew, matrix, input->width),
-                       .token_runs = owners * own_runs,
-                       .own_runs = own_runs};
+                       .token_runs = count_token_runs(crew, input->width)};
     parallel_ranges(crew->threads, job.panels.count * job.token_runs, product_task, &job);
 
     for (int64_t token = 0; token < crew->tokens; token++) {

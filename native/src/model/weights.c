@@ -102,32 +102,32 @@ INLINE signed_words pack_columns(uint8_t *columns, const int8_t *const rows[4], 
 }
 
 /* Up to 16 rows, a cache line of each at a time: rows are often a power of two apart, and so evict each other. */
-INLINE signed_words pack_panel(uint8_t *panel, const int8_t *codes, int64_t count, int64_t width, int strip,
-                               int64_t stream, uint32_t flip) {
+INLINE void pack_panel(uint8_t *panel, int32_t *energies, const int8_t *codes, int64_t count, int64_t width, int strip,
+                       int64_t stream, uint32_t flip) {
     const int8_t *rows[BLOCK]; /* the last one fills its group of four, in columns that no result comes from */
     for (int r = 0; r < BLOCK; r++) rows[r] = codes + min64(r, count - 1) * width;
-    signed_words energy = {0};
-    for (int64_t line = 0; line < width; line += 64) {
+    for (int64_t line = 0; line < width; line += 64, energies += 4) {
         uint8_t *blocks[4];
+        signed_words by_row[4] = {0};
         for (int b = 0; b < 4; b++) blocks[b] = panel + weight_block_at(line / BLOCK + b, strip, stream);
         for (int r = 0; r < count; r += 4)
             for (int b = 0; b < 4; b++)
-                energy = larger(energy, pack_columns(blocks[b] + 4 * r, rows + r, line + b * BLOCK, flip));
+                by_row[b] = larger(by_row[b], pack_columns(blocks[b] + 4 * r, rows + r, line + b * BLOCK, flip));
+        for (int b = 0; b < 4; b++) {
+            signed_words two = larger(by_row[b], (signed_words)swap_sides((halves)by_row[b]));
+            energies[b] = (int32_t)max64(energies[b], max64(two[0], two[1]));
+        }
     }
-    return energy;
 }
 
-int32_t intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
-                     int64_t width, uint8_t *panels) {
+void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
+                  int64_t width, uint8_t *panels, int32_t *energies) {
     int strip = tier->strip;
     int64_t stream = stream_bytes(rows, width, strip);
-    signed_words energy = {0};
     for (int64_t r = 0; r < count; r += BLOCK) {
         uint8_t *panel = panels + weight_panel_at((first + r) / BLOCK, strip, width);
-        int64_t height = min64(BLOCK, count - r);
-        energy = larger(energy, pack_panel(panel, codes + r * width, height, width, strip, stream, tier->flip));
+        pack_panel(panel, energies, codes + r * width, min64(BLOCK, count - r), width, strip, stream, tier->flip);
     }
-    return (int32_t)max64(max64(energy[0], energy[1]), max64(energy[2], energy[3]));
 }
 
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,

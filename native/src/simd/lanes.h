@@ -103,8 +103,10 @@ INLINE vi32 v_with_sign(vu32 size, vi32 sign) { return (vi32)((size ^ (vu32)(sig
 /* By one count that is known only at run time, and is below 32. On x86 a count for each lane is the quicker form. */
 #ifdef v_shift_right
 INLINE vi32 v_shift_all(vi32 a, int count) { return v_shift_right_signed(a, v_splat(count)); }
+INLINE vu32 v_shift_all_left(vu32 a, int count) { return v_shift_left(a, v_splat(count)); }
 #else
 INLINE vi32 v_shift_all(vi32 a, int count) { return a >> count; }
+INLINE vu32 v_shift_all_left(vu32 a, int count) { return a << count; }
 #endif
 
 #ifndef v_shift_right

@@ -41,7 +41,7 @@ def test_forks_and_rewinds_never_disturb_each_other(tiny):
 
 
 def test_a_feed_can_be_sliced_by_layers(tiny):
-    model = opened(tiny)
+    model = opened(tiny, threads=2)
     sequence = model.sequence()
     feed, calls = sequence.begin(IDS), 1
     while (logits := feed.step(layers=1)) is None:
@@ -59,7 +59,7 @@ def test_a_feed_can_be_sliced_by_layers(tiny):
 
 @pytest.mark.parametrize("slices", [1, 3, 5, 9])
 def test_slow_prefills_run_layer_by_layer_and_an_interrupt_changes_nothing(tiny, monkeypatch, slices):
-    model = opened(tiny)
+    model = opened(tiny, threads=2)
     monkeypatch.setattr(runner, "_SLICE_NANOSECONDS", 0)
     sequence = model.sequence()
     sequence.feed(IDS[:21])

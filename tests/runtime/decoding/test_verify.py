@@ -39,7 +39,7 @@ def test_a_receipt_holds_on_every_tier(tiny, receipt):
 
 
 def test_verifying_and_scoring_are_one_prefill_with_few_logits_at_a_time(tiny, monkeypatch):
-    model, held, logits = opened(tiny), [], Pass.logits
+    model, held, logits = opened(tiny, threads=2), [], Pass.logits
     out = model.generate(token_ids(200), **SAMPLED | {"max_tokens": 256})
     monkeypatch.setattr(Pass, "logits", lambda self, rows: held.append(len(z := logits(self, rows))) or z)
     with passes() as rows:
