@@ -119,7 +119,15 @@ def test_the_first_fault_in_the_file_is_the_one_reported(tmp_path, source, tenso
         intattn.load(written(tmp_path / "model", source, tensors | faulty), threads=threads)
 
 
-def test_an_interrupt_does_not_wait_for_the_rest_of_a_matrix(path, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python then leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_does_not_wait_for_the_rest_of_a_matrix(path, monkeypatch, interruptible):
     waiting, taken, shutdown = threading.Event(), [], ThreadPoolExecutor.shutdown
     monkeypatch.setattr(ThreadPoolExecutor, "shutdown", lambda pool, **how: waiting.set() or shutdown(pool, **how))
 
