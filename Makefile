@@ -5,14 +5,17 @@ BIN := $(VENV)/bin
 PROMPT ?= Explain in three sentences why the sky is blue.
 C_FILES := $(wildcard native/*/*.[ch] native/*/*/*.[ch])
 
-.PHONY: demo test lint legs installs golden clean
+.PHONY: demo test test-slow lint legs installs golden clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.package
 	$(BIN)/intattn generate "$(PROMPT)"
 
 test: $(VENV)/.package $(VENV)/.extra-test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.package $(VENV)/.extra-test
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.extra-lint
 	$(BIN)/ruff check .

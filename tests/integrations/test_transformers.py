@@ -49,6 +49,7 @@ def encoded(name, texts, side):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @spiked
 @pytest.mark.parametrize(
     ("name", "count", "limit"), [(SMOL, 1, 0.001), (SMOL, 3, 0.001), ("openai-community/gpt2", 3, 0.005)]
@@ -62,6 +63,7 @@ def test_decoders(name, count, limit, calls):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @spiked
 def test_t5(calls):
     name = "google-t5/t5-small"
@@ -73,6 +75,7 @@ def test_t5(calls):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_bert(calls):
     name = "google-bert/bert-base-uncased"
     inputs = encoded(name, TEXTS, "right")
@@ -82,6 +85,7 @@ def test_bert(calls):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize(("implementation", "limit"), [("sdpa", 1e-5), ("intattn", 3e-3), ("intattn_wide", 3e-5)])
 def test_how_far_a_batch_moves_an_embedding(implementation, limit):
     name = "sentence-transformers/all-MiniLM-L6-v2"
@@ -98,6 +102,7 @@ def test_how_far_a_batch_moves_an_embedding(implementation, limit):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_real_rows_stay_on_int8(calls):
     model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn_careful", dtype=torch.float32)
     inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")

@@ -33,6 +33,7 @@ def folders(tmp_path_factory):
     return [str(qwen), str(gemma)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tier", dict.fromkeys([available_tiers()[0], "numba"]))
 @pytest.mark.parametrize(
     "flush", ["keep", pytest.param("flush", marks=pytest.mark.skipif(not CAN_FLUSH, reason="needs glibc's fenv_t"))]

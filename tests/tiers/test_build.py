@@ -14,7 +14,10 @@ CMAKE = shutil.which("cmake", path=Path(sys.executable).parent) or shutil.which(
 INSTALL = "-DSKBUILD=2"  # as pip's build sets it
 NO_INT128 = 'set -- -D__int128=missing_type "$@"'
 
-pytestmark = pytest.mark.skipif(not (CMAKE and shutil.which("cc")), reason="needs CMake and a C compiler")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (CMAKE and shutil.which("cc")), reason="needs CMake and a C compiler"),
+]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs the x86 tiers")
 
 
