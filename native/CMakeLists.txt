@@ -97,7 +97,8 @@ function(can_compile result sources)
 endfunction()
 
 set(core_sources src/attention.c src/cores.c src/cpu.c src/dispatch.c src/fill.c src/forms.c src/pool.c src/probe.c
-                 src/rows.c src/store.c src/tensors.c src/model/decoder.c src/model/schedule.c src/model/weights.c)
+                 src/rows.c src/store.c src/tensors.c src/model/decoder.c src/model/fitting.c src/model/schedule.c
+                 src/model/weights.c)
 can_compile(core_compiles "${core_sources}" -DTIER_LIST=)
 if(NOT core_compiles)
   give_up("${CMAKE_C_COMPILER} cannot build the C library")

@@ -1,5 +1,6 @@
 """What the checked Python layer hands to a tier, and what every tier answers to. Nothing here checks sizes."""
 
+from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
 from .memory import aligned_zeros, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
 from .protocol import Backend, Forward
@@ -32,7 +33,10 @@ from .types import (
 __all__ = [
     "BAD_KEY",
     "BAD_VALUE",
+    "CODEBOOKS",
     "EXPONENT_LIMIT",
+    "FRACTION_BITS",
+    "GROUP",
     "INPUT_EXPONENT_LIMIT",
     "KEY_NOT_FINITE",
     "NO_SCORE",
@@ -47,6 +51,7 @@ __all__ = [
     "Array",
     "Attended",
     "Backend",
+    "Codebook",
     "Forward",
     "Layer",
     "Layout",
@@ -65,5 +70,7 @@ __all__ = [
     "Vector",
     "aligned_zeros",
     "entry_spans",
+    "pack_rows",
+    "packed_width",
     "padded_width",
 ]

@@ -11,10 +11,11 @@ ROW_MULTIPLE = 32  # of a packed matrix: see native/src/layout.h
 
 
 class Packed(NamedTuple):
-    """Rotated int8 weights, as a tier lays them out."""
+    """Rotated weights, as a tier lays them out."""
 
-    codes: Array
+    codes: Array  # int8 [rows, bytes]: codes, or below 8 bits their packed indices
     energies: Array  # int32, for each 16 columns: bounds that the C kernels' guard needs. See intattn_pack
+    bits: int = 8
 
 
 class Matrix(NamedTuple):

@@ -11,7 +11,11 @@ class Forward(Protocol):
     nanoseconds: Array  # int64, by STAGES: where the time has gone so far
 
     def embed(self, tokens: list[int]) -> Rows: ...
-    def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None: ...
+    def run(
+        self, hidden: Rows, placement: Placement, first: int, last: int, threads: int, taps: Array | None = None
+    ) -> None:
+        """For one layer, `taps` may be int32 [tokens, ...]: it gets the four products' input codes, side by side."""
+
     def logits(self, hidden: Rows, threads: int) -> Array: ...
     def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
         """The other three in turn, through every layer."""
@@ -54,10 +58,22 @@ class Backend(Protocol):
         """Float rows, rotated and requantised to int8."""
 
     def pack(self, codes: Array, room: Packed, first: int) -> None:
-        """Lays int8 rows out in `room`, as rows `first` onwards.
+        """Lays rows out in `room`, as rows `first` onwards: int8 codes, or what `pack_rows` makes of them.
 
-        It starts as zeros, with int8 codes [rows, width]. Both `rows` and `first` are multiples of ROW_MULTIPLE.
+        The room starts as zeros. Both its rows and `first` are multiples of ROW_MULTIPLE.
         """
+
+    def normalise_rows(self, x: Array, factors: Array | None, spread: int, reach: int, threads: int) -> Rows:
+        """Float or int32 rows as int16, each with an RMS of `spread` or a peak of `reach`, whichever is smaller.
+
+        With `factors`, in Q30 for each column, they are multiplied by those and rotated first.
+        """
+
+    def factorise(self, inputs: Array, damping: int, threads: int) -> Array:
+        """int16 [width, width]: Cholesky's lower factor of inputsᵀ · inputs + damping, for int16 [tokens, width]."""
+
+    def round_weights(self, weights: Array, factor: Array, nearest: Array, threads: int) -> Array:
+        """int16 weights to int8 codes of a codebook, with error feedback through that factor."""
 
     def forward(self, network: Network) -> Forward: ...
 

@@ -5,11 +5,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from . import divergence, limits, serving, threads
+from ..runtime.config import Weights
+from ..runtime.loading import converted_file, load
+from . import divergence, formats, limits, serving, speculation, threads
 from .model_peers import KINDS, Peer, model_files, start_peers
 from .ours import Metered, Ours, Source
 from .report import OURS, Record, Report
 from .session import CHUNK
+from .shapes import SHAPES
 from .timing import Contestant, Timing, wait_until_idle
 
 DECODE_TOKENS = 8  # in one sample
@@ -36,6 +39,9 @@ class Plan(NamedTuple):
     peers: Sequence[str] = ()
     one_setting: bool = False
     sample: divergence.Sample | None = None  # None skips KL
+    weights: Sequence[Weights] = ()  # our other formats to race
+    draft: str | None = None
+    replies: speculation.Replies = speculation.Replies(48)
 
 
 def cases(depths: Sequence[int], lengths: Sequence[int]) -> list[Case]:
@@ -74,13 +80,13 @@ def _windows(report: Report, source: Source, sample: divergence.Sample | None) -
 
 
 def _accuracy(
-    report: Report, source: Source, ours: Ours, peers: list[Peer], windows: list[list[int]]
+    report: Report, source: Source, ours: Ours, fitted: dict[str, Ours], peers: list[Peer], windows: list[list[int]]
 ) -> dict[str, float]:
     """Each peer in the first of its settings that works."""
     usual: dict[str, Peer] = {}
     for peer in peers:
         usual.setdefault(peer.name, peer)
-    engines = {OURS: ours.logits} | {name: peer.logits for name, peer in usual.items()}
+    engines = {OURS: ours.logits} | {name: other.logits for name, other in (fitted | usual).items()}
     kl = divergence.mean_kl(report, source.checkpoint(), windows, engines)
     for name in engines:
         row = {"model": ours.label, "engine": name, "setting": usual[name].setting if name in usual else report.tier}
@@ -110,11 +116,16 @@ def record_speeds(report: Report, label: Record, timings: dict[str, Timing], kl:
     report.table("lead", _LEAD).rows.append(lead)
 
 
-def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case, kl: dict[str, float]) -> None:
+def _time_case(
+    report: Report, ours: Ours, fitted: dict[str, Ours], peers: list[Peer], case: Case, kl: dict[str, float]
+) -> None:
     kind, depth, tokens, chunk = case
     advance = Metered(ours.engine, partial(ours.advance, tokens, chunk))
     seek = partial(ours.seek, depth)
     contestants = [Contestant(OURS, advance, report.tier, tokens, before=seek, after=wait_until_idle)]
+    for name, other in fitted.items():
+        run, before = partial(other.advance, tokens, chunk), partial(other.seek, depth)
+        contestants.append(Contestant(name, run, report.tier, tokens, before=before, after=wait_until_idle))
     contestants += [peer.contestant(depth, tokens, chunk) for peer in peers]
     filling = depth > ours.length
     for contestant in contestants:
@@ -127,7 +138,9 @@ def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case, kl: di
     peak = limits.Limits(*(1 / timings.pop(probe.name).seconds for probe in probes))
 
     label = {"model": ours.label, "case": kind, "depth": depth, "tokens": tokens}
-    record_speeds(report, label, timings, kl)
+    if fitted:
+        formats.record(report, label, {OURS: ours} | fitted, timings, kl)
+    record_speeds(report, label, {name: timing for name, timing in timings.items() if name not in fitted}, kl)
     seconds, shares = timings[OURS].seconds, advance.shares()
     stages = {f"{stage}_ms": 1e3 * seconds * share for stage, share in shares.items()}
     report.table("stages", "Where a token's time goes").rows.append(label | stages)
@@ -136,15 +149,29 @@ def _time_case(report: Report, ours: Ours, peers: list[Peer], case: Case, kl: di
     report.table("limits", _LIMITS).rows.append(label | limit_shares(need, weight_bytes, seconds, shares, peak))
 
 
-def _beside_peers(report: Report, source: Source, ours: Ours, plan: Plan, room: int) -> None:
+def _beside_peers(report: Report, source: Source, ours: Ours, fitted: dict[str, Ours], plan: Plan, room: int) -> None:
     windows = _windows(report, source, plan.sample)
     files = model_files(report, source, plan.peers)  # all before any peer starts, since converting takes much memory
     with ExitStack() as stack:
         peers = start_peers(report, stack, ours, files, max([room, *map(len, windows)]), one_setting=plan.one_setting)
-        kl = _accuracy(report, source, ours, peers, windows) if windows else {}
+        kl = _accuracy(report, source, ours, fitted, peers, windows) if windows else {}
         peers = [peer for peer in peers if peer.process.is_alive()]
         for case in cases(plan.depths, plan.lengths) if "speed" in plan.parts else ():
-            _time_case(report, ours, peers, case, kl)
+            _time_case(report, ours, fitted, peers, case, kl)
+
+
+def _fitted(report: Report, source: Source, formats: Sequence[Weights]) -> dict[str, Ours]:
+    if formats and source.name not in SHAPES and converted_file(source.name):
+        report.skipped["other formats"] = f"they need a float checkpoint, which {source.name} is not"
+        return {}
+    return {f"{OURS} {weights}": Ours(source, report.tier, report.threads, weights) for weights in formats}
+
+
+def _speculation(report: Report, source: Source, contestants: list[Ours], plan: Plan) -> None:
+    draft = None if plan.draft is None else load(plan.draft, tier=report.tier, threads=report.threads)
+    for ours in contestants:
+        drafted = draft and Ours(source, report.tier, report.threads, ours.engine.config.weights, draft).model
+        speculation.run(report, ours.label, ours.model, drafted, plan.replies)
 
 
 def run(report: Report, source: Source, plan: Plan) -> None:
@@ -153,8 +180,11 @@ def run(report: Report, source: Source, plan: Plan) -> None:
     room = max(max(plan.depths) + tokens + DECODE_TOKENS, min(tokens, serving.RECEIPT_TOKENS) + 2 * serving.BATCH)
     if room > (context := ours.engine.config.context):
         raise ValueError(f"--depths and --lengths need a context of {room} tokens, but the model has {context}")
+    fitted = _fitted(report, source, plan.weights if {"speed", "accuracy", "speculation"} & set(parts) else ())
     if "speed" in parts or "accuracy" in parts:
-        _beside_peers(report, source, ours, plan, room)
+        _beside_peers(report, source, ours, fitted, plan, room)
+    if "speculation" in parts:
+        _speculation(report, source, [ours, *fitted.values()], plan)
     if "serving" in parts:
         serving.run(report, ours, tokens)
     if "threads" in parts:

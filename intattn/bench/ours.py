@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..backend import Array
 from ..runtime.checkpoint.reader import Checkpoint
+from ..runtime.config import Weights
 from ..runtime.engine.engine import Engine
 from ..runtime.identity import Identity
 from ..runtime.loading import converted_file, load_parts
@@ -31,14 +33,19 @@ class Source(NamedTuple):
 
 
 class Ours(Session):
-    def __init__(self, source: Source, tier: str, threads: int) -> None:
+    def __init__(
+        self, source: Source, tier: str, threads: int, weights: Weights | None = None, draft: Model | None = None
+    ) -> None:
         if config := SHAPES.get(source.name):
+            config = replace(config, weights=weights or "int8")
             engine = Engine(config, synthetic_tensors(config), tier, threads)
-            text, identity = TextAssets(), Identity(source.name, None, "0" * 64, None)
+            text, identity = TextAssets(), Identity(source.name, None, "0" * 64, None, weights=config.weights)
         else:
-            engine, text, identity = load_parts(source.name, revision=source.revision, tier=tier, threads=threads)
+            engine, text, identity = load_parts(
+                source.name, revision=source.revision, weights=weights, tier=tier, threads=threads
+            )
         super().__init__(engine.config.vocab)
-        self.engine, self.model = engine, Model(engine, text, identity)
+        self.engine, self.model = engine, Model(engine, text, identity, draft=draft)
         self.label = Path(identity.name).name or identity.name
         self._sequence = self.model.sequence()
 

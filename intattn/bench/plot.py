@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from .render import heading
-from .report import Report
+from .report import OURS, Report
 
 
 def _grouped_bars(groups: dict[str, dict[str, float]], series: list[str], baseline: str, axes: Any) -> None:
@@ -30,14 +30,27 @@ def _lead_bars(leads: dict[str, float], axes: Any) -> None:
     axes.set_xlabel("intattn's speed over the faster float32 peer")
 
 
+def _trade_off(points: dict[str, tuple[float, float]], axes: Any) -> None:
+    for name, (speed, kl) in points.items():
+        is_ours = name.startswith(OURS)
+        axes.scatter(speed, kl, color="tab:blue" if is_ours else "tab:gray", marker="o" if is_ours else "s")
+        axes.annotate(name, (speed, kl), xytext=(6, -3), textcoords="offset points", fontsize=8)
+    axes.set_yscale("log")
+    axes.set_xlim(0, 1.2 * max(speed for speed, _ in points.values()))
+    axes.set_xlabel("tokens a second, decoding from an empty context")
+    axes.set_ylabel("mean KL from float32 (lower is closer)")
+
+
 def plot(report: Report, file: BinaryIO, file_format: str) -> None:
-    """A panel with one bar a case for the tables' leads, and one with a group a case for their bars."""
+    """A panel for each of the tables' points, leads and bars."""
     from matplotlib.figure import Figure
 
     leads = {label: ratio for table in report.tables.values() for label, ratio in table.leads.items()}
     groups = {label: bars for table in report.tables.values() for label, bars in table.bars.items()}
     series = list(dict.fromkeys(name for bars in groups.values() for name in bars))
     panels: list[tuple[float, Callable[[Any], None]]] = []  # each with its height in inches
+    if points := {name: point for table in report.tables.values() for name, point in table.points.items()}:
+        panels.append((3.6, partial(_trade_off, points)))
     if leads:
         panels.append((0.27 * len(leads), partial(_lead_bars, leads)))
     if groups:

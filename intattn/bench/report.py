@@ -21,6 +21,7 @@ class Table:
     rows: list[Record] = field(default_factory=list)
     bars: dict[str, dict[str, float]] = field(default_factory=dict)  # what a plot shows: by label, then by series
     leads: dict[str, float] = field(default_factory=dict)  # and our speed over the fastest peer, by label
+    points: dict[str, tuple[float, float]] = field(default_factory=dict)  # and each engine's decode speed and KL
 
 
 @dataclass

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import intattn
 
+from ..runtime.config import WEIGHTS
 from .common import add_engine_arguments, print_json
 from .stdio import read_input_text
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 MAX_TOKENS = 32768
 PLOT_FORMATS = ("png", "svg", "pdf")
 _SHAPES = ["qwen2.5-0.5b", "qwen3-0.6b"]
+_FITTED = list(WEIGHTS[1:])
 _USUAL_PEERS = ["llama.cpp", "ik_llama.cpp", "ctranslate2"]  # more would not fit in half a minute
 _PEERS = {
     "model": [*_USUAL_PEERS, "llama.cpp-q4_0", "llama.cpp-q4_k_m", "openvino", "openvino-q4_0"],
@@ -27,25 +29,33 @@ _PEERS = {
     "scaling": [],
 }
 _PARTS = {
-    "model": ["speed", "accuracy", "serving", "threads"],
+    "model": ["speed", "accuracy", "speculation", "serving", "threads"],
     "attention": ["random", "captured", "options", "ordinary", "costs"],
     "sites": [],
     "scaling": [],
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "model": {"shapes": [], "lengths": [512], "depths": [0], "parts": ["speed", "accuracy", "serving"], "seconds": 2.0}
+    "model": {
+        "shapes": [],
+        "lengths": [512],
+        "depths": [0],
+        "parts": ["speed", "accuracy", "speculation", "serving"],
+        "seconds": 2.0,
+    }
+    | {"weights": ["fit4"], "reply": 32, "temperature": 0.0}
     | {"peers": _USUAL_PEERS, "window": 128, "windows": 1},
     "sites": {"shapes": _SHAPES, "lengths": [128, 512, 1024], "depths": [300, 1024], "seconds": 0.6},
     "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
     "scaling": {"shapes": [], "lengths": [1000], "depths": [10000], "seconds": 3.0},
 }
 _FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "peers": _PEERS["model"], "seconds": 8.0}
+_FULL |= {"weights": _FITTED, "reply": 128}
 _WHOLE_SAMPLE = {"window": 512, "windows": 4}  # with --full or --text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("benchmark", nargs="?", default="model", choices=list(_DEFAULTS), help="(default: model)")
-    parser.add_argument("--full", action="store_true", help="model: every peer, depth 3584 and threads; takes minutes")
+    parser.add_argument("--full", action="store_true", help="model: every peer, format and part; takes minutes")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
     group = parser.add_argument_group("narrowing a run")
@@ -69,6 +79,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(option, nargs="*" if choices is _PEERS else "+", metavar="NAME", help=listed)
     group.add_argument("--seconds", type=float, help="each case's time budget; two rounds always run")
     group.add_argument("--one-setting", action="store_true", help="model: race each peer in its usual setting only")
+    # Scripts shorten --depths and --revision to these, which would otherwise be ambiguous with --draft and --reply.
+    group.add_argument("--d", dest="depths", nargs="+", type=int, help=argparse.SUPPRESS)
+    group.add_argument("--r", "--re", dest="revision", help=argparse.SUPPRESS)
+    group = parser.add_argument_group("model: our formats, and the part `speculation`")
+    group.add_argument("--weights", nargs="*", choices=_FITTED, help="race these beside int8 (default: fit4)")
+    group.add_argument("--draft", metavar="MODEL", help="also speculate with this smaller model")
+    group.add_argument(
+        "--reply", type=int, metavar="N", help="tokens of each reply, at most (default: 32; --full: 128)"
+    )
+    group.add_argument("--temperature", type=float, metavar="X", help="of those replies (default: 0)")
     group = parser.add_argument_group("model: the tokens of each engine's KL from float32 (the part `accuracy`)")
     group.add_argument("--text", metavar="FILE", help="UTF-8; - is standard input (default: Python's own manual)")
     group.add_argument("--window", type=int, metavar="N", help="tokens in each (default: 128; --text or --full: 512)")
@@ -86,8 +106,12 @@ def _settle(args: argparse.Namespace) -> None:
     for name in ("text", "window", "windows"):
         if getattr(args, name) is not None and not (is_model and "accuracy" in (args.parts or ["accuracy"])):
             raise ValueError(f"--{name} applies only to the part accuracy of bench model")
-    if args.one_setting and not is_model:
-        raise ValueError("--one-setting applies to bench model only")
+    for name in ("draft", "reply", "temperature"):
+        if getattr(args, name) is not None and not (is_model and "speculation" in (args.parts or ["speculation"])):
+            raise ValueError(f"--{name} applies only to the part speculation of bench model")
+    for flag, is_given in (("--one-setting", args.one_setting), ("--weights", args.weights is not None)):
+        if is_given and not is_model:
+            raise ValueError(f"{flag} applies to bench model only")
     known = {"peers": _PEERS[args.benchmark], "parts": _PARTS[args.benchmark]}
     defaults = known | _DEFAULTS[args.benchmark] | (_FULL if args.full else {})
     for name, default in (defaults | (_WHOLE_SAMPLE if args.full or args.text else {})).items():
@@ -104,6 +128,9 @@ def _settle(args: argparse.Namespace) -> None:
     if args.benchmark == "scaling" and (args.shapes or len(args.lengths) > 1 or len(args.depths) > 1):
         raise ValueError("bench scaling takes no --shapes, and one number each for --lengths and --depths")
     if is_model:
+        integer(args.reply, "--reply", 2, MAX_TOKENS)
+        if not 0 <= args.temperature <= 10:
+            raise ValueError(f"--temperature must be between 0 and 10, not {args.temperature}")
         integer(args.window, "--window", 2, MAX_TOKENS)
         integer(args.windows, "--windows", 1, MAX_TOKENS)
     if not 0 <= args.seconds <= 3600:
@@ -144,11 +171,14 @@ def _attention(report: "Report", args: argparse.Namespace) -> None:
 
 
 def _model(report: "Report", args: argparse.Namespace) -> None:
-    from ..bench import divergence, model, ours
+    from ..bench import divergence, model, ours, speculation
 
     text = None if args.text is None else read_input_text(args.text)[0]
     sample = divergence.Sample(text, args.window, args.windows) if "accuracy" in args.parts else None
     plan = model.Plan(args.lengths, args.depths, args.parts, args.peers, args.one_setting, sample)
+    plan = plan._replace(
+        weights=args.weights, draft=args.draft, replies=speculation.Replies(args.reply, args.temperature)
+    )
     for name in args.shapes or [args.model]:
         model.run(report, ours.Source(name, args.revision), plan)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import intattn
 
 from ..files import printable
+from ..runtime.config import WEIGHTS
 
 if TYPE_CHECKING:
     from ..runtime.identity import AdapterName
@@ -27,8 +28,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser, *, model: bool = True)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """The flags that `load_model` reads."""
+    """The flags that `load_model` reads, but for --draft."""
     add_engine_arguments(parser)
+    add_weights_argument(parser)
     add_adapter_arguments(parser)
     parser.add_argument(
         "--context",
@@ -36,6 +38,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="fewer positions than the model's, or as many as its YaRN factor allows",
     )
+
+
+def add_weights_argument(parser: argparse.ArgumentParser, *, default: str = "int8, or a converted file's own") -> None:
+    summary = "fit8 is the most accurate, and fit6 and fit4 decode faster; fitting takes minutes, once"
+    parser.add_argument("--weights", choices=WEIGHTS, help=f"{summary} (default: {default})")
 
 
 def add_adapter_arguments(parser: argparse.ArgumentParser, *, default: str = "one beside the checkpoint") -> None:
@@ -54,8 +61,10 @@ def load_model(args: argparse.Namespace) -> "Model":
     return intattn.load(
         args.model,
         revision=args.revision,
+        weights=args.weights,
         adapter=args.adapter,
         context=args.context,
+        draft=args.draft,
         tier=args.tier,
         threads=args.threads,
     )

@@ -1,6 +1,7 @@
 """intattn eval"""
 
 import argparse
+from dataclasses import replace
 
 from ..runtime.accuracy.evaluate import evaluate, split_windows
 from ..runtime.accuracy.float_model import FloatModel
@@ -35,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     with progress(f"Evaluating {sum(map(len, windows))} tokens") as advance:
         result = evaluate(runner, FloatModel(checkpoint), windows, advance)
     names = {"model": identity.name} | ({"adapter": adapter_argument(identity.adapter)} if identity.adapter else {})
+    names |= {"weights": identity.weights} if identity.weights != "int8" else {}
     if args.json:
         print_json(names | {"digest": identity.digest, "window": window} | result._asdict())
         return 0
@@ -59,10 +61,16 @@ def _both_sides(args: argparse.Namespace) -> tuple[Parts, Checkpoint]:
     else:
         revision, adapter = None, None  # those flags describe the reference
     parts = load_parts(
-        args.model, revision=revision, adapter=adapter, context=args.context, tier=args.tier, threads=args.threads
+        args.model,
+        revision=revision,
+        weights=args.weights,
+        adapter=adapter,
+        context=args.context,
+        tier=args.tier,
+        threads=args.threads,
     )
     float_adapter = adapter_argument(parts.identity.adapter) if args.adapter is None else args.adapter
     checkpoint = Checkpoint.open(args.reference or args.model, args.revision, float_adapter)
-    if checkpoint.config != parts.engine.config:
+    if checkpoint.config != replace(parts.engine.config, weights="int8"):
         raise ValueError(f"--reference {checkpoint.name} has another config than {args.model}")
     return parts, checkpoint

@@ -39,6 +39,9 @@ def add_prompting_arguments(parser: argparse.ArgumentParser) -> None:
             flag, type=type(default), default=default, metavar=metavar, help=f"{summary} (default: {default})"
         )
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable")
+    speed = parser.add_argument_group("speculation, which changes no result").add_mutually_exclusive_group()
+    speed.add_argument("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess ahead")
+    speed.add_argument("--no-speculate", dest="speculate", action="store_false", help="check no drafts at all")
     # Scripts shorten --temperature to these, which would otherwise be ambiguous with --template-args.
     group.add_argument(
         "--temp", "--tem", "--te", dest="temperature", type=float, default=argparse.SUPPRESS, help=argparse.SUPPRESS
@@ -56,7 +59,7 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     """Checked here, so that a bad flag is reported before a model is downloaded."""
     options = {name: getattr(args, name) for name in NAMES if hasattr(args, name)}
     Settings.checked(options, vocab=1, stop_tokens=())
-    return options
+    return options | {"speculate": args.speculate}
 
 
 def chat_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import intattn
 
 from ..files import decode_text, json_object, printable
+from ..runtime.checkpoint.lora import AdapterChoice
 from ..runtime.formats.receipt import ReceiptError, read
 from ..runtime.identity import Identity
 from ..runtime.loading import converted_file
-from .common import adapter_argument, add_adapter_arguments, add_engine_arguments, print_json
+from .common import adapter_argument, add_adapter_arguments, add_engine_arguments, add_weights_argument, print_json
 from .stdio import read_input
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the verdict as one JSON object")
     parser.add_argument("--model", help="a hub name, a checkpoint folder or a converted file (default: the receipt's)")
     parser.add_argument("--revision", help="a branch, tag or commit of a hub model (default: the receipt's)")
+    add_weights_argument(parser, default="the receipt's")
     add_adapter_arguments(parser, default="the receipt's, unless --model is given")
     add_engine_arguments(parser, model=False)
 
@@ -38,14 +40,27 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print_json({"valid": False, "error": str(error), "index": error.index})
         raise
-    adapter = adapter_argument(model.adapter)
+    adapter, is_fitted = adapter_argument(model.adapter), model.weights != "int8"
     if args.json:
         verdict = {"valid": True, "model": model.name, "tokens": len(result.tokens), "digest": result.digest}
-        print_json(verdict | ({"adapter": adapter} if adapter else {}))
+        print_json(
+            verdict | ({"adapter": adapter} if adapter else {}) | ({"weights": model.weights} if is_fitted else {})
+        )
     else:
-        source = f"{model.name} with adapter {adapter}" if adapter else model.name
+        source = (
+            model.name + (f" at {model.weights}" if is_fitted else "") + (f" with adapter {adapter}" if adapter else "")
+        )
         print(printable(f"valid: {len(result.tokens)} tokens from {source}, digest {result.digest}"))
     return 0
+
+
+def _load(
+    place: str, revision: str | None, adapter: AdapterChoice, named: Identity, args: argparse.Namespace
+) -> "Model":
+    weights = args.weights or (None if converted_file(place) else named.weights)  # a file has its own
+    return intattn.load(
+        place, revision=revision, weights=weights, adapter=adapter, tier=args.tier, threads=args.threads
+    )
 
 
 def _named_model(named: Identity, args: argparse.Namespace) -> "Model":
@@ -53,7 +68,7 @@ def _named_model(named: Identity, args: argparse.Namespace) -> "Model":
     try:
         if adapter is None and not converted_file(named.name):  # a file has its adapter merged
             adapter = adapter_argument(named.adapter)
-        return intattn.load(named.name, revision=revision, adapter=adapter, tier=args.tier, threads=args.threads)
+        return _load(named.name, revision, adapter, named, args)
     except ValueError as error:
         hint = "this model; --model gives another place to find it"
         if named.adapter:
@@ -66,7 +81,7 @@ def _expected_model(named: Identity, args: argparse.Namespace) -> "Model":
     adapter = args.adapter
     if adapter is None and named.adapter is None and not converted_file(args.model):
         adapter = False  # one may lie beside the checkpoint
-    model = intattn.load(args.model, revision=args.revision, adapter=adapter, tier=args.tier, threads=args.threads)
+    model = _load(args.model, args.revision, adapter, named, args)
     if named.adapter and not model.adapter and model.digest != named.digest:
         raise ReceiptError(
             f"receipt is for another model: it names the adapter {adapter_argument(named.adapter)!r:.200}, "

@@ -37,6 +37,9 @@ ADDED_SECTIONS: dict[str, Section] = {
     "attention.biases": partial(lanes.results, lanes.biases),
     "attention.softcaps": partial(lanes.results, lanes.softcaps),
     "attention.shapes": partial(lanes.results, lanes.shapes),
+    "weights.fit8": partial(models.fitted_model, "fit8", "llama"),
+    "weights.fit6": partial(models.fitted_model, "fit6", "gemma3_text"),
+    "weights.fit4": partial(models.fitted_model, "fit4", "mistral"),
 }
 
 # A wheel carries the pins; a checkout has them at its top.

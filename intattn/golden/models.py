@@ -10,6 +10,7 @@ from ..backend import Array
 from ..floats import bfloat16
 from ..runtime.checkpoint.families import read_config
 from ..runtime.checkpoint.weights import tensor_shapes
+from ..runtime.config import Weights
 from ..runtime.loading import from_source
 from ..runtime.model import Model
 from .formula import Formula
@@ -36,8 +37,8 @@ _REAL_PROMPT = "The capital of France is"
 class FormulaWeights:
     """Uneven norm gains; and in Qwen2's first layer K biases in the hundreds, which make that layer wide."""
 
-    def __init__(self, family: str) -> None:
-        self.config = read_config({"model_type": family} | _SHAPE | _SETTINGS[family])
+    def __init__(self, family: str, **settings: Any) -> None:
+        self.config = read_config({"model_type": family} | _SHAPE | _SETTINGS[family] | settings)
         self._shapes = tensor_shapes(self.config)
 
     def tensor(self, role: str, layer: int | None = None) -> Array:
@@ -71,6 +72,17 @@ def long_pass(tier: str, threads: int) -> Iterator[Array]:
     """Long enough for up to five threads to own their tokens."""
     model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
     yield model.logits(Formula("long prompt").integers(200, 0, model.config.vocab - 1))
+
+
+def fitted_model(weights: Weights, family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
+    """A context of 6 keeps the samples short. Passes of 6, 1 and 50 tokens reach each form of the packed product."""
+    source = FormulaWeights(family, max_position_embeddings=6)
+    model = from_source(source, name=family, weights=weights, tier=tier, threads=threads)
+    prompts = Formula("fitted").integers((10, 5), 0, model.config.vocab - 1).tolist()
+    yield model.digest.encode()
+    yield model.logits([*prompts[0], 1])
+    yield model.sequence().feed([2])
+    yield from (result.digest.encode() for result in model.generate_batch(prompts))
 
 
 def merged_adapter(tier: str, threads: int) -> Iterator[Array]:

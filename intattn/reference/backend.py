@@ -21,7 +21,8 @@ from ..backend import (
     entry_spans,
 )
 from ..fixed import scale_pair
-from .base import Row, power_of_two
+from . import feedback
+from .base import Row, land, power_of_two
 from .decoder import ReferenceForward, row_at, stack
 from .precision import Choice, Keys
 from .prob_v import prob_v
@@ -31,6 +32,13 @@ from .score import q31_scores
 from .softmax import exponentials, score_gaps, softmax
 from .store import ReferenceStore, read_heads
 from .tables import GATE_TABLES, residual, rmsnorm, swiglu
+
+
+def _read_weights(weights: Array) -> tuple[Array, Array]:
+    codes, exponents, usable = read_heads(weights)
+    if not usable.all():
+        raise ValueError("weights hold NaN or infinity")
+    return codes, exponents
 
 
 class ReferenceBackend:
@@ -112,14 +120,26 @@ class ReferenceBackend:
         return ReferenceStore(shape)
 
     def quantise_weights(self, weights: Array, threads: int) -> Rows:
-        codes, exponents, usable = read_heads(weights)
-        if not usable.all():
-            raise ValueError("weights hold NaN or infinity")
+        codes, exponents = _read_weights(weights)
         rows = [requant(*rotate(row, power_of_two(e)), 127) for row, e in zip(codes, exponents, strict=True)]
         return stack(rows, np.int8)
 
     def pack(self, codes: Array, room: Packed, first: int) -> None:
-        room.codes[first : first + len(codes)] = codes
+        room.codes[first : first + len(codes)] = codes.view(np.int8)
+
+    def normalise_rows(self, x: Array, factors: Array | None, spread: int, reach: int, threads: int) -> Rows:
+        if x.dtype == np.int32:
+            landed = [land(row.astype(np.int64), power_of_two(0), 30) for row in x]
+        else:
+            landed = list(zip(*_read_weights(x), strict=True))
+        factors = np.zeros(0, np.int64) if factors is None else factors.astype(np.int64)
+        return stack([feedback.normalise(row, power_of_two(e), factors, spread, reach) for row, e in landed], np.int16)
+
+    def factorise(self, inputs: Array, damping: int, threads: int) -> Array:
+        return feedback.factorise(np.ascontiguousarray(inputs.T), damping)
+
+    def round_weights(self, weights: Array, factor: Array, nearest: Array, threads: int) -> Array:
+        return feedback.round_weights(np.ascontiguousarray(weights), np.ascontiguousarray(factor.T), nearest)
 
     def forward(self, network: Network) -> ReferenceForward:
         return ReferenceForward(network)

@@ -80,14 +80,20 @@ def scale_add(a: Pair, b: Pair) -> Pair:
 
 
 @kernel
-def scale_sqrt(a: Pair) -> Pair:
-    shift = 30 + (a[1] & 1)
-    square, root = a[0] << shift, 0
+def floor_sqrt(square: int) -> int:
+    """Of a value below 2^62."""
+    root = 0
     for bit in range(30, -1, -1):
         trial = root | (1 << bit)
         if trial * trial <= square:
             root = trial
-    return make_scale(root, (a[1] - shift) >> 1)
+    return root
+
+
+@kernel
+def scale_sqrt(a: Pair) -> Pair:
+    shift = 30 + (a[1] & 1)
+    return make_scale(floor_sqrt(a[0] << shift), (a[1] - shift) >> 1)
 
 
 @kernel

@@ -5,7 +5,7 @@ import numpy as np
 from ..backend import STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector
 from ..fixed import scale_pair
 from .base import Row, bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
-from .linear import linear
+from .linear import expand, linear
 from .rotate import rope, unrotate
 from .softmax import cap_in_units, softcap
 from .store import ReferenceStore, places
@@ -23,9 +23,9 @@ def stack(rows: list[Row], dtype: type) -> Rows:
 
 def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
     """A fine input has twelve bits, or as many as keep a sum within int32."""
-    codes = matrix.packed.codes[: len(matrix.row_scales)]
-    limit = min(2047, (2**31 - 1) // (127 * codes.shape[1])) if fine else 127
-    y = linear(*x, codes, matrix.row_scales, matrix.exponent, limit)
+    stored, bits = matrix.packed.codes[: len(matrix.row_scales)], matrix.packed.bits
+    limit = min(2047, (2**31 - 1) // (127 * (stored.shape[1] * 8 // bits))) if fine else 127
+    y = linear(*x, stored, bits, matrix.row_scales, matrix.exponent, limit)
     return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
 
 
@@ -47,10 +47,13 @@ class ReferenceForward:
         rows = []
         for token in tokens:
             scale = scale_mul(make_scale(int(table.row_scales[token]), table.exponent - 6), network.embedding_scale)
-            rows.append((unrotate(table.packed.codes[token].astype(np.int64))[: network.hidden], scale))
+            codes = expand(table.packed.codes[token], table.packed.bits)
+            rows.append((unrotate(codes.astype(np.int64))[: network.hidden], scale))
         return stack(rows, np.int32)
 
-    def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None:
+    def run(
+        self, hidden: Rows, placement: Placement, first: int, last: int, threads: int, taps: Array | None = None
+    ) -> None:
         rows = [row_at(hidden, token) for token in range(len(hidden.codes))]
         openers = {span.first_query for span in map(Span._make, placement.layout.spans) if span.offset == 0}
         for layer in self._network.layers[first:last]:
@@ -58,8 +61,11 @@ class ReferenceForward:
             # A wide layer's biases multiply it.
             all_fine = layer is self._network.layers[-1] or layer.store.shape.wide
             fine = [all_fine or token in openers for token in range(len(rows))]
-            attended = self._attend(layer, rows, fine, placement)
-            rows = [self._mlp(layer, residual(*x, *y), f) for x, y, f in zip(rows, attended, fine, strict=True)]
+            normed = [self._norm(x, layer.attention_norm) for x in rows]
+            for token, joined in enumerate(self._attend(layer, normed, fine, placement)):
+                rows[token], inputs = self._finish_layer(layer, rows[token], joined, fine[token])
+                if taps is not None:
+                    taps[token] = np.concatenate([codes for codes, _ in (normed[token], *inputs)])
         hidden.codes[:], hidden.scales[:] = stack(rows, np.int32)
 
     def logits(self, hidden: Rows, threads: int) -> Array:
@@ -88,7 +94,7 @@ class ReferenceForward:
         queries, all_places = [], list(places(placement.layout, heads, kv_heads))
         slots = [place.slots[place.span.offset + place.query] for place in all_places if place.head == 0]
         for x, is_fine, slot, turn in zip(rows, fine, slots, turns, strict=True):
-            codes, scale = _project(self._norm(x, layer.attention_norm), layer.qkv, is_fine)
+            codes, scale = _project(x, layer.qkv, is_fine)
             q, k, v = np.split(codes.reshape(-1, store.shape.head_dim), [heads, heads + kv_heads])
             queries.append([rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
             for head in range(kv_heads):
@@ -99,11 +105,14 @@ class ReferenceForward:
             output = store.attend_row(queries[place.token][place.head], place, layer.options)
             assert output is not None
             outputs[place.token].append(output)
-        mixed = [_project(_join(output), layer.out, is_fine) for output, is_fine in zip(outputs, fine, strict=True)]
-        return [self._norm(y, layer.attention_output_norm) for y in mixed]
+        return [_join(output) for output in outputs]
 
-    def _mlp(self, layer: Layer, x: Row, fine: bool) -> Row:
-        codes, scale = _project(self._norm(x, layer.mlp_norm), layer.gate_up, fine)
+    def _finish_layer(self, layer: Layer, x: Row, joined: Row, fine: bool) -> tuple[Row, list[Row]]:
+        """A token's hidden state after the layer, and the inputs of these three products."""
+        x = residual(*x, *self._norm(_project(joined, layer.out, fine), layer.attention_output_norm))
+        normed = self._norm(x, layer.mlp_norm)
+        codes, scale = _project(normed, layer.gate_up, fine)
         gate, up = np.split(codes, 2)
         active = swiglu(gate, scale, up, scale, GATE_TABLES[self._network.activation])
-        return residual(*x, *self._norm(_project(active, layer.down, fine), layer.mlp_output_norm))
+        y = self._norm(_project(active, layer.down, fine), layer.mlp_output_norm)
+        return residual(*x, *y), [joined, normed, active]

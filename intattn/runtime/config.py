@@ -9,6 +9,9 @@ from typing import Any, Literal, get_args, get_origin
 from ..checks import integer
 from .formats.versions import FIRST_CONFIG_FIELDS, FIRST_ROPE_FIELDS, canonical_json, stored_fields
 
+Weights = Literal["int8", "fit8", "fit6", "fit4"]
+WEIGHTS: tuple[Weights, ...] = get_args(Weights)
+
 MAX_LAYERS = 1024
 MAX_CONTEXT = 2**31 - 1
 _MAX_SIZES = {
@@ -104,6 +107,7 @@ class Config:
     score_softcap: float = 0.0
     logit_softcap: float = 0.0
     stop_tokens: tuple[int, ...] = ()
+    weights: Weights = "int8"  # how conversion chose the codes, and in how many bits
 
     def __post_init__(self) -> None:
         _check_choices(self)

@@ -15,14 +15,15 @@ _CONVERTER_VERSION = 2
 
 
 class ConversionCache:
-    def __init__(self, root: Path, checkpoint: Folder) -> None:
+    def __init__(self, root: Path, checkpoint: Folder, weights: str = "int8") -> None:
         self._root, self._checkpoint = root, checkpoint
         label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name, flags=re.ASCII)
         self._label = label.lstrip(".")[:64] or "model"
+        self._format = "" if weights == "int8" else f"-{weights}"
 
     def entry(self, key: str) -> Path:
         """`key` is a `Checkpoint.fingerprint`."""
-        return self._root / f"{self._label}-{key}-c{_CONVERTER_VERSION}a{ARITHMETIC_VERSION}.safetensors"
+        return self._root / f"{self._label}-{key}{self._format}-c{_CONVERTER_VERSION}a{ARITHMETIC_VERSION}.safetensors"
 
     def commit_entry(self, adapter: LocatedAdapter) -> Path | None:
         """A hub commit's entry is found without any of its files. A folder's is not."""

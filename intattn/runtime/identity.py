@@ -27,6 +27,7 @@ class Identity(NamedTuple):
     digest: str
     source: str | None  # the converted file's absolute path; None for a model made in memory
     adapter: AdapterName | None = None  # merged into the weights, so the digest covers it
+    weights: str = "int8"  # their format, which the digest covers too
 
     @property
     def key(self) -> bytes:

@@ -9,19 +9,20 @@ from typing import BinaryIO, NamedTuple
 
 from .. import tiers
 from ..files import replacing
-from .checkpoint.convert import convert
 from .checkpoint.hub import Folder, locate
 from .checkpoint.lora import AdapterChoice, LocatedAdapter, locate_adapter, name_and_revision
+from .checkpoint.outliers import int8_trouble
 from .checkpoint.reader import GGUF_REMEDY, Checkpoint, declared_config
 from .checkpoint.weights import WeightSource
-from .config import Config
+from .config import WEIGHTS, Config, Weights
 from .conversion_cache import ConversionCache
 from .engine.engine import Engine
 from .formats.model_file import ModelReader, is_model_file, model_digest, write_model
-from .formats.tensors import Tensors, check_ranges
+from .formats.tensors import Tensors
 from .identity import AdapterName, Identity
 from .model import Model
 from .progress import progress
+from .recipe import Recipe
 from .text.assets import TextAssets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,23 +42,35 @@ def load(
     model: Location = DEFAULT_MODEL,
     *,
     revision: str | None = None,
+    weights: str | None = None,
     adapter: AdapterChoice = None,
     context: int | None = None,
+    draft: Location | Model | None = None,
     tier: str | None = None,
     threads: int | None = None,
 ) -> Model:
     """Opens a hub name, a checkpoint folder or a converted file. A checkpoint is converted once, and cached.
 
+    `weights` is "int8", or one of "fit8", "fit6" and "fit4", which take minutes to fit. A converted file has its own.
     `adapter` is a LoRA folder or hub name to merge in; False leaves out one that lies beside the checkpoint.
+    `draft` is a smaller model with the same vocabulary, whose guesses speed up decoding and change no result.
     """
-    parts = load_parts(model, revision=revision, adapter=adapter, context=context, tier=tier, threads=threads)
-    return Model(*parts, context)
+    _checked_weights(weights)
+    if not isinstance(draft, str | os.PathLike | Model | None):
+        raise TypeError(f"draft must be a Model, a hub name, a folder or a file, not {type(draft).__name__}")
+    if not isinstance(draft, Model | None):  # first, since a wrong name should not wait for a fit
+        draft = load(draft, tier=tier, threads=threads)
+    parts = load_parts(
+        model, revision=revision, weights=weights, adapter=adapter, context=context, tier=tier, threads=threads
+    )
+    return Model(*parts, context, draft)
 
 
 def load_parts(
     model: Location,
     *,
     revision: str | None,
+    weights: str | None = None,
     adapter: AdapterChoice = None,
     context: int | None = None,
     tier: str | None,
@@ -65,15 +78,18 @@ def load_parts(
 ) -> Parts:
     """`context` is no part of the result. A bad one is refused before weights are fetched or converted."""
     tier, threads = tiers.select(tier).name, tiers.thread_count(threads)  # refused before any download
+    chosen = _checked_weights(weights)
     if path := converted_file(model):
         if revision is not None:
             raise ValueError(f"revision applies to hub models only, and {path} is a file")
         with _reader(path) as reader:
             reader.config.checked_context(context)
             _check_merged_adapter(path, reader.adapter, adapter)
+            if weights not in (None, held := reader.config.weights):
+                raise ValueError(f"{path} holds {held} weights, which cannot be changed: load its checkpoint instead")
         return _read(path, tier, threads)
     located_adapter = locate_adapter(adapter)
-    return _through_cache(locate(os.fspath(model), revision), located_adapter, context, tier, threads)
+    return _through_cache(locate(os.fspath(model), revision), located_adapter, context, Recipe(chosen, tier, threads))
 
 
 def from_source(
@@ -81,14 +97,16 @@ def from_source(
     *,
     name: str,
     text: TextAssets | None = None,
+    weights: Weights = "int8",
     tier: str | None = None,
     threads: int | None = None,
 ) -> Model:
     """Converts in memory, silently, and writes nothing."""
     text = text or TextAssets()
-    tensors = _bounded(convert(source, tiers.backend(tier), tiers.thread_count(threads)), name)
-    identity = Identity(name, None, model_digest(source.config, tensors, text), None)
-    return Model(_consume(source.config, tensors, tier, threads), text, identity)
+    recipe = Recipe(weights, tiers.select(tier).name, tiers.thread_count(threads))
+    config, tensors = recipe.config(source), recipe.tensors(source, name, text, lambda done, total: None)
+    identity = Identity(name, None, model_digest(config, tensors, text), None, weights=weights)
+    return Model(recipe.consume(config, tensors), text, identity)
 
 
 def convert_to_file(
@@ -96,11 +114,13 @@ def convert_to_file(
     output: Location,
     *,
     revision: str | None,
+    weights: str | None = None,
     adapter: AdapterChoice = None,
     tier: str | None,
     threads: int | None,
 ) -> Identity:
-    tier, threads, path = tiers.select(tier).name, tiers.thread_count(threads), Path(output).expanduser()
+    recipe = Recipe(_checked_weights(weights), tiers.select(tier).name, tiers.thread_count(threads))
+    path = Path(output).expanduser()
     if converted_file(model):
         raise ValueError(f"{model} is a file; only a hub name or a checkpoint folder can be converted")
     # A checkpoint's weights have the same suffix, so a slip could destroy them.
@@ -108,8 +128,8 @@ def convert_to_file(
         raise ValueError(f"{output} exists and is not an intattn model file, so it is not replaced")
     with replacing(path) as file:  # opened first, so that a bad path costs no download
         source = Checkpoint.open(model, revision, adapter)
-        digest = _write(file, source, source.text_assets, _convert(source, tier, threads))
-    return _identity(source, digest, os.path.abspath(path))
+        digest = _write(file, source, recipe.config(source), _convert(source, recipe))
+    return _identity(source, recipe, digest, os.path.abspath(path))
 
 
 def converted_file(model: Location) -> Path | None:
@@ -127,6 +147,13 @@ def converted_file(model: Location) -> Path | None:
 def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
+
+
+def _checked_weights(weights: object) -> Weights:
+    for known in WEIGHTS:
+        if (weights if weights is not None else "int8") == known:
+            return known
+    raise ValueError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r:.40}")
 
 
 def _is_gguf(path: str) -> bool:
@@ -166,12 +193,14 @@ def _reader(path: Path) -> Iterator[ModelReader]:
 def _read(path: Path, tier: str, threads: int) -> Parts:
     with _reader(path) as reader:
         engine = Engine(reader.config, reader, tier, threads)
-    identity = Identity(reader.name, reader.revision, reader.digest, os.path.abspath(path), reader.adapter)
+    source, weights = os.path.abspath(path), reader.config.weights
+    identity = Identity(reader.name, reader.revision, reader.digest, source, reader.adapter, weights)
     return Parts(engine, reader.text, identity)
 
 
-def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None, tier: str, threads: int) -> Parts:
-    cache = ConversionCache(cache_folder(), folder)
+def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None, recipe: Recipe) -> Parts:
+    weights, tier, threads = recipe
+    cache = ConversionCache(cache_folder(), folder, weights)
     commit_entry = cache.commit_entry(adapter)
     parts = _read_entry(commit_entry, tier, threads) if commit_entry else None
     if parts is None:
@@ -179,7 +208,7 @@ def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None,
         source = Checkpoint(folder, adapter)
         entry = cache.entry(source.fingerprint)
         parts = _read_entry(entry, tier, threads) if entry != commit_entry else None
-        parts = parts or _write_entry(entry, source, tier, threads)
+        parts = parts or _write_entry(entry, source, recipe)
         if source.known_without_adapter:
             cache.note_no_adapter()
     # A folder has many spellings, and the entry holds the first that was used.
@@ -195,44 +224,35 @@ def _read_entry(path: Path, tier: str, threads: int) -> Parts | None:
         return None
 
 
-def _write_entry(path: Path, source: Checkpoint, tier: str, threads: int) -> Parts:
-    text, tensors = source.text_assets, _convert(source, tier, threads)
+def _write_entry(path: Path, source: Checkpoint, recipe: Recipe) -> Parts:
+    text, config, tensors = source.text_assets, recipe.config(source), _convert(source, recipe)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            identity = _identity(source, _write(file, source, text, tensors), str(path))
+            identity = _identity(source, recipe, _write(file, source, config, tensors), str(path))
     except OSError as error:
         notice = f"the conversion is not cached ({error.strerror}); set INTATTN_CACHE to a folder that can be written"
         warnings.warn(notice, RuntimeWarning, stacklevel=5)
-        identity = _identity(source, model_digest(source.config, tensors, text), None)
-    return Parts(_consume(source.config, tensors, tier, threads), text, identity)
+        identity = _identity(source, recipe, model_digest(config, tensors, text), None)
+    return Parts(recipe.consume(config, tensors), text, identity)
 
 
-def _write(file: BinaryIO, source: Checkpoint, text: TextAssets, tensors: Tensors) -> str:
-    return write_model(
-        file, source.config, tensors, text, name=source.name, revision=source.revision, adapter=source.adapter
-    )
+def _write(file: BinaryIO, source: Checkpoint, config: Config, tensors: Tensors) -> str:
+    text = source.text_assets
+    return write_model(file, config, tensors, text, name=source.name, revision=source.revision, adapter=source.adapter)
 
 
-def _identity(source: Checkpoint, digest: str, path: str | None) -> Identity:
-    return Identity(source.name, source.revision, digest, path, source.adapter)
+def _identity(source: Checkpoint, recipe: Recipe, digest: str, path: str | None) -> Identity:
+    return Identity(source.name, source.revision, digest, path, source.adapter, recipe.weights)
 
 
-def _convert(source: Checkpoint, tier: str, threads: int) -> Tensors:
-    with progress(f"Converting {source.name} to integers") as advance:
-        return _bounded(convert(source, tiers.backend(tier), threads, advance), source.name)
-
-
-def _bounded(tensors: Tensors, name: str) -> Tensors:
-    """What a reader would refuse is neither run nor written."""
-    try:
-        for item in tensors.items():
-            check_ranges(*item)
-    except ValueError as error:
-        raise ValueError(f"model {name!r} is beyond the integer formats: {error}") from None
+def _convert(source: Checkpoint, recipe: Recipe) -> Tensors:
+    is_plain = recipe.weights == "int8"
+    task = f"Converting {source.name} to integers" if is_plain else f"Fitting {recipe.weights} weights to {source.name}"
+    text = source.text_assets  # first, since a fault in it should not wait for the weights
+    with progress(task, is_long=not is_plain) as advance:
+        tensors = recipe.tensors(source, source.name, text, advance)
+    if is_plain and (cause := int8_trouble(source)):
+        remedy = 'weights="fit8" (--weights fit8) copes with that'
+        warnings.warn(f"int8 will be inaccurate on {source.name!r}: {cause}; {remedy}", RuntimeWarning, stacklevel=6)
     return tensors
-
-
-def _consume(config: Config, tensors: Tensors, tier: str | None, threads: int | None) -> Engine:
-    """Empties `tensors`, so that each matrix is freed once it is packed."""
-    return Engine(config, ((name, tensors.pop(name)) for name in list(tensors)), tier, threads)

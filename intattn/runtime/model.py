@@ -31,11 +31,21 @@ class Model:
 
     logit_scale = float(LOGIT_SCALE)  # nats for one unit of a logit
 
-    def __init__(self, engine: Engine, text: TextAssets, identity: Identity, context: int | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        text: TextAssets,
+        identity: Identity,
+        context: int | None = None,
+        draft: "Model | None" = None,
+    ) -> None:
         self._engine, self._tokenizer, self._identity = engine, Tokenizer(text), identity
         self._runner = Runner(engine, context)
         self._config = replace(engine.config, context=self._runner.context)
-        self._intake = Intake(self._runner, self._tokenizer, identity)
+        if draft is not None and not self._shares_vocabulary(draft):
+            raise ValueError(f"draft {draft.name!r:.200} has another vocabulary than {self.name!r:.200}")
+        self._draft = draft
+        self._intake = Intake(self._runner, self._tokenizer, identity, draft._runner if draft else None)
         self._owner = Owner(identity, engine.config.vocab, [store.shape for store in engine.stores])
 
     @property
@@ -49,6 +59,15 @@ class Model:
     @property
     def adapter(self) -> AdapterName | None:
         return self._identity.adapter
+
+    @property
+    def weights(self) -> str:
+        """Their format: "int8", "fit8", "fit6" or "fit4"."""
+        return self._config.weights
+
+    @property
+    def draft(self) -> "Model | None":
+        return self._draft
 
     @property
     def digest(self) -> str:
@@ -73,7 +92,16 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._identity.source is None:
             raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
-        return _reopen, (self._identity, self.tier, self.threads, self.config.context)
+        draft = self._draft if self._draft and self._draft._identity.source else None  # it changes no result
+        return _reopen, (self._identity, self.tier, self.threads, self.config.context, draft)
+
+    def _shares_vocabulary(self, other: "Model") -> bool:
+        """Models of one family may pad the same tokens to different sizes."""
+        ours, theirs = self._tokenizer, other._tokenizer
+        if ours.assets.tokenizer_json is None or theirs.assets.tokenizer_json is None:
+            return self._config.vocab == other._config.vocab
+        same_file = ours.assets.tokenizer_json == theirs.assets.tokenizer_json
+        return same_file or ours.backend.get_vocab() == theirs.backend.get_vocab()
 
     def encode(self, text: str) -> list[int]:
         """With whatever the tokenizer adds to any text, and no chat template."""
@@ -136,7 +164,8 @@ class Model:
             max_tokens=256, temperature=0.0 (greedy), top_k=0 (all), top_p=1.0, min_p=0.0, repetition_penalty=1.0,
             seed=0, stop=() (strings), stop_tokens=None (the model's).
         These change no token:
-            logprobs=False, prefix_cache=True, sequence=None (a Sequence to use as the cache, and to leave updated).
+            logprobs=False, prefix_cache=True, sequence=None (a Sequence to use as the cache, and to leave updated),
+            speculate=True (check drafts of the next tokens, where that is quicker).
         """
         request = self.batch().add(prompt, **options)
         return request if stream else request.wait()
@@ -167,13 +196,15 @@ class Model:
         return verify(self._intake, read_receipt(receipt))
 
 
-@lru_cache(maxsize=2)  # a pool's worker unpickles the model again for every task
-def _reopen(identity: Identity, tier: str, threads: int, context: int | None = None) -> Model:
-    """Pickles name this function by its path, and those of the first release give no context."""
+@lru_cache(maxsize=4)  # a pool's worker unpickles the model, and its draft, again for every task
+def _reopen(
+    identity: Identity, tier: str, threads: int, context: int | None = None, draft: Model | None = None
+) -> Model:
+    """Pickles name this function by its path, and those of the first release give no context or draft."""
     from .loading import load_parts
 
     known_tier = tier if tier in tiers.available_tiers() else None
     parts = load_parts(str(identity.source), revision=None, tier=known_tier, threads=threads)
     if parts.identity.digest != identity.digest:
         raise ValueError(f"{identity.source} no longer holds the model that was pickled")
-    return Model(parts.engine, parts.text, identity, context)
+    return Model(parts.engine, parts.text, identity, context, draft)

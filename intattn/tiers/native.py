@@ -135,7 +135,33 @@ class NativeBackend:
         return out
 
     def pack(self, codes: Array, room: Packed, first: int) -> None:
-        lib.intattn_pack(self._tier, pointer(codes), first, len(codes), *room.codes.shape, *map(pointer, room))
+        count, row_bytes = room.codes.shape
+        source = self._tier, pointer(codes), first, len(codes), count, row_bytes * 8 // room.bits
+        if room.bits == 8:
+            lib.intattn_pack(*source, pointer(room.codes), pointer(room.energies))
+        else:
+            lib.intattn_pack_indices(*source, room.bits, pointer(room.codes))
+
+    def normalise_rows(self, x: Array, factors: Array | None, spread: int, reach: int, threads: int) -> Rows:
+        x, (count, width) = readable(x), x.shape
+        factors = None if factors is None else factors.astype(np.int32)
+        out = Rows(np.empty((count, padded_width(width, 64)), np.int16), np.empty((count, 2), np.int32))
+        source = ffi.new("intattn_tensor *", token_tensor(x[:, None]))
+        how = ffi.new("intattn_normalising *", (width, pointer(factors), spread, reach))
+        check(lib.intattn_normalise_rows(self._tier, source, count, how, *map(pointer, out), threads))
+        return out
+
+    def factorise(self, inputs: Array, damping: int, threads: int) -> Array:
+        inputs, (tokens, width) = np.ascontiguousarray(inputs), inputs.shape
+        factor = np.zeros((width, width), np.int16)
+        check(lib.intattn_factorise(self._tier, pointer(inputs), tokens, width, damping, pointer(factor), threads))
+        return factor
+
+    def round_weights(self, weights: Array, factor: Array, nearest: Array, threads: int) -> Array:
+        weights, codes = np.ascontiguousarray(weights), np.empty(weights.shape, np.int8)
+        arrays = map(pointer, (factor, nearest, codes))
+        check(lib.intattn_round_weights(self._tier, pointer(weights), *weights.shape, *arrays, threads))
+        return codes
 
     def forward(self, network: Network) -> NativeForward:
         return NativeForward(self._tier, network)

@@ -50,8 +50,9 @@ class NativeForward:
     def _matrix(self, matrix: Matrix) -> tuple[Any, ...]:
         rows = len(matrix.row_scales)
         self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, ROW_MULTIPLE) - rows)))
-        codes, energies = map(pointer, matrix.packed)
-        return codes, energies, pointer(self._row_scales[-1]), rows, matrix.exponent, _vector(matrix.bias)
+        codes, energies, bits = matrix.packed
+        scales = pointer(self._row_scales[-1])
+        return pointer(codes), pointer(energies), bits, scales, rows, matrix.exponent, _vector(matrix.bias)
 
     def _layer(self, layer: Layer) -> dict[str, Any]:
         options = layer.options
@@ -83,8 +84,10 @@ class NativeForward:
         check(lib.intattn_embed(self._tier, self._struct, ffi.new(_NUMBERS, tokens), _hidden(hidden), self._clocks))
         return hidden
 
-    def run(self, hidden: Rows, placement: Placement, first: int, last: int, threads: int) -> None:
-        arguments = self._placement(placement), _hidden(hidden), threads, self._clocks
+    def run(
+        self, hidden: Rows, placement: Placement, first: int, last: int, threads: int, taps: Array | None = None
+    ) -> None:
+        arguments = self._placement(placement), _hidden(hidden), pointer(taps), threads, self._clocks
         check(lib.intattn_run_layers(self._tier, self._struct, first, last, *arguments))
 
     def logits(self, hidden: Rows, threads: int) -> Array:

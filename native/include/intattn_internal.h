@@ -68,6 +68,7 @@ typedef struct {
 typedef struct {
     const uint8_t *panels;
     const int32_t *energies; /* see intattn_pack */
+    int32_t bits; /* a weight: 8, 6 or 4 */
     const int32_t *row_scales;
     int64_t rows;
     int32_t exponent;
@@ -128,12 +129,33 @@ intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_
  * the even, or the odd, codes of a row in those 16 columns. */
 void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, int64_t count, int64_t rows,
                   int64_t width, uint8_t *panels, int32_t *energies);
-/* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. */
+/* The same for rows of packed indices, as a model file holds them. */
+void intattn_pack_indices(const intattn_tier *tier, const uint8_t *indices, int64_t first, int64_t count, int64_t rows,
+                          int64_t width, int32_t bits, uint8_t *panels);
+
+typedef struct {
+    int64_t width;
+    const int32_t *factors; /* [width], in Q30. Null leaves the rows unrotated too */
+    int32_t spread, reach;
+} intattn_normalising;
+
+/* The three steps of the fit, which docs/arithmetic.md specifies. The first takes float or int32 rows, and gives
+ * [rows, width rounded up to 64]. The others take widths that are multiples of 64. `factor` starts as zeros. */
+intattn_status intattn_normalise_rows(const intattn_tier *tier, const intattn_tensor *source, int64_t rows,
+                                      const intattn_normalising *how, int16_t *codes, intattn_scale *scales,
+                                      int32_t threads);
+intattn_status intattn_factorise(const intattn_tier *tier, const int16_t *inputs, int64_t tokens, int64_t width,
+                                 int32_t damping, int16_t *factor, int32_t threads);
+intattn_status intattn_round_weights(const intattn_tier *tier, const int16_t *weights, int64_t rows, int64_t width,
+                                     const int16_t *factor, const int8_t *nearest, int8_t *codes, int32_t threads);
+
+/* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. `taps` is null, or for a run of one layer
+ * has a row for each token, which gets the inputs of the four products, side by side and before their rotation. */
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds);
 intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_network *network, int64_t first, int64_t last,
-                                  const intattn_placement *placement, const intattn_hidden *hidden, int32_t threads,
-                                  int64_t *nanoseconds);
+                                  const intattn_placement *placement, const intattn_hidden *hidden, int32_t *taps,
+                                  int32_t threads, int64_t *nanoseconds);
 intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
                               int32_t *logits, int32_t threads, int64_t *nanoseconds);
 /* Those three in turn, through every layer. */

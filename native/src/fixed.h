@@ -60,12 +60,16 @@ INLINE scale scale_add(scale a, scale b) {
     return make_scale(a_aligned + b_aligned, top - 31);
 }
 
+/* Of a positive value. Newton's estimates fall from above and stop at the floor. */
+static inline int64_t floor_sqrt(uint64_t value) {
+    uint64_t root = 1ull << (bit_length(value) + 1) / 2;
+    for (uint64_t next; (next = (root + value / root) >> 1) < root;) root = next;
+    return (int64_t)root;
+}
+
 static inline scale scale_sqrt(scale a) {
     int shift = 30 + (a.exponent & 1);
-    uint64_t square = (uint64_t)a.mantissa << shift, root = 1ull << 31;
-    /* Newton's estimates fall from above and stop at the floor. */
-    for (uint64_t next; (next = (root + square / root) >> 1) < root;) root = next;
-    return make_scale(root, (a.exponent - shift) >> 1);
+    return make_scale(floor_sqrt((uint64_t)a.mantissa << shift), (a.exponent - shift) >> 1);
 }
 
 INLINE bool scale_is_valid(scale a) { return a.mantissa >= 1 << 30 && a.exponent >= -4096 && a.exponent <= 4096; }

@@ -35,6 +35,36 @@ INLINE int64_t weight_block_at(int64_t block, int strip, int64_t stream) {
     return stream_number * stream + place * BLOCK_BYTES;
 }
 
+/* Packed weights take two or three stored blocks for each group of four, with no flip. A byte has the place of the code
+ * whose index is in its low bits; docs/model-file.md says where the other blocks' indices are. Each of a group's stored
+ * blocks has a stream, as [streams][strips][groups][strip]. */
+#define GROUP 64 /* columns of weights */
+#define GROUP_BLOCKS (GROUP / BLOCK)
+
+INLINE int stored_blocks(int bits) { return bits / 2; }
+INLINE int code_bias(int bits) { return bits == 4 ? FOUR_BIT_BIAS : SIX_BIT_BIAS; }
+INLINE int64_t packed_stream_bytes(int64_t rows, int64_t width) { return padded_rows(rows) * width / GROUP_BLOCKS; }
+
+INLINE int64_t packed_panel_at(int64_t panel, int strip, int64_t width) {
+    int64_t within = panel & (strip - 1);
+    return ((panel - within) * (width / GROUP) + within) * BLOCK_BYTES;
+}
+
+/* The fit works on int16 matrices in squares, in which a word holds two neighbouring depths of one column. */
+#define SIDE 64
+
+typedef struct {
+    int32_t pairs[SIDE / 2][SIDE];
+} square;
+
+typedef struct {
+    _Alignas(64) int32_t at[SIDE][SIDE];
+} square_sums;
+
+INLINE int16_t entry_of(const square *from, int column, int depth) {
+    return (int16_t)(from->pairs[depth / 2][column] >> 16 * (depth & 1));
+}
+
 /* A step is (exponent + STEP_BIAS) << 16 | mantissa, so that steps compare as integers. */
 #define STEP_BIAS 512
 #define EXPONENT_LIMIT 400

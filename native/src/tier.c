@@ -1,5 +1,6 @@
 /* Compiled once for each tier, with its instruction set's flags. Everything but the table is static. */
 #include "kernels/attention.h"
+#include "kernels/feedback.h"
 #include "kernels/linear.h"
 #include "kernels/output.h"
 #include "kernels/probe.h"
@@ -38,6 +39,11 @@ const intattn_tier TIER_SYMBOL = {
     .join_heads = join_heads,
     .to_logits = to_logits,
     .token_weights = token_weights,
+    .land = land,
+    .normalise = normalise,
+    .add_squares = add_squares,
+    .factor_square = factor_square,
+    .round_square = round_square,
     .probe_multiply = probe_multiply,
     .probe_read = probe_read,
 };

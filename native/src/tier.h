@@ -43,6 +43,7 @@ typedef struct {
     int32_t *patch_counts; /* [tokens] */
     int16_t *energy_limits; /* [width / 16], unless `few`: see byte_dot.h */
     int64_t *block_table; /* [width / 16] where each block of a panel lies in the matrix that they will meet */
+    int bits; /* of that matrix. Below 8, packed_dot.h lays `codes` and `byte_blocks` out in its own way */
     bool few; /* so few tokens that reading the weights takes all the time */
     bool *fine; /* [tokens]: whether its codes go up to `fine_limit`, not 127 */
 } operand;
@@ -97,6 +98,14 @@ struct intattn_tier {
     scale (*join_heads)(int32_t *x, const scale *scales, int64_t heads, int64_t width);
     void (*to_logits)(int32_t *out, row x, int64_t width, int64_t cap);
     int64_t (*token_weights)(const int32_t *logits, int64_t length, scale unit, int32_t *weights);
+
+    /* The fit: see feedback.h. */
+    int (*land)(int32_t *out, row x, int64_t width, int64_t padded, int bits);
+    scale (*normalise)(int16_t *out, int32_t *x, scale unit, const intattn_normalising *how, int32_t *scratch);
+    void (*add_squares)(square_sums *sums, const square *a, const square *b, int64_t count);
+    void (*factor_square)(square *own, const square *diagonal, const square_sums *rest, int32_t damping);
+    void (*round_square)(int8_t codes[SIDE][SIDE], square *errors, const square *weights, const square *diagonal,
+                         const square_sums *fed, const int8_t *nearest);
 
     int64_t (*probe_multiply)(int64_t rounds);
     int64_t (*probe_read)(const uint8_t *data, int64_t bytes);

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable
 
 from intattn import fixed
+from intattn.backend import CODEBOOKS, FRACTION_BITS
 
 
 def array(declaration: str, values: Iterable[int]) -> str:
@@ -11,9 +12,27 @@ def array(declaration: str, values: Iterable[int]) -> str:
     return f"static const {declaration}[] = {{\n{body}}};"
 
 
+def codebooks() -> list[str]:
+    """A weight is a code plus a bias. A 6-bit one is its index less INNER, plus ORIGIN, plus a jump from INNER on."""
+    four_bit_bias, six_bit_bias, inner = 32, 64, 48
+    weights = [code + six_bit_bias for code in CODEBOOKS[6].codes]
+    origin = weights[0] + inner
+    return [
+        f"#define WEIGHT_FRACTION_BITS {FRACTION_BITS}",
+        f"#define FOUR_BIT_BIAS {four_bit_bias}",
+        f"#define SIX_BIT_BIAS {six_bit_bias}",
+        f"#define SIX_BIT_INNER {inner}",
+        f"#define SIX_BIT_ORIGIN {origin}",
+        array("uint8_t FOUR_BIT_WEIGHTS", (code + four_bit_bias for code in CODEBOOKS[4].codes)),
+        array("uint8_t SIX_BIT_JUMPS", ((weight - origin - i) % 256 for i, weight in enumerate(weights[inner:]))),
+        array("int8_t FOUR_BIT_CODES", CODEBOOKS[4].codes),
+        array("int8_t SIX_BIT_CODES", CODEBOOKS[6].codes),
+    ]
+
+
 def header() -> str:
     lines = [
-        "/* Written by make_tables.py; intattn/fixed.py has the formulas. */",
+        "/* Written by make_tables.py, from intattn/fixed.py and intattn/backend/codebooks.py. */",
         "/* clang-format off */",
         "#pragma once",
         "#include <stdint.h>",
@@ -29,6 +48,7 @@ def header() -> str:
         array("uint16_t GELU_TABLE", fixed.gate_table("gelu_tanh")),
         array("int32_t SOFTCAP_TABLE", [*fixed.softcap_table(), 0]),  # entries are loaded in fours
         array("int32_t ROTATION_FLIPS", (sign >> 1 for sign in fixed.rotation_signs())),
+        *codebooks(),
     ]
     return "\n".join(lines)
 

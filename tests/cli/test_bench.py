@@ -9,7 +9,7 @@ from tests.bench.fakes import needs_library
 pytestmark = needs_library
 QUICK = ["--seconds", "0", "--lengths", "8", "--depths", "8", "--threads", "1", "--peers"]
 TABLES = {
-    "model": ["accuracy", "model", "stages", "limits", "generate", "comparisons"],
+    "model": ["accuracy", "formats", "model", "stages", "limits", "generate", "comparisons"],
     "attention": ["attention", "comparisons", "ordinary", "row_cost", "empty_call"],
     "sites": ["sites", "totals"],
 }
@@ -40,14 +40,14 @@ def test_our_kl_is_the_one_that_eval_gives(tiny, tmp_path, capsys):
     flags = ["--json", "--model", str(tiny), "--window", "40", "--windows", "2"]
     assert main(["eval", str(text), *flags]) == 0
     expected = json.loads(capsys.readouterr().out)
-    assert main(["bench", "--text", str(text), "--parts", "accuracy", *flags, *QUICK]) == 0
+    assert main(["bench", "--text", str(text), "--parts", "accuracy", "--weights", *flags, *QUICK]) == 0
     (row,) = json.loads(capsys.readouterr().out)["tables"]["accuracy"]
     assert (row["tokens"], row["kl"]) == (80, pytest.approx(expected["kl"], rel=1e-3))
 
 
 def test_full_names_every_peer(tiny, monkeypatch, capsys):
     monkeypatch.setattr(model_peers, "find_spec", lambda module: None)
-    assert main(["bench", "--full", "--json", "--model", str(tiny), "--parts", "speed", *QUICK[:-1]]) == 0
+    assert main(["bench", "--full", "--json", "--model", str(tiny), "--parts", "speed", "--weights", *QUICK[:-1]]) == 0
     assert json.loads(capsys.readouterr().out)["skipped"].keys() == model_peers.KINDS.keys()
 
 
@@ -73,6 +73,10 @@ def test_tables_name_what_was_skipped_and_the_plot_is_written(tmp_path, capsys):
         ("--parts speed --windows 2", "--windows applies only"),
         ("attention --text a.txt", "--text applies only"),
         ("attention --one-setting", "--one-setting applies"),
+        ("attention --weights fit4", "--weights applies"),
+        ("--parts speed --draft x", "--draft applies only"),
+        ("--reply 1", "--reply must be between"),
+        ("--temperature -1", "--temperature must be between"),
         ("attention --depths 0", "--depths must be between"),
         ("--lengths 8 --depths 600", "the model has 512"),
         ("--seconds nan", "--seconds must be between"),

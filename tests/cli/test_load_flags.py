@@ -41,7 +41,8 @@ def perplexity(model):
 
 @pytest.mark.parametrize("command", ["generate", "chat", "eval"])
 def test_each_option_of_load_is_a_flag(command):
-    assert {f"--{name}" for name in inspect.signature(intattn.load).parameters} <= command_flags()[command].keys()
+    options = inspect.signature(intattn.load).parameters.keys() - ({"draft"} if command == "eval" else set())
+    assert {f"--{name}" for name in options} <= command_flags()[command].keys()
 
 
 def test_generate_and_chat_take_an_adapter_or_leave_it_out(tiny, adapter, tuned, result, monkeypatch):

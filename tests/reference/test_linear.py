@@ -42,7 +42,7 @@ def test_linear_equals_big_integers(width, limit):
     weights[0] = 127 * np.sign(rotate(*operand(x))[0])  # the largest sum that this input can give
     row_scales = np.array([2**30, 1, *rng.integers(1, 2**30, 7)], np.int32)
     want = plain.linear(cases.as_plain(x), weights.tolist(), row_scales.tolist(), -37, limit)
-    assert as_plain(*linear(*operand(x), weights, row_scales, -37, limit)) == want
+    assert as_plain(*linear(*operand(x), weights, 8, row_scales, -37, limit)) == want
 
 
 def test_linear_is_near_the_real_product_despite_an_outlier():
@@ -51,7 +51,7 @@ def test_linear_is_near_the_real_product_despite_an_outlier():
     x[5] = 2**27
     codes, scales = tiers.backend("numba").quantise_weights(weights, 1)
     exponent = int(scales[:, 1].max()) + 1
-    out, scale = linear(x, (2**30, -50), codes, scales[:, 0] >> (exponent - scales[:, 1]), exponent, 127)
+    out, scale = linear(x, (2**30, -50), codes, 8, scales[:, 0] >> (exponent - scales[:, 1]), exponent, 127)
     real = weights @ (x / 2**20)
     assert np.linalg.norm(out * float(Scale(*scale)) - real) < 0.015 * np.linalg.norm(real)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +17,18 @@ from .weights import WeightSource
 RATIO_STEPS = 256  # 8 bits of the largest ratio, so that q * ratio fits one 16-bit piece
 INT8_NOISE = Fraction(1, 100)  # of a score, relative to |q| |k| / sqrt(head_dim)
 WIDE_ABOVE_NATS = Fraction(1, 20)
+_VANISHING = -100  # the exponent of a packed matrix of zeros, since a codebook may lack that code
 _RUN = 2048  # rows quantised at a time, which bounds the numba tier's memory
 
 Reals = list[Fraction]
+
+
+class Quantised(NamedTuple):
+    """Row r is its codes times mantissas[r] * 2^exponents[r]. A row of zeros has the mantissa 0."""
+
+    stored: np.ndarray  # int8 codes, or uint8 packed indices
+    mantissas: np.ndarray  # int64
+    exponents: np.ndarray
 
 
 def convert(
@@ -33,12 +43,31 @@ def convert(
     return tensors
 
 
-def _vector(name: str, values: Reals) -> Tensors:
+def vector_tensors(name: str, values: Reals) -> Tensors:
     """On the finest power-of-two grid that keeps the codes within 2^30."""
     exponent = Scale.from_float(max(map(abs, values)) or 1).exponent + 1
     unit = Fraction(2) ** exponent
     codes = np.array([rnd(value / unit) for value in values], np.int32)
     return {f"{name}.codes": codes, f"{name}.exponent": np.array([exponent], np.int32)}
+
+
+def matrix_tensors(name: str, matrix: Quantised) -> Tensors:
+    """Each row has its own scale, kept relative to the matrix's largest."""
+    stored, mantissas, exponents = matrix
+    is_packed, tops = stored.dtype == np.uint8, (floats.bit_lengths(mantissas) + exponents)[mantissas > 0]
+    for_zeros = _VANISHING if is_packed else 0
+    exponent = int(tops.max()) - 30 if len(tops) else for_zeros
+    row_scales = np.maximum(floats.rnd_shift(mantissas, exponent - exponents), 1).astype(np.int32)
+    parts = {"indices" if is_packed else "codes": stored, "row_scales": row_scales}
+    return {f"{name}.{part}": tensor for part, tensor in (parts | {"exponent": np.array([exponent], np.int32)}).items()}
+
+
+def reals_of(source: WeightSource, role: str, layer: int | None) -> Reals:
+    return floats.to_fractions(source.tensor(role, layer), _describe(role, layer))
+
+
+def gains_of(source: WeightSource, role: str, layer: int | None) -> Reals:
+    return [gain + source.config.gain_offset for gain in reals_of(source, role, layer)]
 
 
 def _split_gains(q_gains: Reals, k_gains: Reals) -> tuple[Reals, Reals, np.ndarray]:
@@ -79,7 +108,9 @@ class _Conversion:
 
     def parts(self) -> Iterator[Tensors]:
         yield from map(self._layer, range(self._config.layers))
-        rest = _vector("final_norm", self._gains("final_norm", None)) | {"wide_layers": np.array(self._wide, np.int8)}
+        rest = vector_tensors("final_norm", gains_of(self._source, "final_norm", None)) | {
+            "wide_layers": np.array(self._wide, np.int8)
+        }
         for name in ("embedding",) if self._config.tied_head else ("embedding", "head"):
             rest |= self._matrix(name, (name,), None)
         yield rest
@@ -87,9 +118,11 @@ class _Conversion:
     def _layer(self, layer: int) -> Tensors:
         config, prefix = self._config, f"layers.{layer}."
         matrices = {name: self._matrix(prefix + name, roles, layer) for name, roles in MATRICES.items()}
-        vectors = {name: self._gains(name, layer) for name in layer_norms(config)}
+        vectors = {name: gains_of(self._source, name, layer) for name in layer_norms(config)}
         for name in biased_matrices(config):
-            vectors[f"{name}_bias"] = [value for role in MATRICES[name] for value in self._reals(f"{role}_bias", layer)]
+            vectors[f"{name}_bias"] = [
+                value for role in MATRICES[name] for value in reals_of(self._source, f"{role}_bias", layer)
+            ]
         tensors = {name: tensor for matrix in matrices.values() for name, tensor in matrix.items()}
         if config.qk_norm:
             split = _split_gains(vectors["q_norm"], vectors["k_norm"])
@@ -99,17 +132,10 @@ class _Conversion:
             at_risk and _needs_wide(config, matrices["qkv"], vectors["attention_norm"], vectors["qkv_bias"])
         )
         for name, values in vectors.items():
-            tensors |= _vector(prefix + name, values)
+            tensors |= vector_tensors(prefix + name, values)
         return tensors
 
-    def _reals(self, role: str, layer: int | None) -> Reals:
-        return floats.to_fractions(self._source.tensor(role, layer), _describe(role, layer))
-
-    def _gains(self, role: str, layer: int | None) -> Reals:
-        return [gain + self._config.gain_offset for gain in self._reals(role, layer)]
-
     def _matrix(self, name: str, roles: tuple[str, ...], layer: int | None) -> Tensors:
-        """Each row is rotated and has its own scale, kept relative to the matrix's largest."""
         runs = []
         for role in roles:
             weights = self._source.tensor(role, layer)
@@ -120,11 +146,7 @@ class _Conversion:
                 raise ValueError(f"{_describe(role, layer)} holds NaN or infinity") from None
         codes = np.concatenate([run.codes for run in runs])
         mantissas, exponents = np.concatenate([run.scales for run in runs]).astype(np.int64).T
-        used = codes.any(axis=1)
-        exponent = int(exponents[used].max()) + 1 if used.any() else 0
-        row_scales = np.maximum(floats.rnd_shift(mantissas * used, exponent - exponents), 1).astype(np.int32)
-        parts = {"codes": codes, "row_scales": row_scales, "exponent": np.array([exponent], np.int32)}
-        return {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        return matrix_tensors(name, Quantised(codes, mantissas * codes.any(axis=1), exponents))
 
 
 def _describe(role: str, layer: int | None) -> str:

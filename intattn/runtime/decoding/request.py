@@ -10,6 +10,7 @@ from ..identity import Identity
 from ..text.long_text import TooLongError
 from ..text.tokenizer import Tokenizer
 from .settings import Settings
+from .speculation import Speculator
 
 # For each token of the context. No tokenizer packs more, so longer text is refused unread.
 MAX_CHARACTERS = 64
@@ -26,8 +27,9 @@ class Request(NamedTuple):
 class Intake:
     """Makes the requests of one model."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, identity: Identity) -> None:
+    def __init__(self, runner: Runner, tokenizer: Tokenizer, identity: Identity, draft: Runner | None = None) -> None:
         self.runner, self.tokenizer, self.identity = runner, tokenizer, identity
+        self.speculator = Speculator(runner, draft)
 
     def from_prompt(self, prompt: Any, given: dict[str, Any]) -> Request:
         settings, context = self._settings(given), self.runner.context

@@ -49,11 +49,17 @@ class Sampler:
 
     def next_token(self, logits: Array) -> int:
         """Chooses the next token, and counts it as part of the sequence."""
-        token = self._choose(logits if self._seen is None else self._penalised(logits, self._seen))
+        token = self.token_after([], logits)
         self._position += 1
         if self._seen is not None and token not in self._seen:
             self._seen = np.append(self._seen, token)
         return token
+
+    def token_after(self, others: list[int], logits: Array) -> int:
+        """What it would choose if those tokens came first."""
+        if self._seen is not None:
+            logits = self._penalised(logits, np.append(self._seen, others) if others else self._seen)
+        return self._choose(logits, self._position + len(others))
 
     def _penalised(self, logits: Array, seen: Array) -> Array:
         z, penalty = logits[seen].astype(np.int64), self._penalty
@@ -62,7 +68,7 @@ class Sampler:
         logits[seen] = z.clip(-_LOGIT_LIMIT, _LOGIT_LIMIT)
         return logits
 
-    def _choose(self, logits: Array) -> int:
+    def _choose(self, logits: Array, position: int) -> int:
         if self._scale is None:
             return int(logits.argmax())
         top_k, ids = self._settings.top_k, None
@@ -70,7 +76,7 @@ class Sampler:
             ids = _largest(logits, top_k, np.partition(logits, -top_k)[-top_k])
             logits = logits[ids]
         weights, total = self._backend.token_weights(logits, self._scale)
-        bits = draw(self._settings.seed, self._position)
+        bits = draw(self._settings.seed, position)
         if self._top_p < 2**30 or self._min_weight:
             kept = self._kept(weights, total)
             index = int(kept[_pick(weights[kept], bits)])

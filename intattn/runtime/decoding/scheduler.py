@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...checks import integer
-from ..engine.runner import Pass
+from ..engine.pages import Past, Tokens, as_tokens
 from .generation import Generation
-from .job import Job
+from .job import Drafts, Job
 from .request import Intake, Request
 from .sequence import Sequence, checked_layers, checked_state
 from .transcript import Transcript
+from .work import Work
 
 MAX_BATCH_SIZE = 128
 
@@ -19,11 +20,12 @@ class Batch:
     """Requests that share each pass over the weights; none changes another's result. For one thread at a time."""
 
     def __init__(self, intake: Intake, size: int) -> None:
+        self._speculator = intake.speculator
         self._intake, self._size = intake, integer(size, "size", 1, MAX_BATCH_SIZE)
         self._waiting: deque[Job] = deque()  # may hold cancelled jobs, until their turn
         self._still_waiting: set[Job] = set()  # the others
         self._running: list[Job] = []
-        self._under_way: tuple[Pass, list[Job]] | None = None
+        self._under_way: Work | None = None
 
     def __len__(self) -> int:
         """The requests that have not finished."""
@@ -40,10 +42,11 @@ class Batch:
         logprobs: bool = False,
         prefix_cache: bool = True,
         sequence: Sequence | None = None,
+        speculate: bool = True,
         **settings: Any,
     ) -> "Stream":
         """A request joins at the next step that has room. The arguments are those of `Model.generate`."""
-        return self._queue(self._intake.from_prompt(prompt, settings), logprobs, prefix_cache, sequence)
+        return self._queue(self._intake.from_prompt(prompt, settings), logprobs, prefix_cache, sequence, speculate)
 
     def add_chat(
         self,
@@ -55,44 +58,51 @@ class Batch:
         logprobs: bool = False,
         prefix_cache: bool = True,
         sequence: Sequence | None = None,
+        speculate: bool = True,
         **settings: Any,
     ) -> "Stream":
         """`add`, with the arguments of `Model.chat`."""
         options = {"template_args": template_args, "continue_last": continue_last, "control_tokens": control_tokens}
-        return self._queue(self._intake.from_messages(messages, options, settings), logprobs, prefix_cache, sequence)
+        request = self._intake.from_messages(messages, options, settings)
+        return self._queue(request, logprobs, prefix_cache, sequence, speculate)
 
     def step(self, layers: int | None = None) -> None:
-        """One pass: a token for each running request, or a chunk of its prompt. Or only that many layers of it."""
+        """A token for each running request, or a chunk of its prompt. Or only that many layers of the pass for it."""
         layers = checked_layers(layers)
-        work, self._under_way = self._under_way or self._plan(), None  # so that an interrupted pass starts over
+        work, self._under_way = self._under_way, None  # so that an interrupted pass starts over
+        work = work or self._plan(may_draft=layers is None)  # drafts would stretch a frame's budget
         if work is None:
             return
-        current, jobs = work
-        last_rows = {}  # of the jobs that it feeds to their end
-        for job, past, end in zip(jobs, current.pasts, current.ends, strict=True):
-            if job.is_fed(past):
-                last_rows[job] = end - 1
         try:
-            current.run(layers)
-            if current.layers_left:
-                self._under_way = work
-                return
-            logits = dict(zip(last_rows, current.logits(list(last_rows.values())), strict=True)) if last_rows else {}
-        except MemoryError as error:  # the deepest needs the most, and the others go on without it
-            deepest = max(range(len(jobs)), key=lambda index: current.pasts[index].length)
-            jobs[deepest].fail(error)
+            finished = work.run(layers)
+        except MemoryError as error:
+            if work.is_speculative:
+                self._stop_speculating()
+                return self.step(layers)
+            work.fail_deepest(error)
             return
-        for job, past in zip(jobs, current.pasts, strict=True):
-            job.land(past, logits.get(job))
+        if not finished:
+            self._under_way = work
+            return
+        work.land(self._speculator)
 
-    def _queue(self, request: Request, logprobs: bool, prefix_cache: bool, sequence: Sequence | None) -> "Stream":
+    def _queue(
+        self, request: Request, logprobs: bool, prefix_cache: bool, sequence: Sequence | None, speculate: bool
+    ) -> "Stream":
         runner = self._intake.runner
         state = None if sequence is None else checked_state(sequence, runner)
         job = Job(runner, Transcript(self._intake, request, logprobs), state, prefix_cache)
         if not job.is_done:
+            if speculate:
+                job.speculate(self._speculator.draft, prefix_cache)
             self._waiting.append(job)
             self._still_waiting.add(job)
         return Stream(job, self.step, self._still_waiting.discard)
+
+    def _stop_speculating(self) -> None:
+        """When memory is short: no request may fail for the sake of drafts."""
+        for job in self._running:
+            job.stop_speculating()
 
     def _admit(self) -> None:
         self._running = [job for job in self._running if not job.is_done]
@@ -103,16 +113,18 @@ class Batch:
             self._still_waiting.discard(job)
             self._waiting.popleft()  # only now, so that an interrupt cannot lose it
 
-    def _plan(self) -> tuple[Pass, list[Job]] | None:
+    def _plan(self, may_draft: bool) -> Work | None:
         """Prompts are served in order, so the jobs that decode come first, and prompts get the rest of the chunk."""
         self._admit()
         jobs: list[Job] = []
-        additions, room = [], self._intake.runner.chunk_tokens
+        feeds: dict[Job, tuple[Past, Tokens]] = {}
+        room = self._intake.runner.chunk_tokens
         for job in self._running:
             if not room or (job.crowded_out and jobs):
                 break
             try:
-                past, tokens = job.next_tokens(room)
+                if not job.in_hand:
+                    feeds[job] = job.next_tokens(room)
             except MemoryError as error:
                 if jobs and job.past is None:  # it may fit once those before it have ended
                     job.crowded_out = True
@@ -120,9 +132,28 @@ class Batch:
                 job.fail(error)
                 continue
             jobs.append(job)
-            additions.append((past, tokens))
-            room -= len(tokens)
-        return (Pass(self._intake.runner, additions, ends_only=True), jobs) if jobs else None
+            room -= len(feeds[job][1]) if job in feeds else 1
+        if not jobs:
+            return None
+        if may_draft and feeds and all(job.is_decoding for job in jobs):
+            try:
+                return self._with_drafts(jobs, feeds)
+            except MemoryError:
+                self._stop_speculating()
+        return Work(self._intake.runner, jobs, feeds)
+
+    def _with_drafts(self, jobs: list[Job], needed: dict[Job, tuple[Past, Tokens]]) -> Work:
+        """Since the weights must be read, jobs that still have tokens in hand go along."""
+        feeds = {job: needed.get(job) or job.next_tokens(1) for job in jobs if job in needed or job.may_run_ahead}
+        if not any(job.speculates for job in feeds):
+            return Work(self._intake.runner, jobs, feeds)
+        draftings = {job: job.drafting() for job in feeds}
+        self._speculator.fill(list(draftings.values()))
+        for job, (past, tokens) in feeds.items():
+            if drafts := draftings[job].tokens:
+                job.past = past = self._intake.runner.reserve(past, past.length + 1 + len(drafts))
+                feeds[job] = past, tokens + as_tokens(drafts)
+        return Work(self._intake.runner, jobs, feeds, sum(len(drafting.tokens) for drafting in draftings.values()))
 
 
 class Stream:
@@ -156,6 +187,11 @@ class Stream:
     def error(self) -> MemoryError | None:
         """What ended the request, if its finish reason is "error"."""
         return self._job.error
+
+    @property
+    def drafts(self) -> Drafts:
+        """How many have been checked, and how many of those were right. Unlike any result, this varies by run."""
+        return self._job.drafts
 
     def read(self) -> str:
         """The text that has arrived since the last piece, which may be none. This does not run the model."""

@@ -20,7 +20,7 @@ class Transcript:
         self.request, self._settings = request, request.settings
         self._has_text = intake.tokenizer.assets.tokenizer_json is not None
         self.limit = self._limit_within(request.context)
-        self._sampler = Sampler(self._engine.backend, request.settings, request.prompt)
+        self.sampler = Sampler(self._engine.backend, request.settings, request.prompt)
         self._reply = self._new_reply(request.reading)
         self.tokens: list[int] = []
         self.logits_hashes: list[bytes] = []
@@ -31,7 +31,12 @@ class Transcript:
 
     def advance(self, logits: Array) -> int:
         """Takes the logits of the last token so far, and chooses the next."""
-        token = self._sampler.next_token(logits)
+        token = self.sampler.next_token(logits)
+        self.accept(token, logits)
+        return token
+
+    def accept(self, token: int, logits: Array) -> None:
+        """The second half of `advance`, for a caller that has asked the sampler itself."""
         self.logits_hashes.append(hash_logits(logits))
         if self._logprobs is not None:
             self._logprobs.append(log_probability(self._engine.backend, logits, token))
@@ -40,7 +45,9 @@ class Transcript:
             self._follow()
         if ending := self._ending(self._reply):
             self.finish(ending)
-        return token
+
+    def is_stop_token(self, token: int) -> bool:
+        return token in self._settings.stop_tokens or token in self.request.turn_ends
 
     def settled_pieces(self) -> list[str]:
         """The start of the final text, as far as it is certain."""

@@ -9,6 +9,11 @@ from .transcript import Transcript
 
 def verify(intake: Intake, receipt: Receipt) -> Generation:
     runner, identity, tokens = intake.runner, intake.identity, receipt.tokens
+    if receipt.model.weights != identity.weights:
+        raise ReceiptError(
+            f"receipt is for another model: it names {receipt.model.weights} weights, "
+            f"but {identity.name} has {identity.weights} (weights= or --weights chooses them)"
+        )
     if receipt.model.digest != identity.digest:
         raise ReceiptError(
             f"receipt is for another model: {receipt.model.name!r:.80} with digest {receipt.model.digest!r:.80}, "

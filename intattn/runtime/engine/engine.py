@@ -20,12 +20,13 @@ from ...backend import (
     StoreShape,
     Vector,
     aligned_zeros,
+    packed_width,
     padded_width,
 )
 from ...fixed import Scale, scale_pair, square_root
 from ..config import Config
 from ..formats.model_file import ModelReader
-from ..formats.tensors import MATRICES, layer_norms, matrix_shapes
+from ..formats.tensors import MATRICES, codes_name, layer_norms, matrix_bits, matrix_shapes
 from .rope import RopeTable, attention_factor
 
 PAGE_SIZE = 16
@@ -56,11 +57,12 @@ class Engine:
         else:
             self._tensors = {name: self._keep(name, [tensor]) for name, tensor in tensors}
         # What each token reads.
-        unread = 0 if config.tied_head else self._rooms["embedding.codes"].nbytes
-        self.weight_bytes = sum(room.nbytes for room in self._rooms.values()) - unread
+        unread = 0 if config.tied_head else self._rooms[codes_name(config, "embedding")].codes.nbytes
+        self.weight_bytes = sum(room.codes.nbytes for room in self._rooms.values()) - unread
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
         layers = tuple(self._layer(index) for index in range(config.layers))
         self.stores = [layer.store for layer in layers]
+        self.final_norm = self._vector("final_norm")
         network = Network(
             hidden=config.hidden,
             mlp=config.mlp,
@@ -68,7 +70,7 @@ class Engine:
             embedding=self._matrix("embedding"),
             embedding_scale=scale_pair(square_root(Fraction(config.hidden)) if config.scale_embedding else 1),
             layers=layers,
-            final_norm=self._vector("final_norm"),
+            final_norm=self.final_norm,
             head=self._matrix("embedding" if config.tied_head else "head"),
             eps=config.norm_eps,
             activation=config.activation,
@@ -114,8 +116,7 @@ class Engine:
         if name not in self._rooms:
             (tensor,) = pieces
             return tensor
-        room, rows = self._rooms[name], 0
-        packed = Packed(room, np.zeros(room.shape[1] // 16, np.int32))
+        packed, rows = self._rooms[name], 0
         for codes in pieces:
             self.backend.pack(codes, packed, rows)
             rows += len(codes)
@@ -125,14 +126,17 @@ class Engine:
         return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))
 
     def _matrix(self, name: str) -> Matrix:
-        packed, row_scales, exponent = (self._tensors[f"{name}.{part}"] for part in ("codes", "row_scales", "exponent"))
+        packed = self._tensors[codes_name(self.config, name)]
+        row_scales, exponent = (self._tensors[f"{name}.{part}"] for part in ("row_scales", "exponent"))
         bias = self._vector(f"{name}_bias") if f"{name}_bias.codes" in self._tensors else None
         return Matrix(packed, row_scales, int(exponent[0]), bias)
 
     def _layer(self, index: int) -> Layer:
         config, prefix = self.config, f"layers.{index}."
-        ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1)) if config.qk_norm else None
-        wide = bool(self._tensors["wide_layers"][index]) and ratios is None
+        # In an int8 model, ratios overrule the flag.
+        wide = bool(self._tensors["wide_layers"][index]) and not (config.qk_norm and config.weights == "int8")
+        has_ratios = config.qk_norm and not wide
+        ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1)) if has_ratios else None
         rope, window = config.layer_ropes[index], config.layer_windows[index]
         scale = attention_factor(config.ropes[rope]) ** 2 / square_root(Fraction(config.score_divisor))
         kinds = {"causal": True, "window": window >= 0, "softcap": config.score_softcap > 0}
@@ -153,14 +157,16 @@ class Engine:
         )
 
 
-def _rooms(config: Config) -> dict[str, Array]:
+def _rooms(config: Config) -> dict[str, Packed]:
     """For each matrix's codes, in a pass's order, so that the CPU's prefetch runs on into the next matrix."""
     shapes = matrix_shapes(config)
-    runs = aligned_zeros([padded_width(rows, ROW_MULTIPLE) * width for rows, width in shapes.values()])
-    return {
-        f"{name}.codes": run.view(np.int8).reshape(-1, width)
-        for (name, (_, width)), run in zip(shapes.items(), runs, strict=True)
-    }
+    row_bytes = {name: packed_width(width, matrix_bits(config, name)) for name, (_, width) in shapes.items()}
+    runs = aligned_zeros([padded_width(rows, ROW_MULTIPLE) * row_bytes[name] for name, (rows, _) in shapes.items()])
+    rooms = {}
+    for (name, (_, width)), run in zip(shapes.items(), runs, strict=True):
+        codes, energies = run.view(np.int8).reshape(-1, row_bytes[name]), np.zeros(width // 16, np.int32)
+        rooms[codes_name(config, name)] = Packed(codes, energies, matrix_bits(config, name))
+    return rooms
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -67,6 +67,11 @@ class Past(NamedTuple):
         count = pages_for(length)
         return Past(self.log[:length], length, self.pages[:count], self.table[:count])
 
+    def rewound(self, length: int) -> "Past":
+        """`cut` at a fixed cost, for an owner who drops this past. It keeps its pages, so none may be shared there."""
+        del self.log[length:]
+        return Past(self.log, length, self.pages, self.table)
+
     def share(self, length: int) -> "Past":
         """The first tokens, for a second owner."""
         past = self.cut(length)

@@ -96,9 +96,12 @@ class Pass:
 
     It writes only beyond each past's end, so dropping it changes nothing. One that has raised must be dropped.
     With `ends_only` it gives logits for each sequence's last row alone, and spares the others most of the last layer.
+    `drafts` of its rows are guesses, which need their logits too.
     """
 
-    def __init__(self, runner: Runner, additions: list[tuple[Past, Tokens]], *, ends_only: bool = False) -> None:
+    def __init__(
+        self, runner: Runner, additions: list[tuple[Past, Tokens]], *, ends_only: bool = False, drafts: int = 0
+    ) -> None:
         self._runner, self._engine = runner, runner.engine
         self.pasts: list[Past] = []  # valid once no layer is left
         self.ends: list[int] = []  # for each sequence, the row after its last
@@ -113,6 +116,7 @@ class Pass:
                 self.ends.append(len(self._tokens))
         self._placement = self._engine.placement(chunks, ends_only)
         self.rows, self.layers_left = len(self._tokens), self._engine.config.layers
+        self._is_decoding = self.rows == len(self.pasts) + drafts  # so every row is likely to be asked for its logits
         self._all_logits: Array | None = None
 
     def run(self, layers: int | None = None) -> int:
@@ -142,8 +146,7 @@ class Pass:
     def _run_slice(self, count: int) -> None:
         forward, threads, layers = self._engine.forward, self._engine.threads, self._engine.config.layers
         first = layers - self.layers_left
-        is_decoding = self.rows == len(self.pasts)  # so every row is likely to be asked for its logits
-        if is_decoding and count == layers:
+        if self._is_decoding and count == layers:
             # One call, since Python starts from cold caches after each that reads weights.
             self._all_logits = forward.decode(self._tokens, self._placement, threads)
         else:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...fixed import ARITHMETIC_VERSION
+from ..config import WEIGHTS
 from ..identity import AdapterName, Identity
 from .versions import FIRST_SETTINGS, RECEIPT_VERSIONS, check_version, later_fields
 
@@ -25,7 +26,7 @@ _FIRST_FIELDS = {
 }
 _LATER_FIELDS = {"context": int, "reading": dict}
 _FIRST_MODEL_FIELDS = {"name": str, "revision": str | None, "digest": str}
-_LATER_MODEL_FIELDS = {"adapter": dict}
+_LATER_MODEL_FIELDS = {"adapter": dict, "weights": str}
 _LINK = re.compile("[0-9a-f]{64}")
 
 
@@ -60,13 +61,16 @@ class Receipt:
     def version(self) -> int:
         """The lowest that holds it."""
         optional = (self.model.adapter, self.context, self.reading)
-        return 2 if later_fields(self.settings, FIRST_SETTINGS) or optional != (None, None, None) else 1
+        is_first = optional == (None, None, None) and self.model.weights == "int8"
+        return 1 if is_first and not later_fields(self.settings, FIRST_SETTINGS) else 2
 
 
 def write(receipt: Receipt) -> dict[str, Any]:
     model = {name: getattr(receipt.model, name) for name in _FIRST_MODEL_FIELDS}
     if receipt.model.adapter is not None:
         model["adapter"] = receipt.model.adapter._asdict()
+    if receipt.model.weights != "int8":
+        model["weights"] = receipt.model.weights
     stored = {"format": RECEIPT_FORMAT, "version": receipt.version, "arithmetic": ARITHMETIC_VERSION}
     stored |= {name: value for name, value in vars(receipt).items() if value is not None}
     if receipt.reading is not None:
@@ -142,7 +146,9 @@ def _read_model(stored: dict[str, Any]) -> Identity:
         adapter = AdapterName.from_stored(stored["adapter"]) if "adapter" in stored else None
     except ValueError as error:
         raise ReceiptError(f"receipt is not valid: {error}") from None
-    return Identity(stored["name"], stored["revision"], stored["digest"], None, adapter)
+    if stored.get("weights") not in (None, *WEIGHTS[1:]):  # the default is left out
+        raise ReceiptError(f"receipt's weights must be one of {', '.join(WEIGHTS[1:])}, not {stored['weights']!r:.40}")
+    return Identity(stored["name"], stored["revision"], stored["digest"], None, adapter, stored.get("weights", "int8"))
 
 
 def _read_reading(stored: dict[str, Any]) -> Reading:

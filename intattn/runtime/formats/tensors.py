@@ -2,13 +2,25 @@
 
 import numpy as np
 
-from ...backend import padded_width
+from ...backend import packed_width, padded_width
 from ..config import Config
 
 Tensors = dict[str, np.ndarray]
 
 # The checkpoint's matrices that each of ours stacks.
 MATRICES = {"qkv": ("q", "k", "v"), "out": ("out",), "gate_up": ("gate", "up"), "down": ("down",)}
+# By format: the bits of a weight in the layers, and in the embedding and the head, whose errors nothing averages.
+_BITS = {"int8": (8, 8), "fit8": (8, 8), "fit6": (6, 6), "fit4": (4, 6)}
+
+
+def matrix_bits(config: Config, name: str) -> int:
+    in_layers, in_tables = _BITS[config.weights]
+    return in_layers if name.startswith("layers.") else in_tables
+
+
+def codes_name(config: Config, name: str) -> str:
+    """Of the tensor that holds a matrix's weights."""
+    return f"{name}.codes" if matrix_bits(config, name) == 8 else f"{name}.indices"
 
 
 def matrix_shapes(config: Config) -> dict[str, tuple[int, int]]:
@@ -47,9 +59,10 @@ def schema(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
         vectors |= {f"{layer}.{name}_bias": matrices[f"{layer}.{name}"][0] for name in biased_matrices(config)}
         if config.qk_norm:
             tensors[f"{layer}.ratios"] = "int64", (config.head_dim,)
-    for name, shape in matrices.items():
-        tensors |= {f"{name}.codes": ("int8", shape), f"{name}.row_scales": ("int32", shape[:1])}
-        tensors[f"{name}.exponent"] = "int32", (1,)
+    for name, (rows, width) in matrices.items():
+        bits = matrix_bits(config, name)
+        tensors[codes_name(config, name)] = "int8" if bits == 8 else "uint8", (rows, packed_width(width, bits))
+        tensors |= {f"{name}.row_scales": ("int32", (rows,)), f"{name}.exponent": ("int32", (1,))}
     for name, width in vectors.items():
         tensors |= {f"{name}.codes": ("int32", (width,)), f"{name}.exponent": ("int32", (1,))}
     return tensors
@@ -57,6 +70,8 @@ def schema(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
 
 def check_ranges(name: str, tensor: np.ndarray) -> None:
     """The kernels' bounds rest on these, and a file with a right checksum may still come from another writer."""
+    if name.endswith(".indices"):  # every one names a code
+        return
     if name.endswith(".codes"):
         limit = 127 if tensor.dtype == np.int8 else 2**30
         low, high = -limit, limit

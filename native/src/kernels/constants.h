@@ -1,4 +1,4 @@
-/* Written by make_tables.py; intattn/fixed.py has the formulas. */
+/* Written by make_tables.py, from intattn/fixed.py and intattn/backend/codebooks.py. */
 /* clang-format off */
 #pragma once
 #include <stdint.h>
@@ -135,3 +135,18 @@ static const int32_t ROTATION_FLIPS[] = {
     -1, 0, 0, 0, -1, -1, 0, 0, -1, -1, -1, 0, -1, -1, -1, 0, 0, -1, 0, 0, -1, 0, -1, -1, -1, -1, -1, -1, -1, -1, -1, 0,
     -1, 0, -1, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1, 0, -1, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, 0, 0, 0, 0, 0, -1, -1, -1,
     0, -1, -1, 0, -1, 0, -1, -1, 0, 0, -1, 0, -1, 0, -1, -1, 0, -1, -1, 0, -1, -1, 0, -1, -1, -1, 0, 0, -1, 0};
+#define WEIGHT_FRACTION_BITS 6
+#define FOUR_BIT_BIAS 32
+#define SIX_BIT_BIAS 64
+#define SIX_BIT_INNER 48
+#define SIX_BIT_ORIGIN 88
+static const uint8_t FOUR_BIT_WEIGHTS[] = {
+    0, 8, 13, 17, 21, 24, 27, 30, 33, 36, 39, 42, 46, 50, 55, 63};
+static const uint8_t SIX_BIT_JUMPS[] = {
+    183, 189, 192, 194, 196, 197, 198, 199, 249, 250, 251, 252, 254, 0, 3, 9};
+static const int8_t FOUR_BIT_CODES[] = {
+    -32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 31};
+static const int8_t SIX_BIT_CODES[] = {
+    -24, -23, -22, -21, -20, -19, -18, -17, -16, -15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1, 0, 1,
+    2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, -49, -42, -38, -35, -32, -30, -28,
+    -26, 25, 27, 29, 31, 34, 37, 41, 48};

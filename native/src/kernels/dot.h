@@ -26,7 +26,7 @@ typedef struct {
     const int16_t *operands; /* [rows, 16 * blocks] */
     int64_t operand_stride, rows;
     const int32_t *offsets; /* [rows], from `flip_offset` */
-    bool bytes; /* the operands went through `to_byte_operand` */
+    bool bytes; /* the operands went through `to_quad_bytes`, if the tier has a dot instruction */
     /* Block b of panel p is at codes + panel_stride * p + block_stride * b, each index through its table, if any. */
     const uint8_t *codes;
     const int64_t *panel_table, *block_table;
@@ -67,10 +67,10 @@ static void to_operand(int16_t *restrict out, const int32_t *restrict codes, int
 /* Four int16 operands as bytes in the order of a stored quad, in the low half of a 64-bit word or lane. */
 #define QUAD_BYTES(quad) (((quad) & 0x00FF00FF) | ((quad) >> 24 & 0xFF00FF00))
 
-/* For a dot instruction, operands within +-127 become bytes, which fill the first half of their row. */
-static void to_byte_operand(int16_t *operands, int64_t count) {
+/* Operands within +-127 become bytes, which fill the first half of their row. */
+INLINE void to_quad_bytes(int16_t *operands, int64_t count) {
     typedef uint64_t four_quads __attribute__((vector_size(32)));
-    for (int64_t i = 0; HAS_DOT4 && i < count; i += BLOCK) {
+    for (int64_t i = 0; i < count; i += BLOCK) {
         four_quads quads;
         memcpy(&quads, operands + i, sizeof quads);
         four_words words = __builtin_convertvector(QUAD_BYTES(quads), four_words);

@@ -1,6 +1,7 @@
-/* The int8 linear layer, and the work on either side of it. */
+/* The linear layer, and the work on either side of it. */
 #pragma once
 #include "dot.h"
+#include "packed_dot.h"
 #include "softcap.h"
 
 /* Either of these supplies `takes_strips` and `multiply_strip`, which come before the tile. */
@@ -13,6 +14,10 @@
 #define RUN_PANELS 32
 
 static void set_operand(const operand *to, int64_t token, const int32_t *codes) {
+    if (to->bits < 8) {
+        set_packed_operand(to, token, codes);
+        return;
+    }
 #ifdef v_madd_bytes
     if (takes_bytes(to, token)) {
         to_byte_blocks(to, token, codes);
@@ -22,7 +27,7 @@ static void set_operand(const operand *to, int64_t token, const int32_t *codes) 
     int16_t *out = to->codes + token * to->stride;
     to_operand(out, codes, to->width);
     to->offsets[token] = flip_offset(out, to->width);
-    if (!to->fine[token]) to_byte_operand(out, to->width);
+    if (HAS_DOT4 && !to->fine[token]) to_quad_bytes(out, to->width);
 }
 
 /* The rows of some panels, with where each lies in `codes`. */
@@ -82,13 +87,18 @@ static void linear(const operand *x, int64_t first_token, int64_t tokens, const 
     int64_t places[RUN_PANELS];
     for (int panel = 0; panel < RUN_PANELS; panel++) places[panel] = weight_panel_at(panel, STRIP, x->width);
     for (int64_t panel = first_panel; panel < end_panel; panel += RUN_PANELS) {
-        weight_run run = {.codes = matrix->panels + weight_panel_at(panel, STRIP, x->width),
-                          .places = places,
-                          .row_scales = matrix->row_scales + panel * BLOCK,
-                          .panels = min64(RUN_PANELS, end_panel - panel)};
+        const int64_t count = min64(RUN_PANELS, end_panel - panel);
         /* Backwards, so that a sequence's one fine token finds the weights in the cache. */
         for (int64_t end = first_token + tokens, token; end > first_token; end = token) {
             token = start_of_alike(x, first_token, end);
+            if (matrix->bits < 8) {
+                multiply_packed(x, token, end - token, matrix, panel, count, out + token * out_stride, out_stride);
+                continue;
+            }
+            weight_run run = {.codes = matrix->panels + weight_panel_at(panel, STRIP, x->width),
+                              .places = places,
+                              .row_scales = matrix->row_scales + panel * BLOCK,
+                              .panels = count};
             multiply_weights(x, token, end - token, run, out + token * out_stride + panel * BLOCK, out_stride);
         }
     }

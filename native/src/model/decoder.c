@@ -28,6 +28,7 @@ struct pass {
     const intattn_layer *layer;
     const intattn_layer *unfinished; /* the layer whose MLP output has yet to join the stream */
     int32_t *logits; /* [tokens, vocabulary] */
+    int32_t *taps; /* null, or where token 0's input to the next product is copied */
     team crew;
     projection linear;
     attention_buffers attention;
@@ -49,6 +50,7 @@ static void each_token(pass *p, token_function *function, intattn_stage stage) {
 static void project(pass *p, token_function *make_input, intattn_stage input_stage, int64_t width,
                     const intattn_matrix *matrix) {
     fill_input(&p->crew, &p->linear.input, matrix, width, make_input);
+    if (p->taps) p->taps += width;
     charge(&p->clock, input_stage);
     multiply_input(&p->crew, &p->linear, matrix);
     charge(&p->clock, matrix == &p->network->head ? INTATTN_STAGE_HEAD : INTATTN_STAGE_LINEAR);
@@ -56,6 +58,10 @@ static void project(pass *p, token_function *make_input, intattn_stage input_sta
 
 /* ---- One token's rows ---- */
 
+static int64_t query_width(const intattn_network *network) { return network->heads * network->layers->store->head_dim; }
+static int64_t tap_width(const intattn_network *network) {
+    return 2 * network->hidden + query_width(network) + network->mlp;
+}
 static row vector_row(intattn_vector vector) { return int32_row(vector.codes, vector.scale); }
 static int32_t *hidden_at(const pass *p, int64_t token) { return p->hidden->codes + token * p->network->hidden; }
 static row hidden_row(const pass *p, int64_t token) { return int32_row(hidden_at(p, token), p->hidden->scales[token]); }
@@ -77,6 +83,7 @@ static row normed(const pass *p, int32_t *out, row x, intattn_vector gain, int64
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
     const operand *input = &p->linear.input;
+    if (p->taps) memcpy(p->taps + token * tap_width(p->network), x.codes, width * sizeof *x.codes);
     row rotated = int32_row(scratch, p->tier->rotate(scratch, x, width));
     input->scales[token] = p->tier->requant(scratch, rotated, input->width, limit_of(input, token));
     p->tier->set_operand(input, token, scratch);
@@ -267,8 +274,6 @@ static void write_logits(pass *p, int64_t token, int32_t *scratch) {
 
 /* ---- A whole pass ---- */
 
-static int64_t query_width(const intattn_network *network) { return network->heads * network->layers->store->head_dim; }
-
 static void carve_buffers(arena *memory, pass *p, int64_t max_rows) {
     int64_t tokens = p->hidden->tokens, heads = p->network->heads;
     attention_buffers *attention = &p->attention;
@@ -311,9 +316,9 @@ static void find_slots(int64_t *slots, const intattn_placement *placement) {
 }
 
 intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_network *network, int64_t first, int64_t last,
-                                  const intattn_placement *placement, const intattn_hidden *hidden, int32_t threads,
-                                  int64_t *nanoseconds) {
-    pass p = {.tier = tier, .network = network, .placement = placement, .hidden = hidden};
+                                  const intattn_placement *placement, const intattn_hidden *hidden, int32_t *taps,
+                                  int32_t threads, int64_t *nanoseconds) {
+    pass p = {.tier = tier, .network = network, .placement = placement, .hidden = hidden, .taps = taps};
     int64_t max_rows = max64(max64(network->layers->qkv.rows, 2 * network->mlp), network->hidden);
     void *memory = begin_pass(&p, threads, max_rows, nanoseconds);
     if (!memory) return INTATTN_NO_MEMORY;
@@ -348,7 +353,8 @@ intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *n
     intattn_status status = hidden.codes && hidden.scales ? INTATTN_OK : INTATTN_NO_MEMORY;
     if (!status) status = intattn_embed(tier, network, tokens, &hidden, nanoseconds);
     if (!status)
-        status = intattn_run_layers(tier, network, 0, network->layer_count, placement, &hidden, threads, nanoseconds);
+        status =
+            intattn_run_layers(tier, network, 0, network->layer_count, placement, &hidden, NULL, threads, nanoseconds);
     if (!status) status = intattn_logits(tier, network, &hidden, logits, threads, nanoseconds);
     free(hidden.codes);
     free(hidden.scales);

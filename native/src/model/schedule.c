@@ -61,7 +61,8 @@ typedef struct {
 static panel_runs cut_matrix(const team *crew, const intattn_matrix *matrix, int64_t width) {
     int strip = crew->tier->strip;
     int64_t strips = ceil_div(matrix->rows, strip * BLOCK);
-    int64_t wanted = round_up(ceil_div(padded_rows(matrix->rows) * width, PRODUCT_BYTES), crew->threads);
+    int64_t wanted =
+        round_up(ceil_div(padded_rows(matrix->rows) * width * matrix->bits / 8, PRODUCT_BYTES), crew->threads);
     return (panel_runs){.count = min64(wanted, strips), .strips = strips, .strip = strip};
 }
 
@@ -80,10 +81,12 @@ typedef struct {
 
 static void read_ahead(read_ahead_job *job, int64_t run) {
     const volatile uint8_t *weights = job->matrix->panels;
-    int strip = job->runs.strip, streams = streams_of(strip);
-    int64_t stream = stream_bytes(job->matrix->rows, job->width, strip);
-    int64_t start = weight_panel_at(first_panel(job->runs, run), strip, job->width);
-    int64_t end = weight_panel_at(first_panel(job->runs, run + 1), strip, job->width);
+    const int bits = job->matrix->bits;
+    const int streams = bits < 8 ? stored_blocks(bits) : streams_of(job->runs.strip);
+    const int64_t panel_bytes = BLOCK * job->width * bits / 8 / streams; /* in each stream */
+    const int64_t stream = padded_rows(job->matrix->rows) / BLOCK * panel_bytes;
+    const int64_t start = first_panel(job->runs, run) * panel_bytes,
+                  end = first_panel(job->runs, run + 1) * panel_bytes;
     for (int64_t at = start; at < end && !atomic_load_explicit(&job->input_ready, memory_order_relaxed); at += 64) {
         for (int i = 0; i < streams; i++) (void)weights[at + i * stream];
     }
@@ -104,6 +107,8 @@ static void shape_input(const team *crew, operand *input, const intattn_matrix *
     input->stride = input->width + OPERAND_PADDING;
     input->tokens = crew->tokens;
     input->few = crew->tokens < MIN_BYTE_TOKENS;
+    input->bits = matrix->bits;
+    if (matrix->bits < 8) return;
     int strip = crew->tier->strip;
     int64_t stream = stream_bytes(matrix->rows, input->width, strip), blocks = input->width / BLOCK;
     for (int64_t b = 0; b < blocks; b++) input->block_table[b] = weight_block_at(b, strip, stream);

@@ -68,7 +68,7 @@ INLINE halves zip_bytes(halves a, halves b) {
     return PICK(bytes, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
 }
 
-INLINE halves square(signed_halves codes) { return (halves)(codes * codes); }
+INLINE halves squared(signed_halves codes) { return (halves)(codes * codes); }
 
 INLINE signed_words larger(signed_words a, signed_words b) {
     signed_words is_a = a > b;
@@ -93,8 +93,8 @@ INLINE signed_words pack_columns(uint8_t *columns, const int8_t *const rows[4], 
     halves even = {0}; /* 4 * 127^2 < 2^16 */
     halves odd = {0};
     for (int quad = 0; quad < 4; quad++) {
-        even += square((signed_halves)(quads[quad] << 8) >> 8);
-        odd += square((signed_halves)quads[quad] >> 8);
+        even += squared((signed_halves)(quads[quad] << 8) >> 8);
+        odd += squared((signed_halves)quads[quad] >> 8);
         words stored = (words)zip_bytes(quads[quad], swap_sides(quads[quad])) ^ flip;
         memcpy(columns + 64 * quad, &stored, BLOCK);
     }
@@ -130,23 +130,58 @@ void intattn_pack(const intattn_tier *tier, const int8_t *codes, int64_t first, 
     }
 }
 
+void intattn_pack_indices(const intattn_tier *tier, const uint8_t *indices, int64_t first, int64_t count, int64_t rows,
+                          int64_t width, int32_t bits, uint8_t *panels) {
+    const int64_t stream = packed_stream_bytes(rows, width), row_bytes = width * bits / 8;
+    for (int64_t r = 0; r < count; r += 4) {
+        const int8_t *four_rows[4];
+        for (int i = 0; i < 4; i++) four_rows[i] = (const int8_t *)indices + min64(r + i, count - 1) * row_bytes;
+        uint8_t *columns =
+            panels + packed_panel_at((first + r) / BLOCK, tier->strip, width) + code_offset(r % BLOCK, 0);
+        for (int64_t at = 0; at < row_bytes; columns += tier->strip * BLOCK_BYTES) {
+            for (int s = 0; s < stored_blocks(bits); s++, at += BLOCK)
+                pack_columns(columns + s * stream, four_rows, at, 0);
+        }
+    }
+}
+
+static void read_codes(int32_t *out, const intattn_tier *tier, const intattn_matrix *matrix, int64_t r, int64_t width) {
+    const int64_t stream = stream_bytes(matrix->rows, width, tier->strip);
+    const uint8_t *panel = matrix->panels + weight_panel_at(r / BLOCK, tier->strip, width);
+    for (int64_t d = 0; d < width; d += BLOCK) {
+        const uint8_t *block = panel + weight_block_at(d / BLOCK, tier->strip, stream);
+        for (int depth = 0; depth < BLOCK; depth++) out[d + depth] = code_at(block, r % BLOCK, depth, tier->flip);
+    }
+}
+
+static void read_packed_codes(int32_t *out, const intattn_tier *tier, const intattn_matrix *matrix, int64_t r,
+                              int64_t width) {
+    const int64_t stream = packed_stream_bytes(matrix->rows, width);
+    const uint8_t *group = matrix->panels + packed_panel_at(r / BLOCK, tier->strip, width);
+    for (int64_t d = 0; d < width; d += GROUP, group += tier->strip * BLOCK_BYTES) {
+        for (int depth = 0; depth < BLOCK; depth++) {
+            int32_t *codes = out + d + depth;
+            int last_index = 0;
+            for (int s = 0; s < stored_blocks(matrix->bits); s++) {
+                const int stored = group[s * stream + code_offset(r % BLOCK, depth)];
+                codes[s * BLOCK] = matrix->bits == 4 ? FOUR_BIT_CODES[stored & 15] : SIX_BIT_CODES[stored & 63];
+                if (matrix->bits == 4) codes[(s + 2) * BLOCK] = FOUR_BIT_CODES[stored >> 4];
+                last_index |= stored >> 6 << 2 * s;
+            }
+            if (matrix->bits == 6) codes[3 * BLOCK] = SIX_BIT_CODES[last_index];
+        }
+    }
+}
+
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds) {
     const intattn_matrix *table = &network->embedding;
     int64_t start = now_nanoseconds();
     int64_t padded = round_up(network->hidden, 64);
-    int64_t stream = stream_bytes(table->rows, padded, tier->strip);
-    uint32_t flip = tier->flip;
     int32_t *scratch = malloc(2 * padded * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
-        int64_t column = tokens[i] % BLOCK;
-        const uint8_t *panel = table->panels + weight_panel_at(tokens[i] / BLOCK, tier->strip, padded);
-        for (int64_t d = 0; d < padded; d += BLOCK) {
-            const uint8_t *block = panel + weight_block_at(d / BLOCK, tier->strip, stream);
-            for (int depth = 0; depth < BLOCK; depth++)
-                scratch[padded + d + depth] = code_at(block, column, depth, flip);
-        }
+        (table->bits < 8 ? read_packed_codes : read_codes)(scratch + padded, tier, table, tokens[i], padded);
         tier->unrotate(scratch, network->hidden);
         memcpy(hidden->codes + i * network->hidden, scratch, network->hidden * sizeof *scratch);
         scale row_scale = make_scale(table->row_scales[tokens[i]], table->exponent - 6);

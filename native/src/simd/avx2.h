@@ -37,6 +37,7 @@
 #define v_mul_high16(a, b) ((vu16)_mm256_mulhi_epu16(X(a), X(b)))
 #define v_look_up(table, index)                                                                                        \
     ((vu16)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(table))), X(index)))
+#define v_look_up_or_zero v_look_up
 #define v_pack16(a, b) ((vu16)_mm256_permute4x64_epi64(_mm256_packs_epi32(X(a), X(b)), 0xD8))
 #define v_low_halves(low, high) ((vu32)_mm256_blend_epi16(X(low), X((high) << 16), 0xAA))
 #define v_fields_below(top, floats) ((vi32)_mm256_subs_epu8(X(top), X((floats) >> 23)))

@@ -30,6 +30,9 @@
 #define v_with_sign(size, sign) ((vi32)masked_negation(_mm512_movepi32_mask(X(sign)), X(size)))
 #define v_butterfly(v, distance) ((vi32)masked_butterfly(X(v), X(v_swap(v, distance)), distance))
 #define v_leading_zeros(a) ((vi32)_mm512_lzcnt_epi32(X(a)))
+#define v_look_up(table, index)                                                                                        \
+    ((vu16)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(table))), X(index)))
+#define v_look_up_or_zero v_look_up
 #define v_look_up_words(table, index)                                                                                  \
     ((vu16)_mm512_permutexvar_epi16(X(index), _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)(table)))))
 #define v_interleave(even, odd) ((vu32)_mm512_mask_shuffle_epi32(X(even), 0xAAAA, X(odd), 0xA0))

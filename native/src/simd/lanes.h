@@ -181,6 +181,14 @@ INLINE vu16 v_look_up(const uint8_t *table, vu16 index) {
 }
 #endif
 
+#ifndef v_look_up_or_zero
+/* The same, and a negative byte gives 0. */
+INLINE vu16 v_look_up_or_zero(const uint8_t *table, vu16 index) {
+    typedef int8_t signed_bytes __attribute__((vector_size(4 * LANES)));
+    return v_look_up(table, index & 0x0F0F) & (vu16)((signed_bytes)index >= 0);
+}
+#endif
+
 #ifndef v_low_halves
 INLINE vu32 v_low_halves(vu32 low, vu32 high) { return (low & 0xFFFF) | high << 16; }
 #endif

@@ -32,6 +32,7 @@ INLINE uint16x8_t neon_mul_high16(uint16x8_t a, uint16x8_t b) {
 #define v_madd(a, b) ((vi32)neon_madd(S16(a), S16(b)))
 #define v_mul_high16(a, b) ((vu16)neon_mul_high16(U16(a), U16(b)))
 #define v_look_up(table, index) ((vu16)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)(index)))
+#define v_look_up_or_zero v_look_up
 #define v_pack16(a, b) ((vu16)vuzp1q_s16(S16(a), S16(b)))
 #define v_sign_bits(a) ((uint32_t)vaddvq_s32(S32(((vi32)(a) >> 31 & (vi32){1, 2, 4, 8}))))
 

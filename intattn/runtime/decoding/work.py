@@ -1,0 +1,59 @@
+"""What one step of a batch does: a pass for the jobs that need one, and then a token from each that has one."""
+
+import time
+
+import numpy as np
+
+from ...backend import Array
+from ..engine.pages import Past, Tokens
+from ..engine.runner import Pass, Runner
+from .job import Job
+from .speculation import Speculator
+
+_NO_LOGITS = np.zeros((0, 0), np.int32)
+
+
+class Work:
+    def __init__(
+        self, runner: Runner, jobs: list[Job], feeds: dict[Job, tuple[Past, Tokens]], drafts: int | None = None
+    ) -> None:
+        """`drafts` counts those among the tokens to feed. It is None unless some were looked for."""
+        self._jobs, self._fed, self._drafts = jobs, list(feeds), drafts
+        self.is_speculative = bool(drafts) or any(job.in_hand for job in feeds)
+        self._pass = Pass(runner, list(feeds.values()), ends_only=not drafts, drafts=drafts or 0) if feeds else None
+        # Counted even with no pass, so that a step never does more or less because of earlier drafts.
+        self._layers_left = runner.engine.config.layers
+        self._rows: list[int] = []  # whose logits are wanted
+        self._counts = [job.rows_to_choose_from(past) for job, past in zip(self._fed, self._pasts, strict=True)]
+        for count, end in zip(self._counts, self._pass.ends if self._pass else (), strict=True):
+            self._rows += range(end - count, end)
+        self._logits: Array = _NO_LOGITS
+        self._start = time.perf_counter()
+
+    @property
+    def _pasts(self) -> list[Past]:
+        return self._pass.pasts if self._pass else []
+
+    def run(self, layers: int | None) -> bool:
+        """Advances by up to that many layers, or by all. Returns whether none is left."""
+        self._layers_left -= min(layers or self._layers_left, self._layers_left)
+        if self._pass:
+            self._pass.run(layers)
+            if self._rows and not self._layers_left:
+                self._logits = self._pass.logits(self._rows)
+        return not self._layers_left
+
+    def land(self, speculator: Speculator) -> None:
+        if self._drafts is not None:
+            speculator.observe(len(self._fed), self._drafts, time.perf_counter() - self._start)
+        first = 0
+        for job, past, count in zip(self._fed, self._pasts, self._counts, strict=True):
+            job.land(past, self._logits[first : first + count])
+            first += count
+        for job in self._jobs:
+            job.give()
+
+    def fail_deepest(self, error: MemoryError) -> None:
+        """It needs the most memory, and the others go on without it."""
+        job, _ = max(zip(self._fed, self._pasts, strict=True), key=lambda fed: fed[1].length)
+        job.fail(error)
