@@ -22,7 +22,10 @@ def same(a, b):
 
 @contextmanager
 def passes(interrupt_at=None):
-    """Lists the tokens of each pass that reaches the last layer. Raises KeyboardInterrupt after the given slice."""
+    """Lists the tokens of each pass that reaches the last layer. Raises KeyboardInterrupt after the given slice.
+
+    Drafts follow the clock, so a test that counts decoding passes must turn them off or fix their cost.
+    """
     run, rows, slices = Pass._run_slice, [], []
 
     def watched(self, layers):

@@ -50,7 +50,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone_in_shared_passes(tiny):
     model, prompts = opened(tiny, threads=2), [token_ids(length, length) for length in (3, 400, *range(1, 19))]
     alone = [model.generate(prompt, prefix_cache=False, **SAMPLED) for prompt in prompts]
     with passes() as rows:
-        assert model.generate_batch(prompts, prefix_cache=False, **SAMPLED) == alone
+        assert model.generate_batch(prompts, prefix_cache=False, speculate=False, **SAMPLED) == alone
     assert 16 in rows and max(rows) == 192 and len(rows) < 30
     assert model.generate_batch([]) == []
     with pytest.raises(TypeError, match="list of prompts"):
