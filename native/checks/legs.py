@@ -92,7 +92,8 @@ def _remote_report(leg: Leg, library: Path) -> dict:
 def _wrong_bit_missed(build: Build) -> list[str]:
     faulty = build.program("checks/wrong_bit.c", "-shared", "-fPIC", "-Wl,--no-as-needed")
     report = _remote_report(Leg(build, "auto"), faulty)
-    models = [name for name in report["sections"] | report["added_sections"] if name.startswith("model.")]
+    sections = report["sections"] | report["added_sections"]
+    models = [name for name in sections if name.startswith(("model.", "weights."))]
     return [] if report["differing"] == models else [f"{report['differing']} differ, not {models}"]
 
 
