@@ -2,13 +2,13 @@ cmake_minimum_required(VERSION 3.21)
 project(intattn LANGUAGES NONE)
 
 option(INTATTN_PYTHON "Build the Python binding instead of the plain library" OFF)
-option(INTATTN_EMULATE "Build the AVX-512 and VNNI tiers over SIMDe, to test them on an AVX2 CPU" OFF)
+option(INTATTN_EMULATE "Build the AMX, AVX-512 and VNNI tiers over SIMDe, to test them on an AVX2 CPU" OFF)
 option(INTATTN_WERROR "Fail on warnings, and on anything that would otherwise be left out" OFF)
 set(INTATTN_TIERS "" CACHE STRING "Build only these tiers, such as \"avx2;scalar\"; empty for all")
 
 # ---- The tiers that are asked for ----
 
-set(x86_tiers avx512vnni avxvnni avx512 avx2 sse2)
+set(x86_tiers amx avx512vnni avxvnni avx512 avx2 sse2)
 set(known_tiers ${x86_tiers} neon scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(wanted_tiers ${x86_tiers} scalar)
@@ -115,7 +115,7 @@ function(add_tier object name header features variant)
     return()
   endif()
   set(flags ${ARGN})
-  if(INTATTN_EMULATE AND name MATCHES "512|vnni")
+  if(INTATTN_EMULATE AND name MATCHES "amx|512|vnni")
     set(flags -mavx2 -Wno-psabi)
   endif()
   set(definitions -DTIER_SYMBOL=tier_${object} -DTIER_NAME="${name}" -DTIER_HEADER="${header}.h"
@@ -134,9 +134,13 @@ function(add_tier object name header features variant)
 endfunction()
 
 set(avx512 -mavx512f -mavx512cd -mavx512bw -mavx512dq -mavx512vl)
-add_tier(avx512vnni avx512vnni avx512 INTATTN_CPU_AVX512VNNI VNNI ${avx512} -mavx512vnni)
 include(CheckCCompilerFlag)
-check_c_compiler_flag(-mavxvnni has_avxvnni) # GCC 11, Clang 12: even INTATTN_WERROR allows older ones
+check_c_compiler_flag(-mamx-int8 has_amx) # both came with GCC 11 and Clang 12: even INTATTN_WERROR allows older ones
+check_c_compiler_flag(-mavxvnni has_avxvnni)
+if(has_amx)
+  add_tier(amx amx amx INTATTN_CPU_AMX VNNI ${avx512} -mavx512vnni -mamx-tile -mamx-int8)
+endif()
+add_tier(avx512vnni avx512vnni avx512 INTATTN_CPU_AVX512VNNI VNNI ${avx512} -mavx512vnni)
 if(has_avxvnni)
   add_tier(avxvnni avxvnni avx2 INTATTN_CPU_AVXVNNI VNNI -mavx2 -mavxvnni)
 endif()

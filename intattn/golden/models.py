@@ -69,9 +69,12 @@ def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]
 
 
 def long_pass(tier: str, threads: int) -> Iterator[Array]:
-    """Long enough for up to five threads to own their tokens."""
+    """Long enough for up to five threads to own their tokens. Then one deep enough for AMX to take it in chunks."""
     model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
     yield model.logits(Formula("long prompt").integers(200, 0, model.config.vocab - 1))
+    source = FormulaWeights("llama", hidden_size=32, intermediate_size=800)
+    model = from_source(source, name="llama", tier=tier, threads=threads)
+    yield from (model.logits(list(range(tokens))) for tokens in (8, 9))
 
 
 def fitted_model(weights: Weights, family: str, tier: str, threads: int) -> Iterator[Array | bytes]:

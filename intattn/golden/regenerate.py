@@ -11,7 +11,7 @@ from ..fixed import ARITHMETIC_VERSION
 from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.loading import DEFAULT_MODEL, from_source
 from ..runtime.model import Model
-from .digest import ADDED_SECTIONS, SECTIONS, Section, section_digests, sha256, total_digest
+from .digest import ADDED_SECTIONS, SECTIONS, Section, read_pins, section_digests, sha256, total_digest
 from .models import real_model_logits
 
 REFERENCE = "numba"
@@ -28,7 +28,7 @@ def _digest(sections: dict[str, Section], total: str) -> dict[str, Any]:
 
 def _real_model() -> dict[str, Any]:
     """Converted here, since the cached file may be another tier's work."""
-    source = Checkpoint.open(DEFAULT_MODEL)
+    source = Checkpoint.open(DEFAULT_MODEL, read_pins("real-model")["revision"])
     model = from_source(source, name=source.name, text=source.text_assets, tier=REFERENCE)
     return {"model": source.name, "revision": source.revision, "sections": real_model_sections(model)}
 

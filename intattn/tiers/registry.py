@@ -70,6 +70,7 @@ _SIMD = {
 TIERS = {
     tier.name: tier
     for tier in (
+        Tier("amx", frozenset({"avx2", "avx512", "avx512vnni", "amx"}), _SIMD),
         Tier("avx512vnni", frozenset({"avx2", "avx512", "avx512vnni"}), _SIMD),
         Tier("avxvnni", frozenset({"avx2", "avxvnni"}), _SIMD),
         Tier("avx512", frozenset({"avx2", "avx512"}), _SIMD),

@@ -10,7 +10,7 @@ from pathlib import Path
 NATIVE = Path(__file__).resolve().parents[1]
 HOST = platform.machine()
 EMULATED_TIERS = ("avx512vnni", "avxvnni", "avx512")
-_EVERY_WIDTH = ("avx512vnni", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
+_EVERY_WIDTH = ("amx", "avx512vnni", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 
 

@@ -29,7 +29,7 @@ from builds import (
 
 from intattn import _native
 
-HOST_TIERS = (*EMULATED_TIERS, "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
+HOST_TIERS = ("amx", *EMULATED_TIERS, "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 
 
 class Skipped(Exception):

@@ -21,6 +21,7 @@ _EXTENSIONS = {
     "tier_avxvnni": {"avx2", "avxvnni"},
     "tier_avx512": {"avx2", "avx512"},
     "tier_avx512vnni": {"avx2", "avx512", "avx512vnni"},
+    "tier_amx": {"avx2", "avx512", "avx512vnni", "amx"},
     "tier_neon_dotprod": {"armv8.2"},
 }
 
@@ -58,6 +59,8 @@ def _extension(arch: str, instruction: Instruction) -> str | None:
     _, code, mnemonic = instruction
     if arch == "aarch64":
         return "armv8.2" if re.match(r"[su]dot|cas|swp|(ld|st)(add|clr|eor|set)|sqrdml", mnemonic) else None
+    if re.match(r"tile|tdp|ldtilecfg", mnemonic):
+        return "amx"
     opcode, dots = _X86_PREFIXES.sub("", code), mnemonic.startswith("vpdp")
     if opcode.startswith("62") or mnemonic.startswith("k"):
         return "avx512vnni" if dots else "avx512"

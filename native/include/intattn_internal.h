@@ -11,12 +11,13 @@ enum {
     INTATTN_CPU_AVX512 = 8,
     INTATTN_CPU_AVX512VNNI = 16,
     INTATTN_CPU_NEON = 32,
-    INTATTN_CPU_DOTPROD = 64
+    INTATTN_CPU_DOTPROD = 64,
+    INTATTN_CPU_AMX = 128
 };
 
 uint32_t intattn_cpu_features(void);
-uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t leaf7_ecx, uint32_t leaf7_1_eax,
-                              uint64_t xcr0);
+uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t leaf7_ecx, uint32_t leaf7_edx,
+                              uint32_t leaf7_1_eax, uint64_t xcr0);
 /* The cores that the tightest CPU quota over this process allows, or INTATTN_MAX_THREADS without one. /proc and the
  * cgroups are looked for under `root`, which is "" outside tests. */
 int intattn_quota_cores(const char *root);

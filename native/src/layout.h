@@ -50,6 +50,12 @@ INLINE int64_t packed_panel_at(int64_t panel, int strip, int64_t width) {
     return ((panel - within) * (width / GROUP) + within) * BLOCK_BYTES;
 }
 
+/* For any number of bits: a matrix's streams, and what a panel takes of each. */
+INLINE int matrix_streams(int bits, int strip) { return bits < 8 ? stored_blocks(bits) : streams_of(strip); }
+INLINE int64_t streamed_panel_bytes(int64_t width, int bits, int strip) {
+    return BLOCK * width * bits / 8 / matrix_streams(bits, strip);
+}
+
 /* The fit works on int16 matrices in squares, in which a word holds two neighbouring depths of one column. */
 #define SIDE 64
 

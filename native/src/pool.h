@@ -1,4 +1,4 @@
-/* Threads, the clock and scratch memory. */
+/* What the system gives: threads, the clock and scratch memory. */
 #pragma once
 #include <stddef.h>
 
@@ -14,6 +14,7 @@ void parallel_ranges(int threads, int64_t tasks, task_function *function, void *
 int current_worker(void);
 int64_t now_nanoseconds(void);
 int64_t second_cache_bytes(void);
+bool may_use_amx(void);
 
 INLINE int thread_count(int32_t threads) { return threads > 0 ? threads : intattn_default_threads(); }
 

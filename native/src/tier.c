@@ -13,6 +13,7 @@ const intattn_tier TIER_SYMBOL = {
     .features = TIER_FEATURES,
     .flip = CODE_FLIP,
     .strip = STRIP,
+    .owned_tokens = OWNED_TOKENS,
     .counters = counters,
     .score = score_row,
     .softmax = softmax_row,

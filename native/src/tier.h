@@ -53,14 +53,14 @@ INLINE int fine_limit(int64_t width) { return (int)min64(2047, INT32_MAX / (127 
 INLINE int limit_of(const operand *x, int64_t token) { return x->fine[token] ? fine_limit(x->width) : 127; }
 
 /* The right shift that keeps the largest possible output within 2^30. */
-INLINE int linear_shift(const operand *x, int64_t token) {
-    return bit_length((uint64_t)(127 * limit_of(x, token) * x->width));
-}
+INLINE int shift_for(int64_t width, int limit) { return bit_length((uint64_t)(127 * limit * width)); }
+INLINE int linear_shift(const operand *x, int64_t token) { return shift_for(x->width, limit_of(x, token)); }
 
 struct intattn_tier {
     const char *name;
     uint32_t features, flip;
     int strip; /* panels: see layout.h */
+    int owned_tokens; /* the fewest with which a thread does not wait for the weights, if it reads them all */
     counter_stripe *counters;
 
     /* The row sites. An output may be its first input. */

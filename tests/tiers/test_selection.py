@@ -12,8 +12,9 @@ binding = pytest.importorskip("intattn.tiers.binding")
 native = pytest.importorskip("intattn.tiers.native")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs the x86 tiers in the build")
 
-# CPUID of a CPU that has everything: leaf 1 ECX, leaf 7 EBX and ECX, and leaf 7.1 EAX.
-FULL = {"leaf1": 3 << 27, "leaf7_ebx": 1 << 5 | 3 << 16 | 1 << 28 | 3 << 30, "leaf7_ecx": 1 << 11, "leaf7_1": 1 << 4}
+# CPUID of a CPU that has everything: leaf 1 ECX, leaf 7 EBX, ECX and EDX, and leaf 7.1 EAX.
+FULL = {"leaf1": 3 << 27, "leaf7_ebx": 1 << 5 | 3 << 16 | 1 << 28 | 3 << 30, "leaf7_ecx": 1 << 11}
+FULL |= {"leaf7_edx": 3 << 24, "leaf7_1": 1 << 4}
 
 
 @pytest.fixture
@@ -34,6 +35,10 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("xcr0", "cpuid", "best"),
     [
+        (0x600E7, {}, "amx"),
+        (0x600E7, {"leaf7_edx": 1 << 24}, "avx512vnni"),
+        (0x600E7, {"leaf7_ecx": 0}, "avxvnni"),
+        (0x200E7, {}, "avx512vnni"),
         (0xE7, {}, "avx512vnni"),
         (0xE7, {"leaf7_ecx": 0, "leaf7_1": 0}, "avx512"),
         (0xE7, {"leaf7_ebx": 1 << 5 | 1 << 16, "leaf7_1": 0}, "avx2"),
@@ -80,7 +85,7 @@ def test_the_library_and_the_registry_prefer_the_same_tier():
 
 
 def test_every_tier_is_available_or_has_a_reason():
-    assert set(PRIORITY) == {"numba", "scalar", "sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "neon"}
+    assert set(PRIORITY) == {"numba", "scalar", "sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon"}
     refused = explain().refused_tiers
     assert [name for name in PRIORITY if not refused.get(name)] == available_tiers()
     assert available_tiers()[-2:] == ["scalar", "numba"]

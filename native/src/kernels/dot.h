@@ -6,6 +6,13 @@
 #define TILE_PANELS ((TILE_VECTORS * LANES + BLOCK - 1) / BLOCK)
 #define STRIP (LANES == BLOCK ? 2 : 1) /* see layout.h */
 
+#ifndef OWNED_TOKENS
+#define OWNED_TOKENS 40 /* see tier.h */
+#endif
+#ifndef FAR_AHEAD
+#define FAR_AHEAD 0 /* bytes: how far ahead weights are fetched into the second cache, on CPUs where that pays */
+#endif
+
 #ifdef v_dot4_add
 #define HAS_DOT4 true
 #else

@@ -10,10 +10,19 @@
 #elif LANES == BLOCK
 #include "stream_dot.h"
 #endif
+#ifdef HAS_MATRICES
+#include "matrix_dot.h"
+#endif
 
 #define RUN_PANELS 32
 
 static void set_operand(const operand *to, int64_t token, const int32_t *codes) {
+#ifdef HAS_MATRICES
+    if (takes_matrices(to)) {
+        set_matrix_operand(to, token, codes);
+        return;
+    }
+#endif
     if (to->bits < 8) {
         set_packed_operand(to, token, codes);
         return;
@@ -63,6 +72,7 @@ static void multiply_weights(const operand *x, int64_t first_token, int64_t toke
                                .blocks = x->width / BLOCK,
                                .block_stride = 1,
                                .at_once = tokens <= TILE_ROWS ? STRIP : 0,
+                               .prefetch = FAR_AHEAD,
                                .out = out,
                                .out_stride = out_stride});
     int shift = linear_shift(x, first_token);
@@ -83,6 +93,12 @@ INLINE int64_t start_of_alike(const operand *x, int64_t first_token, int64_t end
 /* Takes whole strips. `out` is token 0, column 0, and has room for the padded rows; so have the row scales. */
 static void linear(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride) {
+#ifdef HAS_MATRICES
+    if (takes_matrices(x)) {
+        multiply_matrices(x, first_token, tokens, matrix, first_panel, panels, out, out_stride);
+        return;
+    }
+#endif
     const int64_t end_panel = first_panel + panels;
     int64_t places[RUN_PANELS];
     for (int panel = 0; panel < RUN_PANELS; panel++) places[panel] = weight_panel_at(panel, STRIP, x->width);

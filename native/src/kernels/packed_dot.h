@@ -79,7 +79,10 @@ INLINE void hold(held_weights held, const uint8_t *stored, int64_t stream, const
             const int column = v * LANES;
             const uint8_t *at = stored + column / BLOCK * BLOCK_BYTES + code_offset(column % BLOCK, 4 * quad);
             UNROLLED for (int s = 0; s < stored_blocks(bits); s++) {
-                if (column % BLOCK == 0) prefetch(at, s * stream + PACKED_AHEAD);
+                if (FAR_AHEAD)
+                    prefetch_far(at, s * stream + FAR_AHEAD);
+                else if (column % BLOCK == 0)
+                    prefetch(at, s * stream + PACKED_AHEAD);
             }
             vi32 weights[GROUP_BLOCKS];
             expand(weights, at, stream, bits);

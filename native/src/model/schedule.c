@@ -3,15 +3,15 @@
 
 #define TOKEN_RUN 4 /* tokens a task, between products */
 #define OPERAND_PADDING 32 /* rows lie an odd number of cache lines apart, so that they do not collide */
+#define SLAB_OVERHANG (BLOCK * GROUP / 2) /* matrix_dot.h reads 16 tokens at a time, even of the last few */
 #define MIN_BYTE_TOKENS 3 /* with fewer, finding patches costs more than byte products save */
-#define MIN_OWNED_TOKENS 40 /* for each thread; fewer would wait for all the weights that they must read */
-#define MIN_RUN_TOKENS 48 /* likewise, where the second cache would hold the inputs of fewer */
+#define MIN_RUN_TOKENS 48 /* even if the second cache holds the inputs of fewer, which would wait for the weights */
 #define PRODUCT_BYTES 262144 /* weights a task */
 
 void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows) {
     int64_t tokens = crew->tokens, width = crew->max_width;
     operand *input = &buffers->input;
-    input->codes = carve(memory, tokens * (width + OPERAND_PADDING), sizeof *input->codes);
+    input->codes = carve(memory, tokens * (width + OPERAND_PADDING) + SLAB_OVERHANG, sizeof *input->codes);
     input->byte_blocks = carve(memory, tokens * width / BLOCK, sizeof *input->byte_blocks);
     input->patches = carve(memory, tokens * patch_stride(width), sizeof *input->patches);
     input->patch_counts = carve(memory, tokens, sizeof *input->patch_counts);
@@ -82,8 +82,8 @@ typedef struct {
 static void read_ahead(read_ahead_job *job, int64_t run) {
     const volatile uint8_t *weights = job->matrix->panels;
     const int bits = job->matrix->bits;
-    const int streams = bits < 8 ? stored_blocks(bits) : streams_of(job->runs.strip);
-    const int64_t panel_bytes = BLOCK * job->width * bits / 8 / streams; /* in each stream */
+    const int streams = matrix_streams(bits, job->runs.strip);
+    const int64_t panel_bytes = streamed_panel_bytes(job->width, bits, job->runs.strip);
     const int64_t stream = padded_rows(job->matrix->rows) / BLOCK * panel_bytes;
     const int64_t start = first_panel(job->runs, run) * panel_bytes,
                   end = first_panel(job->runs, run + 1) * panel_bytes;
@@ -147,7 +147,7 @@ typedef struct {
 /* With tokens enough, each thread keeps its own throughout the pass; with fewer, neighbours share a run, and each takes
  * a part of the weights. A run's inputs fill half of the second cache at most, and stay while the weights pass. */
 static int64_t count_token_runs(const team *crew, int64_t width) {
-    int64_t owners = clamp64(crew->tokens / MIN_OWNED_TOKENS, 1, crew->threads);
+    int64_t owners = clamp64(crew->tokens / crew->tier->owned_tokens, 1, crew->threads);
     int64_t cached_tokens = max64(second_cache_bytes() / 2 / width, MIN_RUN_TOKENS);
     return owners * ceil_div(crew->tokens, owners * cached_tokens);
 }
