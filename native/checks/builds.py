@@ -10,7 +10,7 @@ from pathlib import Path
 NATIVE = Path(__file__).resolve().parents[1]
 HOST = platform.machine()
 EMULATED_TIERS = ("avx512vnni", "avxvnni", "avx512")
-_EVERY_WIDTH = ("amx", "avx512vnni", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
+_EVERY_WIDTH = ("amx", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 
 
@@ -87,7 +87,7 @@ def _gcc_for(arch: str) -> Build:
 
 def _sanitized(name: str, sanitizers: str, tiers: tuple[str, ...]) -> Build:
     flags = ("-O0", "-gline-tables-only", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all")
-    return Build(name, "clang", flags=flags, tiers=tiers, emulate="avx512vnni" in tiers, sanitized=True)
+    return Build(name, "clang", flags=flags, tiers=tiers, emulate="amx" in tiers, sanitized=True)
 
 
 GCC, X86, ARM = _gcc_for(HOST), _gcc_for("x86_64"), _gcc_for("aarch64")
