@@ -31,11 +31,13 @@ def _lead_bars(leads: dict[str, float], axes: Any) -> None:
 
 
 def _trade_off(points: dict[str, tuple[float, float]], axes: Any) -> None:
-    for name, (speed, kl) in points.items():
+    for place, (name, (speed, kl)) in enumerate(sorted(points.items(), key=lambda point: point[1][1])):
         is_ours = name.startswith(OURS)
         axes.scatter(speed, kl, color="tab:blue" if is_ours else "tab:gray", marker="o" if is_ours else "s")
-        axes.annotate(name, (speed, kl), xytext=(6, -3), textcoords="offset points", fontsize=8)
+        offset = (0, 6 if place % 2 else -12)  # neighbours' labels take turns above and below
+        axes.annotate(name, (speed, kl), xytext=offset, textcoords="offset points", fontsize=8, ha="center")
     axes.set_yscale("log")
+    axes.margins(y=0.12)
     axes.set_xlim(0, 1.2 * max(speed for speed, _ in points.values()))
     axes.set_xlabel("tokens a second, decoding from an empty context")
     axes.set_ylabel("mean KL from float32 (lower is closer)")

@@ -12,7 +12,7 @@ from ..engine.runner import Runner
 from .sampling import Sampler, log_probability
 
 # How often a guess is right, until the request has shown better: by the tokens matched, longest first.
-_BY_MATCH = {8: 0.85, 4: 0.6, 2: 0.35, 1: 0.15}
+_BY_MATCH = {8: 0.85, 4: 0.6, 2: 0.3, 1: 0.12}
 # And by the draft model's own probability for it, between these bounds.
 _LOG_BOUNDS = [math.log(bound) for bound in (0.2, 0.4, 0.6, 0.8, 0.95)]
 _BY_CONFIDENCE = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)

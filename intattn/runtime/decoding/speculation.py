@@ -15,6 +15,7 @@ MAX_DRAFTS = 15  # of one request in one pass
 _FORGETTING = 0.97  # for each pass
 _PRIOR_WEIGHT = 3.0  # against the passes' spread of drafts: their number times its variance
 _SPARE_ROWS = 6  # until it is measured, reading the weights is taken to cost as much as this many rows
+_DOUBT = 0.08  # about the error of a chance: one that only just pays has mostly been lucky
 _OUTLIER = 2.0  # a pass counts as at most this many times its prediction, since it may have been held up
 
 
@@ -51,6 +52,9 @@ class Drafting:
     def lead_with(self, chance: float) -> float:
         return self.lead + self.chance * chance
 
+    def hoped_lead(self, guess: Guess | None) -> float:
+        return self.lead_with(guess.chance.value - _DOUBT) if guess else self.lead
+
     def add(self, guess: Guess) -> None:
         self.tokens.append(guess.token)
         self.chance *= guess.chance.value
@@ -80,16 +84,18 @@ class Speculator:
             unfinished = [request for request in requests if len(request.tokens) < request.room]
             lead = min((request.lead for request in unfinished), default=0)
             behind = [request for request in unfinished if request.lead < lead + 1]
-            if not behind or not all(request.lookup for request in behind):
+            if not behind:
                 return
             checking = len(behind) * cost.per_draft
-            guesses = [request.lookup.guess(request.tokens) if request.lookup else None for request in behind]
-            hoped = _least_lead(behind, guesses)
             drafting = self._draft_costs[len(behind)].plain or self._draft_share * cost.plain
-            if _lead_by_model(behind) > max(hoped, lead * (1 + (checking + drafting) / seconds)):
-                guesses = self._ask_model(behind, guesses)
-                hoped, seconds = _least_lead(behind, guesses), seconds + drafting
-            if hoped <= lead * (1 + checking / seconds):
+            by_model = _lead_by_model(behind) if self.draft else 0.0
+            model_pays = by_model > lead * (1 + (checking + drafting) / seconds)
+            guesses = _look_up(behind, 0 if model_pays else lead * (1 + checking / seconds))
+            if guesses is None:
+                return
+            if model_pays and by_model > min(map(Drafting.hoped_lead, behind, guesses)):
+                guesses, seconds = self._ask_model(behind, guesses), seconds + drafting
+            if min(map(Drafting.hoped_lead, behind, guesses)) <= lead * (1 + checking / seconds):
                 return
             seconds += checking
             for request, guess in zip(behind, guesses, strict=True):
@@ -114,8 +120,16 @@ class Speculator:
         return guesses
 
 
-def _least_lead(requests: list[Drafting], guesses: list[Guess | None]) -> float:
-    return min(r.lead_with(guess.chance.value if guess else 0) for r, guess in zip(requests, guesses, strict=True))
+def _look_up(requests: list[Drafting], least_lead: float) -> list[Guess | None] | None:
+    """None as soon as one request cannot hope for more than that, which spares a batch most look-ups."""
+    guesses = []
+    for request in requests:
+        if request.lookup is None:
+            return None
+        guesses.append(request.lookup.guess(request.tokens))
+        if request.hoped_lead(guesses[-1]) <= least_lead:
+            return None
+    return guesses
 
 
 def _lead_by_model(requests: list[Drafting]) -> float:
