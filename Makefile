@@ -1,23 +1,26 @@
-# Every target makes the environment that it needs in $(VENV). `demo` and `test` need only Python and a C compiler.
+# Every target makes the environment that it needs in $(VENV). `demo`, `serve` and `test` need only Python and a C compiler.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= Explain in three sentences why the sky is blue.
 C_FILES := $(wildcard native/*/*.[ch] native/*/*/*.[ch])
 
-.PHONY: demo test test-slow lint legs installs golden clean
+.PHONY: demo serve test test-slow lint legs installs golden clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.package
 	$(BIN)/intattn generate "$(PROMPT)"
 
-test: $(VENV)/.package $(VENV)/.extra-test
+serve: $(VENV)/.package $(VENV)/.extra-serve
+	$(BIN)/intattn serve $(ARGS)
+
+test: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-serve
 	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.package $(VENV)/.extra-test
+test-slow: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-serve
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
-lint: $(VENV)/.package $(VENV)/.extra-lint
+lint: $(VENV)/.package $(VENV)/.extra-lint $(VENV)/.extra-serve
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from .attend import attention
     from .cache import KVCache, PagePool
     from .fixed import ARITHMETIC_VERSION
-    from .runtime.decoding.generation import Generation
-    from .runtime.decoding.scheduler import Batch, Stream
+    from .runtime.decoding.generation import Generation, Scored
+    from .runtime.decoding.scheduler import Batch
     from .runtime.decoding.sequence import Sequence
-    from .runtime.formats.receipt import ReceiptError
+    from .runtime.decoding.stream import Stream
+    from .runtime.formats.receipt import ReceiptError, UncheckedReceiptError
     from .runtime.loading import DEFAULT_MODEL, load
     from .runtime.model import Model
     from .tiers import available_tiers, explain
@@ -28,8 +29,10 @@ _HOMES = {
     "Model": "runtime.model",
     "PagePool": "cache",
     "ReceiptError": "runtime.formats.receipt",
+    "Scored": "runtime.decoding.generation",
     "Sequence": "runtime.decoding.sequence",
-    "Stream": "runtime.decoding.scheduler",
+    "Stream": "runtime.decoding.stream",
+    "UncheckedReceiptError": "runtime.formats.receipt",
     "attention": "attend",
     "available_tiers": "tiers",
     "explain": "tiers",
@@ -45,8 +48,10 @@ __all__ = [
     "Model",
     "PagePool",
     "ReceiptError",
+    "Scored",
     "Sequence",
     "Stream",
+    "UncheckedReceiptError",
     "attention",
     "available_tiers",
     "explain",

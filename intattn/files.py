@@ -59,17 +59,21 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def json_object(text: str, name: str, *, last_key_wins: bool = False) -> dict[str, Any]:
+    value = json_value(text, name, last_key_wins=last_key_wins)
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def json_value(text: str, name: str, *, last_key_wins: bool = False) -> Any:
     """A repeated key is refused by default, since readers disagree on which one counts."""
     try:
-        value = json.loads(text, object_pairs_hook=None if last_key_wins else _without_repeats)
+        return json.loads(text, object_pairs_hook=None if last_key_wins else _without_repeats)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""  # a batch line has a number of its own
         raise ValueError(f"{name} is not valid JSON: {error.msg} ({line}column {error.colno})") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {one_line(error)}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{name} must be a JSON object, not a {type(value).__name__}")
-    return value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

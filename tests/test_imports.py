@@ -15,7 +15,7 @@ LAYERS = """
     _native checks files fixed dlpack floats backend reference tiers options attend cache rows
     runtime.progress runtime.identity runtime.formats.versions runtime.config runtime.text runtime.formats
     runtime.checkpoint runtime.engine runtime.decoding runtime.fitting runtime.accuracy runtime.model runtime
-    integrations golden bench cli __main__
+    integrations server golden bench cli __main__
 """.split()  # noqa: SIM905
 # Pickles name `runtime.model._reopen`, which has to load.
 EXCEPTIONS = {("runtime.model", "runtime.loading")}

@@ -17,12 +17,13 @@ from . import stdio
 COMMANDS = {
     "generate": ("generate", "Answer a prompt, or a file of prompts"),
     "chat": ("chat", "Talk with a model"),
+    "serve": ("serve", "Answer OpenAI's clients over HTTP"),
     "convert": ("convert", "Write a checkpoint as one integer model file"),
     "eval": ("evaluate", "Measure perplexity, and the distance from float32, on a text file"),
-    "verify": ("verify", "Check a receipt"),
+    "verify": ("verify", "Check receipts"),
     "digest": ("digest", "Check this machine's results against the pinned digests"),
     "bench": ("bench", "Time kernels, attention and models"),
-    "info": ("info", "Show the CPU, its tiers and the fast paths of a request"),
+    "info": ("info", "Show the CPU, its tiers and the fast paths of a request, or describe a model file"),
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 

@@ -7,19 +7,24 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ..files import decode_text, json_object, text_encoding
-from ..runtime.decoding.settings import NAMES
+from ..runtime.decoding.settings import CONSTRAINTS, NAMES
 from .common import print_json
-from .prompting import chat_options, check_prompt, messages_for, result_fields
+from .prompting import check_prompt, messages_for, result_fields
 from .stdio import describe, report
 
 if TYPE_CHECKING:
-    from ..runtime.decoding.scheduler import Batch, Stream
+    from ..runtime.decoding.scheduler import Batch
+    from ..runtime.decoding.stream import Stream
     from ..runtime.model import Model
+
+Options = dict[str, Any]
 
 _RUNNING = 16
 _CHAT_KINDS: dict[str, Any] = {"template_args": dict, "continue_last": bool, "control_tokens": bool}
+_CHAT_KINDS |= {"tools": list, "tool_choice": str | dict, "parallel_tool_calls": bool}
 # Every key but the prompt, the messages and the settings, which the model checks.
-_KINDS = {"id": str | int, "raw": bool, "system": str, "logprobs": bool, "receipt": bool} | _CHAT_KINDS
+_KINDS = {"id": str | int, "raw": bool, "system": str, "logprobs": bool, "receipt": bool, "top_logprobs": int}
+_KINDS |= _CHAT_KINDS
 
 
 def numbered_lines(data: bytes, name: str) -> list[tuple[int, bytes]]:
@@ -45,13 +50,16 @@ def _is_json(data: bytes) -> bool:
     return True
 
 
-def run_lines(model: "Model", lines: list[tuple[int, bytes]], args: argparse.Namespace, options: dict[str, Any]) -> int:
+def run_lines(
+    model: "Model", lines: list[tuple[int, bytes]], args: argparse.Namespace, options: Options, chat: Options
+) -> int:
+    """`options` are the defaults of every line, and `chat` those of lines that go through the chat template."""
     batch, status = model.batch(size=_RUNNING), 0
     unread, unwritten = deque(lines), deque[_Line]()
     while unread or unwritten:
         if unread and len(batch) < _RUNNING:
             line = _Line(*unread.popleft())
-            line.submit(batch, args, options)
+            line.submit(batch, args, options, chat)
             unwritten.append(line)
         else:
             batch.step()
@@ -71,9 +79,9 @@ class _Line:
         self._stream: Stream | None = None
         self._refusal = ""
 
-    def submit(self, batch: "Batch", args: argparse.Namespace, options: dict[str, Any]) -> None:
+    def submit(self, batch: "Batch", args: argparse.Namespace, options: Options, chat: Options) -> None:
         try:
-            self._stream = _add(batch, self._request(), args, options | {"logprobs": args.logprobs})
+            self._stream = _add(batch, self._request(), args, options, chat)
         except (MemoryError, TypeError, ValueError) as error:
             self._refusal = describe(error)
 
@@ -109,9 +117,13 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _add(batch: "Batch", request: dict[str, Any], args: argparse.Namespace, options: dict[str, Any]) -> "Stream":
+def _add(
+    batch: "Batch", request: dict[str, Any], args: argparse.Namespace, options: Options, default_chat: Options
+) -> "Stream":
     if ("prompt" in request) == ("messages" in request):
         raise ValueError('the line must have either "prompt" or "messages"')
+    if request.keys() & set(CONSTRAINTS):  # a line's own takes the place of the flags', whatever their kinds
+        options = options | dict.fromkeys(CONSTRAINTS)
     chat = {name: request.pop(name) for name in _CHAT_KINDS if name in request}
     prompt, messages = request.pop("prompt", None), request.pop("messages", None)
     if isinstance(prompt, str):
@@ -121,7 +133,7 @@ def _add(batch: "Batch", request: dict[str, Any], args: argparse.Namespace, opti
     elif not isinstance(prompt, list | None):
         raise TypeError(f"prompt must be text or a list of token ids, not {type(prompt).__name__}")
     if messages is not None:
-        return batch.add_chat(messages, **chat_options(args) | chat, **options | request)
+        return batch.add_chat(messages, **default_chat | chat, **options | request)
     if needless := [name for name, value in chat.items() if value]:
         raise ValueError(f'"{needless[0]}" needs the chat template, so it cannot go with a raw prompt or token ids')
     return batch.add(prompt, **options | request)

@@ -27,12 +27,14 @@ _PEERS = {
     "attention": ["torch", "onnxruntime"],
     "sites": [],
     "scaling": [],
+    "server": [],
 }
 _PARTS = {
     "model": ["speed", "accuracy", "speculation", "serving", "threads"],
     "attention": ["random", "captured", "options", "ordinary", "costs"],
     "sites": [],
     "scaling": [],
+    "server": ["throughput", "constraint", "soak"],
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "model": {
@@ -47,6 +49,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "sites": {"shapes": _SHAPES, "lengths": [128, 512, 1024], "depths": [300, 1024], "seconds": 0.6},
     "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
     "scaling": {"shapes": [], "lengths": [1000], "depths": [10000], "seconds": 3.0},
+    "server": {"shapes": [], "lengths": [128], "depths": [5000], "seconds": 40.0},
 }
 _FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "peers": _PEERS["model"], "seconds": 8.0}
 _FULL |= {"weights": _FITTED, "reply": 128}
@@ -65,14 +68,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=int,
         metavar="N",
-        help="tokens of a prefill; scaling: a reply's or queue's",
+        help="tokens of a prefill; scaling, server: a reply's or queue's",
     )
     group.add_argument(
         "--depths",
         nargs="+",
         type=int,
         metavar="N",
-        help="model, scaling: tokens that come before; else the keys of a decode",
+        help="model, scaling: tokens that come before; server: a soak's requests; else the keys of a decode",
     )
     for option, choices in (("--peers", _PEERS), ("--parts", _PARTS)):
         listed = "; ".join(f"{benchmark}: {', '.join(names)}" for benchmark, names in choices.items() if names)
@@ -125,8 +128,8 @@ def _settle(args: argparse.Namespace) -> None:
     for name, low in (("lengths", 2), ("depths", 0 if is_model else 1)):
         for value in getattr(args, name):
             integer(value, f"--{name}", low, MAX_TOKENS)
-    if args.benchmark == "scaling" and (args.shapes or len(args.lengths) > 1 or len(args.depths) > 1):
-        raise ValueError("bench scaling takes no --shapes, and one number each for --lengths and --depths")
+    if args.benchmark in ("scaling", "server") and (args.shapes or len(args.lengths) > 1 or len(args.depths) > 1):
+        raise ValueError(f"bench {args.benchmark} takes no --shapes, and one number each for --lengths and --depths")
     if is_model:
         integer(args.reply, "--reply", 2, MAX_TOKENS)
         if not 0 <= args.temperature <= 10:
@@ -190,6 +193,24 @@ def _scaling(report: "Report", args: argparse.Namespace) -> None:
     scaling.run(report, depth=args.depths[0], length=args.lengths[0])
 
 
+def _server(report: "Report", args: argparse.Namespace) -> None:
+    from ..bench import server
+
+    model = intattn.load(args.model, revision=args.revision, tier=report.tier, threads=report.threads)
+    if "constraint" in args.parts:
+        server.constraint_cost(report, model, args.lengths[0])
+    flags = [f"--model={args.model}", f"--tier={report.tier}", f"--threads={report.threads}"]
+    flags += [f"--revision={args.revision}"] if args.revision else []
+    if "throughput" in args.parts:
+        with server.serving(flags) as running:
+            server.throughput(report, model, running, args.lengths[0])
+    if "soak" in args.parts and sys.platform != "linux":
+        report.skipped["soak"] = "it reads the server's memory as Linux shows it"
+    elif "soak" in args.parts:
+        with server.serving(flags) as running:
+            server.soak(report, running, args.depths[0])
+
+
 def run(args: argparse.Namespace) -> int:
     from .. import tiers
     from ..bench import plot, render
@@ -208,7 +229,8 @@ def run(args: argparse.Namespace) -> int:
     report = Report(args.benchmark, tier.name, tiers.thread_count(args.threads), args.seconds, progress)
     with ExitStack() as stack:
         file = stack.enter_context(replacing(args.plot)) if args.plot else None  # a bad path fails before the run
-        {"model": _model, "sites": _sites, "attention": _attention, "scaling": _scaling}[args.benchmark](report, args)
+        runs = {"model": _model, "sites": _sites, "attention": _attention, "scaling": _scaling, "server": _server}
+        runs[args.benchmark](report, args)
         if args.json:
             print_json(report.to_json())
         else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .common import add_model_arguments, load_model
 from .prompting import add_prompting_arguments, chat_options, opening, print_reply, sampling_options
+from .receipt_file import check_log, log_receipt
 from .stdio import describe, report
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _LIKE_A_COMMAND = re.compile(r"/[\w?-]*(?!\S)")  # a path such as /etc/hosts is 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "At a terminal, /help lists the commands and keys. From a pipe, each line is a turn."
     parser.add_argument("--json", action="store_true", help="print each reply as one JSON object")
+    parser.add_argument("--receipt", metavar="FILE", help="add each reply's receipt to this file, as a line")
     add_prompting_arguments(parser)
     add_model_arguments(parser)
 
@@ -67,6 +69,8 @@ class _Conversation:
     def __init__(self, args: argparse.Namespace, interactive: bool) -> None:
         self._args, self._interactive = args, interactive
         self._options = sampling_options(args) | chat_options(args)
+        if args.receipt is not None:
+            check_log(args.receipt)
         self.model: Model = load_model(args)
         self._cache = self.model.sequence()
         self.reset()
@@ -91,6 +95,8 @@ class _Conversation:
         stream = self.model.chat(asked, stream=True, sequence=self._cache, **self._options)
         try:
             print_reply(stream, self._args.max_tokens, as_json=self._args.json)
+            if self._args.receipt is not None:
+                log_receipt(self._args.receipt, stream.wait().receipt)
         finally:
             stream.cancel()  # a reply that is cut short stays in the history, as far as it got
             if stream.tokens and stream.result is not None:

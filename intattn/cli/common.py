@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import re
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal
 
 import intattn
@@ -38,6 +40,23 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="fewer positions than the model's, or as many as its YaRN factor allows",
     )
+    parser.add_argument(
+        "--memory",
+        type=_size,
+        metavar="SIZE",
+        help="for keys and values, such as 512M; requests wait rather than pass it",
+    )
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([KMGT])i?)?B?", text, re.IGNORECASE)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a size such as 512M or 2G")
+    return int(Fraction(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))
+
+
+def add_draft_argument(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess ahead")
 
 
 def add_weights_argument(parser: argparse.ArgumentParser, *, default: str = "int8, or a converted file's own") -> None:
@@ -65,6 +84,7 @@ def load_model(args: argparse.Namespace) -> "Model":
         adapter=args.adapter,
         context=args.context,
         draft=args.draft,
+        memory=args.memory,
         tier=args.tier,
         threads=args.threads,
     )

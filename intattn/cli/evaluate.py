@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from ..runtime.accuracy.evaluate import evaluate, split_windows
+from ..runtime.accuracy.evaluate import Accuracy, Perplexity, evaluate, perplexity_alone, split_windows
 from ..runtime.accuracy.float_model import FloatModel
 from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.engine.runner import Runner
@@ -20,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("textfile", metavar="TEXTFILE", help="UTF-8, or with a byte order mark; - is standard input")
     parser.add_argument("--window", type=int, metavar="N", help=f"tokens in each window (default: {_WINDOW})")
     parser.add_argument("--windows", type=int, metavar="N", help="stop after this many (default: the whole text)")
-    parser.add_argument("--reference", metavar="CHECKPOINT", help="the float checkpoint, if --model is a file")
+    parser.add_argument(
+        "--reference",
+        metavar="CHECKPOINT",
+        help="the float checkpoint, if --model is a file; else it gives perplexity alone",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
 
@@ -30,36 +34,33 @@ def run(args: argparse.Namespace) -> int:
     if not text:
         raise ValueError(f"{name} is empty")
     (engine, assets, identity), checkpoint = _both_sides(args)
-    runner = Runner(engine, args.context)
+    runner = Runner(engine, args.context, args.memory)
     window = min(_WINDOW, runner.context) if args.window is None else args.window
     windows = split_windows(Tokenizer(assets), text, window, args.windows, runner.context)
+    result: Accuracy | Perplexity
     with progress(f"Evaluating {sum(map(len, windows))} tokens") as advance:
-        result = evaluate(runner, FloatModel(checkpoint), windows, advance)
+        if checkpoint is None:
+            result = perplexity_alone(runner, windows, advance)
+        else:
+            result = evaluate(runner, FloatModel(checkpoint), windows, advance)
     names = {"model": identity.name} | ({"adapter": adapter_argument(identity.adapter)} if identity.adapter else {})
     names |= {"weights": identity.weights} if identity.weights != "int8" else {}
     if args.json:
         print_json(names | {"digest": identity.digest, "window": window} | result._asdict())
         return 0
-    print_fields(
-        {
-            **names,
-            "tokens": f"{result.tokens}, in windows of {window}",
-            "perplexity": f"{result.perplexity:.3f} (float32: {result.float_perplexity:.3f})",
-            "mean KL": f"{result.kl:.5f} nats",
-            "top-1 agreement": f"{result.top1_agreement:.2%}",
-        }
-    )
+    fields = names | {"tokens": f"{result.tokens}, in windows of {window}", "perplexity": f"{result.perplexity:.3f}"}
+    if isinstance(result, Accuracy):
+        fields["perplexity"] = f"{result.perplexity:.3f} (float32: {result.float_perplexity:.3f})"
+        fields |= {"mean KL": f"{result.kl:.5f} nats", "top-1 agreement": f"{result.top1_agreement:.2%}"}
+    print_fields(fields)
     return 0
 
 
-def _both_sides(args: argparse.Namespace) -> tuple[Parts, Checkpoint]:
-    """The integer model, and the float checkpoint with the same adapter."""
-    if converted_file(args.model) is None:
-        revision, adapter = args.revision, args.adapter
-    elif args.reference is None:
-        raise ValueError(f"{args.model} holds no float weights: name its checkpoint with --reference")
-    else:
-        revision, adapter = None, None  # those flags describe the reference
+def _both_sides(args: argparse.Namespace) -> tuple[Parts, Checkpoint | None]:
+    """The integer model, and the float checkpoint with the same adapter, if there is one to compare with."""
+    is_file = converted_file(args.model) is not None
+    # With a file and a reference, these flags describe the reference.
+    revision, adapter = (None, None) if is_file and args.reference else (args.revision, args.adapter)
     parts = load_parts(
         args.model,
         revision=revision,
@@ -69,6 +70,8 @@ def _both_sides(args: argparse.Namespace) -> tuple[Parts, Checkpoint]:
         tier=args.tier,
         threads=args.threads,
     )
+    if is_file and not args.reference:
+        return parts, None
     float_adapter = adapter_argument(parts.identity.adapter) if args.adapter is None else args.adapter
     checkpoint = Checkpoint.open(args.reference or args.model, args.revision, float_adapter)
     if checkpoint.config != replace(parts.engine.config, weights="int8"):

@@ -2,7 +2,10 @@
 
 import argparse
 import os
+from typing import Any
 
+from ..files import json_value
+from ..runtime.text.tools import Toolset
 from .batch_file import numbered_lines, run_lines
 from .common import add_model_arguments, load_model
 from .prompting import add_prompting_arguments, chat_options, check_prompt, messages_for, print_reply, sampling_options
@@ -19,19 +22,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming text")
     parser.add_argument("--logprobs", action="store_true", help="add each token's log-probability; implies --json")
     parser.add_argument(
+        "--top-logprobs", type=int, default=0, metavar="N", help="and those of the N likeliest tokens; implies --json"
+    )
+    parser.add_argument(
+        "--tools", metavar="FILE", help="a JSON list of functions that the reply may call; implies --json"
+    )
+    parser.add_argument("--tool-choice", default="auto", metavar="NAME", help="auto, none, required or a tool's name")
+    parser.add_argument(
         "--receipt", metavar="FILE", help="write a receipt for `intattn verify`; - prints it as the last line"
     )
+    # Scripts shorten flags to these, which later flags would have made ambiguous.
+    source.add_argument("--p", "--pr", dest="prompt_file", help=argparse.SUPPRESS)
+    parser.add_argument("--l", "--lo", "--log", dest="logprobs", action="store_true", help=argparse.SUPPRESS)
     add_prompting_arguments(parser)
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
+    options = sampling_options(args) | {"logprobs": args.logprobs, "top_logprobs": args.top_logprobs}
+    chat = chat_options(args) | _tool_options(args)
     if args.batch is not None:
-        options = sampling_options(args)
         lines = numbered_lines(*read_input(args.batch))
-        return run_lines(load_model(args), lines, args, options)
-    _answer(args)
+        return run_lines(load_model(args), lines, args, options, chat)
+    _answer(args, options, chat)
     if not _is_prompt_file(STDIN, args) and input_is_waiting():  # asked last, which gives a slow writer the most time
         report("standard input was not read: --prompt-file - adds it to the prompt")
     return 0
@@ -44,13 +58,20 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise argparse.ArgumentError(None, "a PROMPT cannot go with --batch")
     if args.batch is not None and args.receipt is not None:
         raise ValueError('--receipt takes one prompt; in a batch file, give a line "receipt": true')
-    for flag, is_given in (("--system", args.system is not None), ("--template-args", args.template_args is not None)):
-        if args.raw and is_given:
+    for flag, value in (("--system", args.system), ("--template-args", args.template_args), ("--tools", args.tools)):
+        if args.raw and value is not None:
             raise ValueError(f"{flag} needs the chat template, so it cannot go with --raw")
+    if [args.prompt_file, args.batch, args.schema, args.grammar, args.tools].count("-") > 1:
+        raise ValueError("only one flag can read standard input")
 
 
-def _answer(args: argparse.Namespace) -> None:
-    options = sampling_options(args) | {"logprobs": args.logprobs}
+def _tool_options(args: argparse.Namespace) -> dict[str, Any]:
+    tools = None if args.tools is None else json_value(*read_input_text(args.tools))
+    Toolset.checked(tools, args.tool_choice, True)  # before a model is downloaded
+    return {"tools": tools, "tool_choice": args.tool_choice}
+
+
+def _answer(args: argparse.Namespace, options: dict[str, Any], chat: dict[str, Any]) -> None:
     text = _prompt(args)
     if args.receipt is not None:
         if os.path.isfile(args.receipt) and _is_prompt_file(args.receipt, args):
@@ -60,8 +81,8 @@ def _answer(args: argparse.Namespace) -> None:
     if args.raw:
         stream = model.generate(text, stream=True, **options)
     else:
-        stream = model.chat(messages_for(text, args.system), stream=True, **options, **chat_options(args))
-    print_reply(stream, args.max_tokens, as_json=args.json or args.logprobs)
+        stream = model.chat(messages_for(text, args.system), stream=True, **options, **chat)
+    print_reply(stream, args.max_tokens, as_json=bool(args.json or args.logprobs or args.top_logprobs or args.tools))
     if args.receipt is not None:
         write_receipt(args.receipt, stream.wait().receipt)
 

@@ -8,7 +8,7 @@ import intattn
 
 from .. import tiers
 from ..bench.report import cpu_name
-from ..runtime.loading import cache_folder
+from ..runtime.loading import cache_folder, describe_file
 from ..tiers.registry import CHOOSING_PRECISIONS, DTYPES, KINDS, PRECISIONS
 from .common import add_engine_arguments, print_fields, print_json
 
@@ -18,6 +18,7 @@ _NO_COMPILER = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", metavar="MODELFILE", help="describe and check this converted model instead")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     request = parser.add_argument_group("the attention request to explain")
     request.add_argument("--head-dim", type=int, default=64, metavar="N", help="(default: %(default)s)")
@@ -30,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.file is not None:
+        described = describe_file(args.file, args.threads)
+        if args.json:
+            print_json(described)
+        else:
+            print_fields(_readable({name: value for name, value in described.items() if name != "config"}))
+        return 0
     request = {name: getattr(args, name) for name in ("head_dim", "dtype", "precision", "page_size", "kinds")}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the notice below says the same
         explanation = tiers.explain(**request, tier=args.tier)

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..files import json_object, printable
 from ..runtime.decoding.settings import NAMES, Settings
-from .common import print_json
-from .stdio import report
+from .common import add_draft_argument, print_json
+from .stdio import read_input_text, report
 
 if TYPE_CHECKING:
     from ..runtime.decoding.generation import Generation
-    from ..runtime.decoding.scheduler import Stream
+    from ..runtime.decoding.stream import Stream
 
 _FLAGS = {
     "max_tokens": "the longest reply",
@@ -20,6 +20,8 @@ _FLAGS = {
     "top_p": "sample among the likeliest tokens that make up this share",
     "min_p": "drop tokens less likely than this share of the likeliest",
     "repetition_penalty": "above 1, discourages tokens that are in the prompt or reply already",
+    "presence_penalty": "lowers the logit of each token that is in the reply already, in nats",
+    "frequency_penalty": "the same, for each time that it is there",
     "seed": "a seed gives the same text on every machine",
 }
 
@@ -28,7 +30,7 @@ def add_prompting_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("chat template")
     group.add_argument("--system", metavar="TEXT", help="a system message")
     group.add_argument(
-        "--template-args", type=_template_args, metavar="JSON", help='its variables, such as {"enable_thinking": false}'
+        "--template-args", type=_json_flag, metavar="JSON", help='its variables, such as {"enable_thinking": false}'
     )
     group.add_argument("--control-tokens", action="store_true", help="let messages spell the model's special tokens")
     group = parser.add_argument_group("sampling")
@@ -39,16 +41,23 @@ def add_prompting_arguments(parser: argparse.ArgumentParser) -> None:
             flag, type=type(default), default=default, metavar=metavar, help=f"{summary} (default: {default})"
         )
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before this text; repeatable")
+    group.add_argument(
+        "--logit-bias", type=_json_flag, metavar="JSON", help='nats to add by token, such as {"13": -100}'
+    )
+    group = parser.add_argument_group("holding the reply to a form").add_mutually_exclusive_group()
+    group.add_argument("--schema", metavar="FILE", help="a JSON schema: a file, or the JSON itself")
+    group.add_argument("--regex", metavar="PATTERN", help="a regular expression")
+    group.add_argument("--grammar", metavar="FILE", help="a grammar in Lark or GBNF")
     speed = parser.add_argument_group("speculation, which changes no result").add_mutually_exclusive_group()
-    speed.add_argument("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess ahead")
+    add_draft_argument(speed)
     speed.add_argument("--no-speculate", dest="speculate", action="store_false", help="check no drafts at all")
     # Scripts shorten --temperature to these, which would otherwise be ambiguous with --template-args.
-    group.add_argument(
+    parser.add_argument(
         "--temp", "--tem", "--te", dest="temperature", type=float, default=argparse.SUPPRESS, help=argparse.SUPPRESS
     )
 
 
-def _template_args(text: str) -> dict[str, Any]:
+def _json_flag(text: str) -> dict[str, Any]:
     try:
         return json_object(text, "it")
     except ValueError as error:
@@ -58,7 +67,12 @@ def _template_args(text: str) -> dict[str, Any]:
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
     """Checked here, so that a bad flag is reported before a model is downloaded."""
     options = {name: getattr(args, name) for name in NAMES if hasattr(args, name)}
-    Settings.checked(options, vocab=1, stop_tokens=())
+    if args.schema is not None:
+        is_inline = args.schema.lstrip().startswith("{")
+        options["schema"] = json_object(*((args.schema, "--schema") if is_inline else read_input_text(args.schema)))
+    if args.grammar is not None:
+        options["grammar"] = read_input_text(args.grammar)[0]
+    Settings.checked(options, vocab=2**32, stop_tokens=())
     return options | {"speculate": args.speculate}
 
 
@@ -94,5 +108,11 @@ def print_reply(stream: "Stream", max_tokens: int, *, as_json: bool) -> None:
 
 
 def result_fields(result: "Generation") -> dict[str, Any]:
-    names = ("text", "tokens", "finish_reason", "digest", "logprobs")
-    return {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+    names = ("text", "tokens", "finish_reason", "digest", "prompt_tokens", "logprobs", "reasoning", "tool_calls")
+    fields = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
+    if result.answer != result.text:
+        fields["answer"] = result.answer
+    if result.top_logprobs is not None:
+        rows = result.top_logprobs
+        fields["top_logprobs"] = [[other._asdict() | {"bytes": list(other.bytes)} for other in row] for row in rows]
+    return fields

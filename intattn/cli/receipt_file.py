@@ -1,12 +1,13 @@
-"""Where `--receipt` writes. It replaces a receipt, and nothing else."""
+"""Where `--receipt` writes. It replaces a receipt or adds to a log of them, and touches nothing else."""
 
+import errno
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import read_json_object, replacing
+from ..files import MAX_BYTES, decode_text, json_object, read_bytes, replacing
 from ..runtime.formats.receipt import RECEIPT_FORMAT
 from .stdio import STDERR, STDOUT, same_file
 
@@ -30,6 +31,29 @@ def write_receipt(name: str, receipt: Mapping[str, Any]) -> None:
         file.write(json.dumps(receipt).encode() + b"\n")
 
 
+def check_log(name: str) -> None:
+    path = Path(name)
+    if _stream(name) is not None or not path.is_file():
+        return check_destination(name)
+    with path.open("r+b") as file:  # which also finds a file that cannot be written
+        first = file.readline(MAX_BYTES)
+    if first and not _is_receipt(first):
+        raise ValueError(f"{path} exists and is not a log of receipts, so nothing is added to it")
+
+
+def log_receipt(name: str, receipt: Mapping[str, Any]) -> None:
+    """Adds a whole line or nothing."""
+    if _stream(name) is not None:
+        return write_receipt(name, receipt)
+    with open(name, "a+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(end - 1, 0))
+        line = (b"" if file.read(1) in (b"", b"\n") else b"\n") + json.dumps(receipt).encode() + b"\n"
+        if file.write(line) != len(line):
+            file.truncate(end)
+            raise OSError(errno.ENOSPC, f"cannot add the receipt to {name}: there is no room")
+
+
 def _stream(name: str) -> int | Path | None:
     """A pipe, a device or an inherited descriptor. Opening the last by its name would lose the shell's `>>`."""
     path = Path(name)
@@ -45,16 +69,16 @@ def _stream(name: str) -> int | Path | None:
 def _check_replaceable(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write the receipt to {path}: it is not a regular file")
-    if path.exists() and path.stat().st_size and not _is_receipt(path):
+    if path.exists() and path.stat().st_size and not _is_receipt(read_bytes(path)):
         raise ValueError(f"{path} exists and is not a receipt, so it is not replaced")
     folder = Path(os.path.realpath(path)).parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"cannot write the receipt to {path}: {folder} is not a writable folder")
 
 
-def _is_receipt(path: Path) -> bool:
+def _is_receipt(data: bytes) -> bool:
     """Of any version, and true or not. A log of several is not one."""
     try:
-        return read_json_object(path).get("format") == RECEIPT_FORMAT
+        return json_object(decode_text(data, "it"), "it", last_key_wins=True).get("format") == RECEIPT_FORMAT
     except ValueError:
         return False

@@ -4,10 +4,12 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from .. import tiers
+from ..checks import integer
 from ..files import replacing
 from .checkpoint.hub import Folder, locate
 from .checkpoint.lora import AdapterChoice, LocatedAdapter, locate_adapter, name_and_revision
@@ -46,6 +48,7 @@ def load(
     adapter: AdapterChoice = None,
     context: int | None = None,
     draft: Location | Model | None = None,
+    memory: int | None = None,
     tier: str | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -54,16 +57,22 @@ def load(
     `weights` is "int8", or one of "fit8", "fit6" and "fit4", which take minutes to fit. A converted file has its own.
     `adapter` is a LoRA folder or hub name to merge in; False leaves out one that lies beside the checkpoint.
     `draft` is a smaller model with the same vocabulary, whose guesses speed up decoding and change no result.
+    `memory` is the bytes for keys and values, a named draft's included. Requests wait rather than pass it.
     """
     _checked_weights(weights)
+    memory = None if memory is None else integer(memory, "memory (in bytes)", 1, 2**62)
     if not isinstance(draft, str | os.PathLike | Model | None):
         raise TypeError(f"draft must be a Model, a hub name, a folder or a file, not {type(draft).__name__}")
-    if not isinstance(draft, Model | None):  # first, since a wrong name should not wait for a fit
-        draft = load(draft, tier=tier, threads=threads)
+    # The draft first, since a wrong name should not wait for a fit.
+    guesser = draft if isinstance(draft, Model | None) else load_parts(draft, revision=None, tier=tier, threads=threads)
     parts = load_parts(
         model, revision=revision, weights=weights, adapter=adapter, context=context, tier=tier, threads=threads
     )
-    return Model(*parts, context, draft)
+    if isinstance(guesser, Parts):
+        own, other = parts.engine.token_bytes, guesser.engine.token_bytes
+        share = memory and memory * other // (own + other)  # room for as many tokens in each
+        guesser, memory = Model(*guesser, memory=share), memory and memory - (share or 0)
+    return Model(*parts, context, guesser, memory)
 
 
 def load_parts(
@@ -130,6 +139,26 @@ def convert_to_file(
         source = Checkpoint.open(model, revision, adapter)
         digest = _write(file, source, recipe.config(source), _convert(source, recipe))
     return _identity(source, recipe, digest, os.path.abspath(path))
+
+
+def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
+    """What a converted file holds. All of it is read, so its digest is checked, but no weights are kept."""
+    if (path := converted_file(model)) is None:
+        raise ValueError(f"{os.fspath(model)} is not a model file; `intattn convert` writes one from a checkpoint")
+    with _reader(path) as reader:
+        reader.check(tiers.thread_count(threads))
+    config, text = reader.config, reader.text
+    facts = {"name": reader.name, "revision": reader.revision, "adapter": reader.adapter and str(reader.adapter)}
+    sizes = ("weights", "family", "vocab", "context", "layers", "hidden", "heads", "kv_heads", "head_dim")
+    return {
+        **facts,
+        "digest": reader.digest,
+        "format": reader.version,
+        "bytes": path.stat().st_size,
+        **{name: getattr(config, name) for name in sizes},
+        "text": [name for name in ("tokenizer_json", "chat_template") if getattr(text, name) is not None],
+        "config": asdict(config),
+    }
 
 
 def converted_file(model: Location) -> Path | None:

@@ -3,18 +3,21 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from .. import tiers
 from ..backend import Array
+from ..checks import integer
 from .config import Config
-from .decoding.generation import Generation
-from .decoding.request import Intake
+from .decoding.generation import Generation, Scored
+from .decoding.request import ChatOptions, Intake
 from .decoding.sampling import log_probability
-from .decoding.scheduler import Batch, Stream
+from .decoding.scheduler import MAX_BATCH_SIZE, Batch
 from .decoding.sequence import Sequence, SequenceState, restored
+from .decoding.stream import Stream
 from .decoding.verify import verify
 from .engine.engine import LOGIT_SCALE, Engine
 from .engine.pages import Past
@@ -38,9 +41,10 @@ class Model:
         identity: Identity,
         context: int | None = None,
         draft: "Model | None" = None,
+        memory: int | None = None,
     ) -> None:
         self._engine, self._tokenizer, self._identity = engine, Tokenizer(text), identity
-        self._runner = Runner(engine, context)
+        self._runner, self._memory = Runner(engine, context, memory), memory
         self._config = replace(engine.config, context=self._runner.context)
         if draft is not None and not self._shares_vocabulary(draft):
             raise ValueError(f"draft {draft.name!r:.200} has another vocabulary than {self.name!r:.200}")
@@ -86,6 +90,11 @@ class Model:
     def threads(self) -> int:
         return self._engine.threads
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """For this package's integrations. Its interface may change."""
+        return self._tokenizer
+
     def __repr__(self) -> str:
         return f"<Model {self.name} on {self.tier}, {self.threads} threads>"
 
@@ -93,7 +102,7 @@ class Model:
         if self._identity.source is None:
             raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
         draft = self._draft if self._draft and self._draft._identity.source else None  # it changes no result
-        return _reopen, (self._identity, self.tier, self.threads, self.config.context, draft)
+        return _reopen, (self._identity, self.tier, self.threads, self.config.context, draft, self._memory)
 
     def _shares_vocabulary(self, other: "Model") -> bool:
         """Models of one family may pad the same tokens to different sizes."""
@@ -114,14 +123,22 @@ class Model:
         template_args: Mapping[str, Any] | None = None,
         continue_last: bool = False,
         control_tokens: bool = False,
+        tools: Any = None,
+        tool_choice: Any = "auto",
+        parallel_tool_calls: bool = True,
     ) -> list[int]:
         """The prompt for the assistant's next turn, from dicts with "role" and "content".
 
         `template_args` are further variables of the chat template. `continue_last` goes on with the final message.
-        `control_tokens` lets the text of messages spell special tokens.
+        `control_tokens` lets the text of messages spell special tokens. `tools` are functions that the reply may call,
+        and `tool_choice` is "auto", "none", "required" or the name of one.
         """
-        options = {"template_args": template_args, "continue_last": continue_last, "control_tokens": control_tokens}
-        return self._intake.encode_chat(messages, options)
+        options = ChatOptions(template_args, continue_last, control_tokens, tools, tool_choice, parallel_tool_calls)
+        return self._intake.encode_chat(messages, options, options.toolset())
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        return self._intake.compiler.vocabulary.bytes_of(integer(token, "token", 0, self.config.vocab - 1))
 
     def decode(self, ids: Iterable[int]) -> str:
         if not isinstance(ids, Iterable):
@@ -146,6 +163,18 @@ class Model:
         following = zip(self._runner.logit_rows(tokens[:-1]), tokens[1:], strict=True)
         return np.array([log_probability(self._engine.backend, row, token) for row, token in following], np.float64)
 
+    def score_continuations(self, context: Any, continuations: Iterable[Any]) -> list[Scored]:
+        """What `score` gives for each continuation after the context, which is computed once. Each is text or ids."""
+        if isinstance(continuations, str | bytes) or not isinstance(continuations, Iterable):
+            raise TypeError(f"continuations must be a list of texts or of ids, not {type(continuations).__name__}")
+        shared, batch = self.sequence(), self.batch(size=MAX_BATCH_SIZE)
+        shared.feed(self._runner.checked_ids(self._intake.ids_of(context, "context"), "context"))
+        scores: list[Scored] = []
+        remaining = iter(continuations)  # a batch at a time, since each holds the context's ids
+        while pending := [batch.add_continuation(shared, item) for item in islice(remaining, MAX_BATCH_SIZE)]:
+            scores += [score.wait() for score in pending]
+        return scores
+
     def sequence(self) -> Sequence:
         return Sequence(SequenceState(self._runner, Past()), self._owner)
 
@@ -162,9 +191,11 @@ class Model:
 
         These settings decide the result:
             max_tokens=256, temperature=0.0 (greedy), top_k=0 (all), top_p=1.0, min_p=0.0, repetition_penalty=1.0,
-            seed=0, stop=() (strings), stop_tokens=None (the model's).
+            seed=0, stop=() (strings), stop_tokens=None (the model's), presence_penalty=0.0, frequency_penalty=0.0,
+            logit_bias=None (a dict by token), and one of schema=None (JSON schema), regex=None and grammar=None.
         These change no token:
-            logprobs=False, prefix_cache=True, sequence=None (a Sequence to use as the cache, and to leave updated),
+            logprobs=False, top_logprobs=0, prefix_cache=True,
+            sequence=None (a Sequence to use as the cache, and to leave updated),
             speculate=True (check drafts of the next tokens, where that is quicker).
         """
         request = self.batch().add(prompt, **options)
@@ -198,13 +229,18 @@ class Model:
 
 @lru_cache(maxsize=4)  # a pool's worker unpickles the model, and its draft, again for every task
 def _reopen(
-    identity: Identity, tier: str, threads: int, context: int | None = None, draft: Model | None = None
+    identity: Identity,
+    tier: str,
+    threads: int,
+    context: int | None = None,
+    draft: Model | None = None,
+    memory: int | None = None,
 ) -> Model:
-    """Pickles name this function by its path, and those of the first release give no context or draft."""
+    """Pickles name this function by its path, and those of the first release give only three arguments."""
     from .loading import load_parts
 
     known_tier = tier if tier in tiers.available_tiers() else None
     parts = load_parts(str(identity.source), revision=None, tier=known_tier, threads=threads)
     if parts.identity.digest != identity.digest:
         raise ValueError(f"{identity.source} no longer holds the model that was pickled")
-    return Model(parts.engine, parts.text, identity, context, draft)
+    return Model(parts.engine, parts.text, identity, context, draft, memory)

@@ -32,6 +32,7 @@ def test_generate_streams_the_chat_reply_or_prints_json(tiny, command):
     assert command("generate", "Hi").out == model.chat([user("Hi")], **OPTIONS).text + "\n"
     out = model.chat([{"role": "system", "content": "Be brief"}, user("Hi")], top_k=5, stop=["q"], **OPTIONS)
     shown = json.loads(command("generate", "Hi", "--json", "--system", "Be brief", "--top-k", 5, "--stop", "q").out)
+    assert shown.pop("prompt_tokens") == len(out.receipt["prompt"])
     assert shown == {"text": out.text, "tokens": out.tokens, "finish_reason": out.finish_reason, "digest": out.digest}
     raw = json.loads(command("generate", "Hi", "--raw", "--logprobs").out)
     assert raw["logprobs"] == model.generate("Hi", logprobs=True, **OPTIONS).logprobs
@@ -141,4 +142,4 @@ def test_verify_checks_what_generate_wrote(command, tmp_path):
         path.write_text(damaged)
         assert message in command("verify", path, status=1).err
     path.write_text("\n")
-    assert "is empty" in command("verify", path, status=1).err
+    assert "is empty" in command("verify", path, status=3).err

@@ -138,13 +138,29 @@ def test_eval(run, result, tiny, text, converted):
 def test_eval_refusals(refusal, tiny, text, converted, tmp_path):
     assert "between 2 and 512" in refusal("eval", text, "--model", tiny, "--window", 513)
     assert "windows" in refusal("eval", text, "--model", tiny, "--windows", 0)
-    assert "--reference" in refusal("eval", text, "--model", converted)
     other = shutil.copytree(tiny, tmp_path / "other")
     edit_json(other / "config.json", rope_theta=5)
     assert "another config" in refusal("eval", text, "--model", converted, "--reference", other)
     assert "cannot read" in refusal("eval", tmp_path / "absent", "--model", tiny)
     text.write_text("")
     assert "is empty" in refusal("eval", text, "--model", tiny)
+
+
+def test_eval_gives_perplexity_from_a_file_alone(run, result, tiny, text, converted):
+    alone, both = (result("eval", text, "--model", model, "--window", 50) for model in (converted, tiny))
+    assert alone["perplexity"] == both["perplexity"] and alone["tokens"] == both["tokens"] and "kl" not in alone
+    assert f"{alone['perplexity']:.3f}\n" in run("eval", text, "--model", converted, "--window", 50)[1]
+
+
+def test_info_describes_and_checks_a_model_file(run, result, refusal, tiny, converted, tmp_path):
+    facts, model = result("info", converted), intattn.load(converted)
+    assert (facts["digest"], facts["weights"], facts["format"], facts["layers"]) == (model.digest, "int8", 1, 3)
+    assert model.digest in run("info", converted)[1]
+    data = bytearray(converted.read_bytes())
+    data[len(data) // 2] ^= 1
+    (damaged := tmp_path / "damaged.safetensors").write_bytes(data)
+    assert "corrupted" in refusal("info", damaged)
+    assert "not a model file" in refusal("info", tiny)
 
 
 def test_info(run, result):

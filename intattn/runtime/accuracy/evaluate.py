@@ -28,6 +28,12 @@ class Accuracy(NamedTuple):
     window_kl: list[float]
 
 
+class Perplexity(NamedTuple):
+    tokens: int
+    windows: int
+    perplexity: float
+
+
 def split_windows(tokenizer: Tokenizer, text: str, window: int, windows: int | None, context: int) -> list[list[int]]:
     """Consecutive runs of the text from its start, each opened as any text is (often by a BOS).
 
@@ -44,6 +50,20 @@ def split_windows(tokenizer: Tokenizer, text: str, window: int, windows: int | N
     if not (scorable := [run for run in runs if len(run) > 1]):
         raise ValueError(f"the text must have at least 2 tokens, not {len(ids)}")
     return scorable
+
+
+def perplexity_alone(runner: Runner, windows: Sequence[list[int]], progress: Callable[[int, int], None]) -> Perplexity:
+    """The same number as `evaluate` gives, with no float weights."""
+    total, done, loss = sum(map(len, windows)), 0, 0.0
+    for ids in windows:
+        rows = zip(runner.logit_rows(runner.checked_ids(ids[:-1], "the text")), ids[1:], strict=True)
+        loss -= sum(log_probability(runner.engine.backend, row, following) for row, following in rows)
+        progress(done := done + len(ids), total)
+    return Perplexity(total, len(windows), _perplexity(loss, total - len(windows)))
+
+
+def _perplexity(nats: float, tokens: int) -> float:
+    return float(np.exp(min(nats / tokens, _MAX_NATS)))
 
 
 def evaluate(
@@ -76,8 +96,7 @@ def evaluate(
             if progress:
                 progress(done, total)
         window_kl.append(kl / len(ids))
-    scored = total - len(windows)
-    perplexity, float_perplexity = (float(np.exp(min(nats / scored, _MAX_NATS))) for nats in (loss, float_loss))
+    perplexity, float_perplexity = (_perplexity(nats, total - len(windows)) for nats in (loss, float_loss))
     mean_kl = float(np.average(window_kl, weights=[len(ids) for ids in windows]))
     return Accuracy(total, len(windows), mean_kl, agreed / total, perplexity, float_perplexity, window_kl)
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..engine.runner import Runner
 from ..formats.receipt import Reading, Receipt
 from ..identity import Identity
 from ..text.long_text import TooLongError
+from ..text.parts import END_THINK, THINK, Layout
 from ..text.tokenizer import Tokenizer
+from ..text.tools import Toolset
+from .constraint import Compiler, MaskSource
+from .scores import Scores
 from .settings import Settings
 from .speculation import Speculator
 
@@ -22,6 +27,22 @@ class Request(NamedTuple):
     context: int
     reading: Reading | None  # None for the rules of receipt version 1
     turn_ends: tuple[int, ...] = ()  # end a chat's reply, as the stop tokens do
+    layout: Layout | None = None  # of a chat's reply
+    masks: MaskSource | None = None  # for a constraint; they serve one reply
+
+
+class ChatOptions(NamedTuple):
+    """The arguments of `Model.encode_chat`, unchecked."""
+
+    template_args: Mapping[str, Any] | None = None
+    continue_last: bool = False
+    control_tokens: bool = False
+    tools: Any = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
+    def toolset(self) -> Toolset | None:
+        return Toolset.checked(self.tools, self.tool_choice, self.parallel_tool_calls)
 
 
 class Intake:
@@ -30,39 +51,95 @@ class Intake:
     def __init__(self, runner: Runner, tokenizer: Tokenizer, identity: Identity, draft: Runner | None = None) -> None:
         self.runner, self.tokenizer, self.identity = runner, tokenizer, identity
         self.speculator = Speculator(runner, draft)
+        self.compiler = Compiler(tokenizer, runner.engine.config.vocab, runner.engine.config.stop_tokens)
+        self.has_text = tokenizer.assets.tokenizer_json is not None
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.compiler.vocabulary.bytes_of(token) if self.has_text else b""
+
+    def scores(self, top: int) -> Scores:
+        return Scores(self.runner.engine.backend, self.token_bytes, top)
+
+    def ids_of(self, text_or_ids: Any, name: str) -> Any:
+        """Text as `encode` gives it. Anything else is the caller's to check."""
+        if not isinstance(text_or_ids, str):
+            return text_or_ids
+        with self._bounded(len(text_or_ids), name):
+            return self.tokenizer.encode(text_or_ids, limit=self.runner.context)
+
+    def continuation(self, text_or_ids: Any, name: str) -> Any:
+        """Text as the tokens that add exactly it."""
+        if not isinstance(text_or_ids, str):
+            return text_or_ids
+        with self._bounded(len(text_or_ids), name):
+            self.tokenizer.check_text(text_or_ids, name, self.runner.context)
+            return self.compiler.vocabulary.spell(text_or_ids)
 
     def from_prompt(self, prompt: Any, given: dict[str, Any]) -> Request:
         settings, context = self._settings(given), self.runner.context
-        if isinstance(prompt, str):
-            with self._bounded(len(prompt), "prompt"):
-                prompt = self.tokenizer.encode(prompt, limit=context)
-        return Request(self._prompt(prompt, context), settings, context, self._reading(continues=True))
+        ids = self._prompt(self.ids_of(prompt, "prompt"), context)
+        masks = self.compiler.constraint(settings) if settings.constraint else None
+        return Request(ids, settings, context, self._reading(continues=True), masks=masks)
 
-    def from_messages(self, messages: Any, template_options: dict[str, Any], given: dict[str, Any]) -> Request:
-        settings, context = self._settings(given), self.runner.context
-        prompt = self._prompt(self.encode_chat(messages, template_options, limit=context), context)
+    def from_messages(self, messages: Any, options: ChatOptions, given: dict[str, Any]) -> Request:
+        asked, context, tools = self._settings(given), self.runner.context, options.toolset()
+        prompt = self._prompt(self.encode_chat(messages, options, tools, limit=context), context)
         turn_ends = self.tokenizer.turn_end_tokens if given.get("stop_tokens") is None else ()
         reachable = tuple(token for token in turn_ends if token < self.runner.engine.config.vocab)
-        return Request(prompt, settings, context, self._reading(template_options["continue_last"]), reachable)
+        settings, masks = self._with_tools(asked, tools) if tools and tools.functions else asked, None
+        if settings.constraint:  # the masks allow every stop token, so the receipt must name them all
+            settings = replace(settings, stop_tokens=tuple(sorted({*settings.stop_tokens, *reachable})))
+            masks = self.compiler.constraint(settings, None if settings.constraint == asked.constraint else "tools")
+        reading = self._reading(options.continue_last)
+        return Request(prompt, settings, context, reading, reachable, self._layout(prompt, asked, tools), masks)
 
     def from_receipt(self, receipt: Receipt) -> Request:
-        """Under the receipt's own context and rules of text, whatever this model was loaded with."""
+        """Under the receipt's own context and rules of text, whatever this model was loaded with. It has no masks."""
         context = self.runner.engine.config.checked_context(receipt.context)
         return Request(
             self._prompt(receipt.prompt, context), self._settings(receipt.settings), context, receipt.reading
         )
 
-    def encode_chat(self, messages: Any, template_options: dict[str, Any], limit: int | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Any, options: ChatOptions, tools: Toolset | None, limit: int | None = None
+    ) -> list[int]:
         listed = messages if isinstance(messages, list | tuple) else ()  # the tokenizer names any other fault
         contents = (message.get("content") for message in listed if isinstance(message, Mapping))
         with self._bounded(sum(len(content) for content in contents if isinstance(content, str)), "messages"):
-            return self.tokenizer.encode_chat(messages, **template_options, limit=limit)
+            return self.tokenizer.encode_chat(
+                messages,
+                template_args=options.template_args,
+                continue_last=options.continue_last,
+                control_tokens=options.control_tokens,
+                tools=tools,
+                limit=limit,
+            )
+
+    def _with_tools(self, settings: Settings, tools: Toolset) -> Settings:
+        """Calls are held to their tools by a grammar, which is a setting like any other."""
+        if settings.constraint and settings.schema is None:
+            raise ValueError(f"{settings.constraint[0]} cannot go with tools; a schema can")
+        grammar = tools.grammar(self.tokenizer.call_form, self.compiler.vocabulary.special_token, settings.schema)
+        if grammar is not None and settings.stop:
+            raise ValueError("stop cannot go with tools that are required, strict or not parallel: it could cut a call")
+        return replace(settings, schema=None, grammar=grammar)
+
+    def _layout(self, prompt: list[int], asked: Settings, tools: Toolset | None) -> Layout:
+        may_think = self.tokenizer.knows_thinking
+        _, constraint = asked.constraint or ("", END_THINK)
+        may_end_thinking = may_think and END_THINK in constraint and not (tools and tools.required)
+        is_thinking = may_end_thinking and self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
+        if tools and tools.functions:
+            return Layout(may_think, is_thinking, self.tokenizer.call_form, tools.functions.keys())
+        return Layout(may_think, is_thinking)
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         config = self.runner.engine.config
         settings = Settings.checked(given, vocab=config.vocab, stop_tokens=config.stop_tokens)
-        if settings.stop and self.tokenizer.assets.tokenizer_json is None:
+        if settings.stop and not self.has_text:
             raise ValueError("stop strings need a tokenizer, and this model has none")
+        if settings.constraint and not self.has_text:
+            raise ValueError(f"{settings.constraint[0]} needs a tokenizer, and this model has none")
         return settings
 
     def _prompt(self, ids: Any, context: int) -> list[int]:

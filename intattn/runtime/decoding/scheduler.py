@@ -1,30 +1,43 @@
-"""Generating for many requests at once. A single request is a batch of one."""
+"""Running many requests at once, within the memory that there is. A single request is a batch of one."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from ...checks import integer
 from ..engine.pages import Past, Tokens, as_tokens
-from .generation import Generation
-from .job import Drafts, Job
-from .request import Intake, Request
+from ..formats.receipt import read as read_receipt
+from .generation import Generation, Scored
+from .job import Job
+from .reply_job import ReplyJob
+from .request import ChatOptions, Intake, Request
+from .scan import Reader, Scan, Scorer
 from .sequence import Sequence, checked_layers, checked_state
+from .stream import Pending, Stream
 from .transcript import Transcript
+from .verify import Check
 from .work import Work
 
 MAX_BATCH_SIZE = 128
 
+T = TypeVar("T")
+J = TypeVar("J", bound=Job)
+Feeds = dict[Job, tuple[Past, Tokens]]
+
 
 class Batch:
-    """Requests that share each pass over the weights; none changes another's result. For one thread at a time."""
+    """Requests that share each pass over the weights; none changes another's result.
+
+    Any thread may add to it. All else, its streams included, is for one thread at a time.
+    """
 
     def __init__(self, intake: Intake, size: int) -> None:
         self._speculator = intake.speculator
         self._intake, self._size = intake, integer(size, "size", 1, MAX_BATCH_SIZE)
         self._waiting: deque[Job] = deque()  # may hold cancelled jobs, until their turn
         self._still_waiting: set[Job] = set()  # the others
-        self._running: list[Job] = []
+        self._running: list[Job] = []  # the oldest first; when memory is short, the last of them hold no pages
+        self._is_crowded = False  # so none is given pages until another ends
         self._under_way: Work | None = None
 
     def __len__(self) -> int:
@@ -40,31 +53,51 @@ class Batch:
         prompt: Any,
         *,
         logprobs: bool = False,
+        top_logprobs: int = 0,
         prefix_cache: bool = True,
         sequence: Sequence | None = None,
         speculate: bool = True,
         **settings: Any,
-    ) -> "Stream":
+    ) -> Stream:
         """A request joins at the next step that has room. The arguments are those of `Model.generate`."""
-        return self._queue(self._intake.from_prompt(prompt, settings), logprobs, prefix_cache, sequence, speculate)
+        request = self._intake.from_prompt(prompt, settings)
+        return self._reply(request, logprobs, top_logprobs, prefix_cache, sequence, speculate)
 
     def add_chat(
         self,
         messages: Any,
         *,
-        template_args: Mapping[str, Any] | None = None,
-        continue_last: bool = False,
-        control_tokens: bool = False,
         logprobs: bool = False,
+        top_logprobs: int = 0,
         prefix_cache: bool = True,
         sequence: Sequence | None = None,
         speculate: bool = True,
         **settings: Any,
-    ) -> "Stream":
+    ) -> Stream:
         """`add`, with the arguments of `Model.chat`."""
-        options = {"template_args": template_args, "continue_last": continue_last, "control_tokens": control_tokens}
+        options = ChatOptions(**{name: settings.pop(name) for name in ChatOptions._fields if name in settings})
         request = self._intake.from_messages(messages, options, settings)
-        return self._queue(request, logprobs, prefix_cache, sequence, speculate)
+        return self._reply(request, logprobs, top_logprobs, prefix_cache, sequence, speculate)
+
+    def add_score(self, prompt: Any, *, top_logprobs: int = 0, prefix_cache: bool = True) -> Pending[Scored]:
+        """Scores each token of a text or of ids but the first, as `Model.score` does."""
+        tokens = self._intake.runner.checked_ids(self._intake.ids_of(prompt, "prompt"), "prompt")
+        return self._scan(Scorer(tokens, 1, self._intake.scores(top_logprobs)), prefix_cache)
+
+    def add_continuation(self, sequence: Sequence, continuation: Any) -> Pending[Scored]:
+        """Scores a text or ids after a sequence, whose keys and values it shares and leaves as they are."""
+        runner, logits = self._intake.runner, sequence.logits
+        ids = self._intake.continuation(continuation, "continuation")
+        is_empty = isinstance(ids, list | tuple) and not ids
+        added = as_tokens() if is_empty else runner.checked_ids(ids, "continuation", after=len(sequence))
+        state = checked_state(sequence, runner).fork()
+        scan = Scan(runner, Scorer(state.past.tokens + added, len(sequence), self._intake.scores(0)), state, False)
+        scan.read([logits] if added else [])
+        return Pending(self._queued(scan), self.step, self._still_waiting.discard)
+
+    def add_verify(self, receipt: Mapping[str, Any]) -> Pending[Generation]:
+        """As `Model.verify`. A fault that shows without running the model is raised at once."""
+        return self._scan(Check(self._intake, read_receipt(receipt)), False)
 
     def step(self, layers: int | None = None) -> None:
         """A token for each running request, or a chunk of its prompt. Or only that many layers of the pass for it."""
@@ -86,26 +119,39 @@ class Batch:
             return
         work.land(self._speculator)
 
-    def _queue(
-        self, request: Request, logprobs: bool, prefix_cache: bool, sequence: Sequence | None, speculate: bool
-    ) -> "Stream":
-        runner = self._intake.runner
+    def _reply(
+        self, request: Request, logprobs: bool, top: int, prefix_cache: bool, sequence: Sequence | None, speculate: bool
+    ) -> Stream:
+        runner, scores = self._intake.runner, self._intake.scores(top)
         state = None if sequence is None else checked_state(sequence, runner)
-        job = Job(runner, Transcript(self._intake, request, logprobs), state, prefix_cache)
+        job = ReplyJob(
+            runner, Transcript(self._intake, request, scores if logprobs or top else None), state, prefix_cache
+        )
+        if speculate and not job.is_done:
+            job.speculate(self._speculator.draft, prefix_cache)
+        return Stream(self._queued(job), self.step, self._still_waiting.discard)
+
+    def _scan(self, reader: Reader[T], prefix_cache: bool) -> Pending[T]:
+        scan = Scan(self._intake.runner, reader, None, prefix_cache)
+        scan.read([])  # it may want no row
+        return Pending(self._queued(scan), self.step, self._still_waiting.discard)
+
+    def _queued(self, job: J) -> J:
         if not job.is_done:
-            if speculate:
-                job.speculate(self._speculator.draft, prefix_cache)
+            self._still_waiting.add(job)  # first, since another thread may admit it at once
             self._waiting.append(job)
-            self._still_waiting.add(job)
-        return Stream(job, self.step, self._still_waiting.discard)
+        return job
 
     def _stop_speculating(self) -> None:
         """When memory is short: no request may fail for the sake of drafts."""
         for job in self._running:
-            job.stop_speculating()
+            if isinstance(job, ReplyJob):
+                job.stop_speculating()
 
     def _admit(self) -> None:
-        self._running = [job for job in self._running if not job.is_done]
+        unfinished = [job for job in self._running if not job.is_done]
+        self._is_crowded &= len(unfinished) == len(self._running)
+        self._running = unfinished
         while self._waiting and len(self._running) < self._size:
             job = self._waiting[0]
             if not job.is_done and job not in self._running:
@@ -117,102 +163,63 @@ class Batch:
         """Prompts are served in order, so the jobs that decode come first, and prompts get the rest of the chunk."""
         self._admit()
         jobs: list[Job] = []
-        feeds: dict[Job, tuple[Past, Tokens]] = {}
+        feeds: Feeds = {}
         room = self._intake.runner.chunk_tokens
         for job in self._running:
-            if not room or (job.crowded_out and jobs):
+            if not room or (self._is_crowded and job.past is None and job is not self._running[0]):
                 break
-            try:
-                if not job.in_hand:
-                    feeds[job] = job.next_tokens(room)
-            except MemoryError as error:
-                if jobs and job.past is None:  # it may fit once those before it have ended
-                    job.crowded_out = True
-                    break
-                job.fail(error)
-                continue
+            if not job.is_ahead:
+                if (feed := self._feed(job, room)) is None:
+                    continue
+                feeds[job] = feed
             jobs.append(job)
             room -= len(feeds[job][1]) if job in feeds else 1
         if not jobs:
             return None
-        if may_draft and feeds and all(job.is_decoding for job in jobs):
+        decoding = [job for job in jobs if isinstance(job, ReplyJob) and job.is_decoding]
+        if may_draft and feeds and len(decoding) == len(jobs):
             try:
-                return self._with_drafts(jobs, feeds)
+                return self._with_drafts(decoding, feeds)
             except MemoryError:
                 self._stop_speculating()
         return Work(self._intake.runner, jobs, feeds)
 
-    def _with_drafts(self, jobs: list[Job], needed: dict[Job, tuple[Past, Tokens]]) -> Work:
+    def _feed(self, job: Job, room: int) -> tuple[Past, Tokens] | None:
+        """When pages are short, the youngest job gives up its own. So the oldest always gets on, or fails alone."""
+        frugal = False
+        while True:
+            try:
+                return job.next_tokens(room, frugal=frugal)
+            except MemoryError as error:
+                holders = [other for other in self._running if other.past is not None]
+                is_alone = all(other is job for other in holders)
+                if not job.could_fit() or (is_alone and frugal):
+                    job.fail(error)
+                    return None
+            if is_alone:
+                frugal = True
+                continue
+            self._is_crowded, youngest = True, holders[-1]
+            if job.past is None:
+                return None
+            if isinstance(youngest, ReplyJob) and youngest.is_ahead:  # it first gives the tokens in its hand
+                youngest.stop_speculating()
+                return None
+            youngest.set_aside()
+            if youngest is job:
+                return None
+
+    def _with_drafts(self, jobs: list[ReplyJob], needed: Feeds) -> Work:
         """Since the weights must be read, jobs that still have tokens in hand go along."""
-        feeds = {job: needed.get(job) or job.next_tokens(1) for job in jobs if job in needed or job.may_run_ahead}
-        if not any(job.speculates for job in feeds):
-            return Work(self._intake.runner, jobs, feeds)
-        draftings = {job: job.drafting() for job in feeds}
-        self._speculator.fill(list(draftings.values()))
-        for job, (past, tokens) in feeds.items():
-            if drafts := draftings[job].tokens:
-                job.past = past = self._intake.runner.reserve(past, past.length + 1 + len(drafts))
+        runner, fed = self._intake.runner, [job for job in jobs if job in needed or job.may_run_ahead]
+        feeds: Feeds = {job: needed.get(job) or job.next_tokens(1) for job in fed}
+        if not any(job.speculates for job in fed):
+            return Work(runner, jobs, feeds)
+        draftings = [job.drafting() for job in fed]
+        self._speculator.fill(draftings)
+        for job, drafting in zip(fed, draftings, strict=True):
+            if drafts := drafting.tokens:
+                past, tokens = feeds[job]
+                job.past = past = runner.reserve(past, past.length + 1 + len(drafts))
                 feeds[job] = past, tokens + as_tokens(drafts)
-        return Work(self._intake.runner, jobs, feeds, sum(len(drafting.tokens) for drafting in draftings.values()))
-
-
-class Stream:
-    """A request under way. Iterating runs its batch, and gives pieces that join to `result.text`."""
-
-    def __init__(self, job: Job, step: Callable[[], None], leave_queue: Callable[[Job], None]) -> None:
-        self._job, self._step, self._leave_queue = job, step, leave_queue
-        self._pieces_given = self._characters_given = 0
-
-    def __iter__(self) -> "Stream":
-        return self
-
-    def __next__(self) -> str:
-        while not (piece := self.read()):
-            if self.result is not None:
-                raise self.error or StopIteration
-            self._step()
-        return piece
-
-    @property
-    def tokens(self) -> list[int]:
-        """Those chosen so far."""
-        return list(self._job.transcript.tokens)
-
-    @property
-    def result(self) -> Generation | None:
-        """None until the request ends."""
-        return self._job.transcript.result
-
-    @property
-    def error(self) -> MemoryError | None:
-        """What ended the request, if its finish reason is "error"."""
-        return self._job.error
-
-    @property
-    def drafts(self) -> Drafts:
-        """How many have been checked, and how many of those were right. Unlike any result, this varies by run."""
-        return self._job.drafts
-
-    def read(self) -> str:
-        """The text that has arrived since the last piece, which may be none. This does not run the model."""
-        if self.result is None:
-            pieces = self._job.transcript.settled_pieces()
-            text = "".join(pieces[self._pieces_given :])
-            self._pieces_given = len(pieces)
-        else:
-            text = self.result.text[self._characters_given :]
-        self._characters_given += len(text)
-        return text
-
-    def wait(self) -> Generation:
-        """Runs the batch until this request ends, and raises its error if it has one."""
-        while (result := self.result) is None:
-            self._step()
-        if self.error:
-            raise self.error
-        return result
-
-    def cancel(self) -> None:
-        """Leaves the batch. `result` then holds what there is so far."""
-        self._job.cancel()
-        self._leave_queue(self._job)
+        return Work(runner, jobs, feeds, sum(len(drafting.tokens) for drafting in draftings))

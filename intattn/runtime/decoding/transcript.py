@@ -6,25 +6,41 @@ from typing import cast
 from ...backend import Array
 from ..formats import receipt
 from ..formats.chain import first_link, hash_logits, next_link
+from ..formats.masks import Masks
 from ..formats.receipt import Reading, Receipt
+from ..text.parts import Layout, Splitter
 from ..text.released_reply import ReleasedReply
 from ..text.reply import Reply
+from ..text.tools import call_id
+from .constraint import library_version
 from .generation import Generation
 from .request import Intake, Request
-from .sampling import Sampler, log_probability
+from .sampling import Sampler
+from .scores import Scores
+
+
+def _with_parts(result: Generation, layout: Layout) -> Generation:
+    splitter = Splitter(layout)
+    reasoning, answer = splitter.finish(result.text)
+    calls = [
+        {"id": call_id(f"{result.digest} {index}"), "type": "function", "function": call._asdict()}
+        for index, call in enumerate(splitter.calls)
+    ]
+    thought = reasoning if splitter.has_thought else None
+    return replace(result, answer_only=answer, reasoning=thought, tool_calls=calls or None)
 
 
 class Transcript:
-    def __init__(self, intake: Intake, request: Request, logprobs: bool = False) -> None:
+    def __init__(self, intake: Intake, request: Request, scores: Scores | None = None) -> None:
         self._engine, self._tokenizer, self._identity = intake.runner.engine, intake.tokenizer, intake.identity
         self.request, self._settings = request, request.settings
-        self._has_text = intake.tokenizer.assets.tokenizer_json is not None
+        self._has_text = intake.has_text
         self.limit = self._limit_within(request.context)
-        self.sampler = Sampler(self._engine.backend, request.settings, request.prompt)
+        self.masks, self.scores = request.masks, scores
+        self.sampler = Sampler(self._engine.backend, request.settings, request.prompt, request.masks)
         self._reply = self._new_reply(request.reading)
         self.tokens: list[int] = []
-        self.logits_hashes: list[bytes] = []
-        self._logprobs: list[float] | None = [] if logprobs else None
+        self._logits_hashes: list[bytes] = []
         self.result: Generation | None = None
         if not self.limit:
             self.finish("length")
@@ -37,14 +53,19 @@ class Transcript:
 
     def accept(self, token: int, logits: Array) -> None:
         """The second half of `advance`, for a caller that has asked the sampler itself."""
-        self.logits_hashes.append(hash_logits(logits))
-        if self._logprobs is not None:
-            self._logprobs.append(log_probability(self._engine.backend, logits, token))
+        self._logits_hashes.append(hash_logits(logits))
+        if self.scores is not None:
+            self.scores.add(logits, token)
         self.tokens.append(token)  # last, so that an interrupt leaves no token without its hash
         if self._settings.stop:
             self._follow()
         if ending := self._ending(self._reply):
             self.finish(ending)
+
+    def link_after(self, link: bytes, index: int) -> bytes:
+        """The chain's next, for the token at that index."""
+        mask = self.masks.masks[index] if self.masks else None
+        return next_link(link, self._logits_hashes[index], self.tokens[index], mask)
 
     def is_stop_token(self, token: int) -> bool:
         return token in self._settings.stop_tokens or token in self.request.turn_ends
@@ -65,14 +86,17 @@ class Transcript:
         context = self.request.context if self._context_decided(ending) else None
         reading = None if self._first_reading_agrees(ending, text, reason) else self.request.reading
         links = [first_link(self._identity, settings, context, self.request.prompt)]
-        for logits_hash, token in zip(self.logits_hashes, self.tokens, strict=False):
-            links.append(next_link(links[-1], logits_hash, token))
+        count, scores = len(self.tokens), self.scores
+        for index in range(count):
+            links.append(self.link_after(links[-1], index))
         chain = [link.hex() for link in links]
-        record = Receipt(
-            self._identity, settings, self.request.prompt, list(self.tokens), text, reason, chain, context, reading
-        )
-        logprobs = None if self._logprobs is None else self._logprobs[: len(self.tokens)]
-        self.result = Generation(text, list(self.tokens), reason, chain[-1], logprobs, receipt.write(record))
+        masks = Masks.packed(library_version(), self.masks.masks[:count]) if self.masks else None
+        prompt = self.request.prompt
+        record = Receipt(self._identity, settings, prompt, self.tokens[:], text, reason, chain, context, reading, masks)
+        logprobs = scores.logprobs[:count] if scores else None
+        candidates = scores.candidates[:count] if scores and scores.candidates is not None else None
+        result = Generation(text, self.tokens[:], reason, chain[-1], logprobs, receipt.write(record), candidates)
+        self.result = _with_parts(result, self.request.layout) if self.request.layout else result
 
     def _limit_within(self, context: int) -> int:
         return min(self._settings.max_tokens, context - len(self.request.prompt))
@@ -81,7 +105,8 @@ class Transcript:
         if reading is None:
             return ReleasedReply(self._tokenizer.unamended, self._settings.stop)
         tokenizer = self._tokenizer if reading.amended else self._tokenizer.unamended
-        return Reply(tokenizer, self._settings.stop, self.request.prompt if reading.continues else ())
+        prompt = self.request.prompt if reading.continues else ()
+        return Reply(tokenizer, self._settings.stop, prompt, verbatim=self.masks is not None)
 
     def _follow(self) -> None:
         """Only callers that stream or give stop strings pay for decoding at each token."""

@@ -1,51 +1,135 @@
 """Checking a receipt by one prefill."""
 
-from ..formats.chain import first_link, next_link
-from ..formats.receipt import Receipt, ReceiptError
+from ...backend import Array
+from ..formats.chain import first_link
+from ..formats.masks import Masks
+from ..formats.receipt import OtherModelError, Receipt, ReceiptError, UncheckedReceiptError
+from ..identity import Identity
+from .constraint import Constraint, ConstraintError, library_version
 from .generation import Generation
 from .request import Intake
+from .settings import Settings
 from .transcript import Transcript
 
 
 def verify(intake: Intake, receipt: Receipt) -> Generation:
-    runner, identity, tokens = intake.runner, intake.identity, receipt.tokens
-    if receipt.model.weights != identity.weights:
-        raise ReceiptError(
-            f"receipt is for another model: it names {receipt.model.weights} weights, "
-            f"but {identity.name} has {identity.weights} (weights= or --weights chooses them)"
-        )
-    if receipt.model.digest != identity.digest:
-        raise ReceiptError(
-            f"receipt is for another model: {receipt.model.name!r:.80} with digest {receipt.model.digest!r:.80}, "
-            f"but {identity.name} has digest {identity.digest}"
-        )
-    try:
-        request = intake.from_receipt(receipt)
-        ids = runner.checked_ids(request.prompt + tokens, "tokens", context=request.context)
-    except (TypeError, ValueError) as error:
-        raise ReceiptError(f"receipt is not valid: {error}") from None
-    link = first_link(identity, request.settings.to_stored(), receipt.context, request.prompt)
-    if link.hex() != receipt.chain[0]:
-        raise ReceiptError("receipt's prompt, context, settings or seed are not those that its chain starts from")
+    check = Check(intake, receipt)
+    if receipt.tokens:
+        for row in intake.runner.logit_rows(check.tokens[:-1], check.first - 1):
+            check.take(row)
+    return check.finish()
 
-    transcript = Transcript(intake, request)
-    rows = runner.logit_rows(ids[:-1], len(request.prompt) - 1)
-    for index, claimed in enumerate(tokens):
-        if transcript.result is not None:
+
+class Check:
+    """Takes the logits that lead to each of `tokens[first:]`, and raises ReceiptError at the first fault."""
+
+    def __init__(self, intake: Intake, receipt: Receipt) -> None:
+        _check_model(receipt.model, intake.identity)
+        try:
+            request = intake.from_receipt(receipt)
+            self.tokens = intake.runner.checked_ids(request.prompt + receipt.tokens, "tokens", context=request.context)
+        except (TypeError, ValueError) as error:
+            raise ReceiptError(f"receipt is not valid: {error}") from None
+        self._link = first_link(intake.identity, request.settings.to_stored(), receipt.context, request.prompt)
+        if self._link.hex() != receipt.chain[0]:
+            raise ReceiptError("receipt's prompt, context, settings or seed are not those that its chain starts from")
+        if (receipt.masks is None) != (request.settings.constraint is None):
+            raise ReceiptError("receipt must have masks if it has a schema, regex or grammar, and not otherwise")
+        self._masks = _CarriedMasks(receipt.masks, intake, request.settings) if receipt.masks else None
+        self._receipt, self.first = receipt, len(request.prompt)
+        self._transcript = Transcript(intake, request._replace(masks=self._masks))
+
+    def take(self, logits: Array) -> None:
+        index = len(self._transcript.tokens)
+        if self._transcript.result is not None:
             raise ReceiptError(f"output token {index} differs: the request ends before it", index)
-        token = transcript.advance(next(rows))
+        token, claimed = self._transcript.advance(logits), self._receipt.tokens[index]
         if token != claimed:
             raise ReceiptError(f"output token {index} differs: receipt has {claimed}, the model gives {token}", index)
-        link = next_link(link, transcript.logits_hashes[-1], token)
-        if link.hex() != receipt.chain[index + 1]:
-            raise ReceiptError(f"output token {index} differs in its digest: the logits are not the model's", index)
+        self._link = self._transcript.link_after(self._link, index)
+        if self._link.hex() != self._receipt.chain[index + 1]:
+            cause = "the logits or the mask are not the model's" if self._masks else "the logits are not the model's"
+            raise ReceiptError(f"output token {index} differs in its digest: {cause}", index)
 
-    result = transcript.result
-    if result is None:
-        raise ReceiptError(f"output token {len(tokens)} is missing: the request goes on past the receipt", len(tokens))
-    if result.digest != receipt.chain[-1]:
-        raise ReceiptError("receipt names a context that does not decide its result")
-    for name in ("text", "finish_reason"):
-        if getattr(receipt, name) != getattr(result, name):
-            raise ReceiptError(f"receipt's {name} is not what its tokens give")
-    return result
+    def finish(self) -> Generation:
+        result, count = self._transcript.result, len(self._receipt.tokens)
+        if result is None:
+            raise ReceiptError(f"output token {count} is missing: the request goes on past the receipt", count)
+        if result.digest != self._receipt.chain[-1]:
+            raise ReceiptError("receipt names a context that does not decide its result")
+        for name in ("text", "finish_reason"):
+            if getattr(self._receipt, name) != getattr(result, name):
+                raise ReceiptError(f"receipt's {name} is not what its tokens give")
+        if self._masks:
+            self._masks.finish()
+        return result
+
+
+def _check_model(named: Identity, identity: Identity) -> None:
+    if named.weights != identity.weights:
+        raise OtherModelError(
+            f"receipt is for another model: it names {named.weights} weights, "
+            f"but {identity.name} has {identity.weights} (weights= or --weights chooses them)"
+        )
+    if named.digest != identity.digest:
+        raise OtherModelError(
+            f"receipt is for another model: {named.name!r:.80} with digest {named.digest!r:.80}, "
+            f"but {identity.name} has digest {identity.digest}"
+        )
+
+
+class _CarriedMasks:
+    """Gives a receipt's masks, and compares each with the constraint's own for as long as they agree."""
+
+    def __init__(self, carried: Masks, intake: Intake, settings: Settings) -> None:
+        self._library, self._vocab = carried.library, intake.runner.engine.config.vocab
+        self._carried = carried.unpacked(-(-self._vocab // 8))
+        self._doubt: tuple[str, int | None] | None = None
+        self._own: Constraint | None = None
+        self.masks: list[bytes] = []
+        try:
+            self._own = intake.compiler.constraint(settings)
+        except ValueError as error:
+            self._disagree(str(error), None)
+
+    def next_mask(self) -> bytes:
+        index, mask = len(self.masks), self._next_carried()
+        if not 0 < int.from_bytes(mask, "little") < 1 << self._vocab:
+            raise ReceiptError(f"the mask of output token {index} allows no token, or an unknown one", index)
+        try:
+            if self._own:
+                if index:
+                    self._own.consume(self._last)
+                if self._own.next_mask() != mask:
+                    raise ConstraintError("the constraint gives another")
+        except ConstraintError as error:
+            self._disagree(f"the mask of output token {index} differs: {error}", index)
+        self.masks.append(mask)
+        return mask
+
+    def consume(self, token: int) -> None:
+        self._last = token
+
+    def forced(self) -> list[int]:
+        return []
+
+    def finish(self) -> None:
+        self._next_carried()  # which checks that they end here
+        if self._doubt:
+            cause, index = self._doubt
+            raise UncheckedReceiptError(
+                f"the receipt's tokens and text are true under the masks that it carries, but {library_version()} "
+                f"cannot confirm that these are its constraint's ({cause}); it names {self._library!r:.40}",
+                index,
+            )
+
+    def _next_carried(self) -> bytes:
+        try:
+            return next(self._carried, b"")
+        except ValueError as error:
+            raise ReceiptError(f"receipt is not valid: {error}") from None
+
+    def _disagree(self, cause: str, index: int | None) -> None:
+        if self._library == library_version():
+            raise ReceiptError(f"receipt is not valid: {cause}", index) from None
+        self._own, self._doubt = None, (cause, index)

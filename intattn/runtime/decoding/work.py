@@ -1,6 +1,7 @@
 """What one step of a batch does: a pass for the jobs that need one, and then a token from each that has one."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from ...backend import Array
 from ..engine.pages import Past, Tokens
 from ..engine.runner import Pass, Runner
 from .job import Job
+from .reply_job import ReplyJob
+from .scan import Scan
 from .speculation import Speculator
 
 _NO_LOGITS = np.zeros((0, 0), np.int32)
@@ -15,16 +18,18 @@ _NO_LOGITS = np.zeros((0, 0), np.int32)
 
 class Work:
     def __init__(
-        self, runner: Runner, jobs: list[Job], feeds: dict[Job, tuple[Past, Tokens]], drafts: int | None = None
+        self, runner: Runner, jobs: Sequence[Job], feeds: dict[Job, tuple[Past, Tokens]], drafts: int | None = None
     ) -> None:
         """`drafts` counts those among the tokens to feed. It is None unless some were looked for."""
         self._jobs, self._fed, self._drafts = jobs, list(feeds), drafts
-        self.is_speculative = bool(drafts) or any(job.in_hand for job in feeds)
-        self._pass = Pass(runner, list(feeds.values()), ends_only=not drafts, drafts=drafts or 0) if feeds else None
+        self.is_speculative = bool(drafts) or any(job.is_ahead for job in feeds)
+        ends_only = not drafts and not any(isinstance(job, Scan) for job in feeds)
+        self._pass = Pass(runner, list(feeds.values()), ends_only=ends_only, drafts=drafts or 0) if feeds else None
         # Counted even with no pass, so that a step never does more or less because of earlier drafts.
         self._layers_left = runner.engine.config.layers
         self._rows: list[int] = []  # whose logits are wanted
-        self._counts = [job.rows_to_choose_from(past) for job, past in zip(self._fed, self._pasts, strict=True)]
+        fed = zip(self._fed, self._pasts, strict=True)
+        self._counts = [job.rows_to_choose_from(past) if isinstance(job, ReplyJob) else 0 for job, past in fed]
         for count, end in zip(self._counts, self._pass.ends if self._pass else (), strict=True):
             self._rows += range(end - count, end)
         self._logits: Array = _NO_LOGITS
@@ -47,11 +52,15 @@ class Work:
         if self._drafts is not None:
             speculator.observe(len(self._fed), self._drafts, time.perf_counter() - self._start)
         first = 0
-        for job, past, count in zip(self._fed, self._pasts, self._counts, strict=True):
-            job.land(past, self._logits[first : first + count])
+        for index, (job, past, count) in enumerate(zip(self._fed, self._pasts, self._counts, strict=True)):
+            if isinstance(job, ReplyJob):
+                job.land(past, self._logits[first : first + count])
+            elif isinstance(job, Scan) and self._pass:
+                job.land(past, self._pass, self._pass.ends[index])
             first += count
         for job in self._jobs:
-            job.give()
+            if isinstance(job, ReplyJob):
+                job.give()
 
     def fail_deepest(self, error: MemoryError) -> None:
         """It needs the most memory, and the others go on without it."""

@@ -62,6 +62,7 @@ class Engine:
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
         layers = tuple(self._layer(index) for index in range(config.layers))
         self.stores = [layer.store for layer in layers]
+        self.token_bytes = sum(store.shape.token_bytes for store in self.stores)  # of keys and values
         self.final_norm = self._vector("final_norm")
         network = Network(
             hidden=config.hidden,

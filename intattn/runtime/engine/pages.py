@@ -5,6 +5,7 @@ could leave half updated. Nothing that a token needs here costs more as its sequ
 """
 
 import heapq
+import sys
 import weakref
 from array import array
 from collections import OrderedDict
@@ -96,14 +97,19 @@ def _prefix_keys(tokens: Tokens) -> Iterator[bytes]:
 class Pages:
     """Hands out an engine's pages. Its caller holds the engine's lock."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, memory: int | None = None) -> None:
+        """`memory` is a budget in bytes. The prefix cache may fill it, and gives way to any request."""
         self._engine = engine
         self._watchers: dict[int, weakref.KeyedRef] = {}  # by page number; each joins `_dropped` when its page dies
         self._dropped: list[weakref.KeyedRef] = []
         self._free = list(range(engine.pages))  # a heap: the lowest go first, so a sequence is mostly contiguous
         self._prefixes: OrderedDict[bytes, Page] = OrderedDict()  # the least recently used first
-        self._page_bytes = PAGE_SIZE * sum(store.shape.token_bytes for store in engine.stores)
-        self._prefix_limit = PREFIX_CACHE_BYTES // self._page_bytes
+        self._page_bytes = PAGE_SIZE * engine.token_bytes
+        self._prefix_limit = (memory or PREFIX_CACHE_BYTES) // self._page_bytes
+        self._budget = (memory or sys.maxsize) // self._page_bytes
+        self.most_tokens = self._budget * PAGE_SIZE
+        if not self._budget:
+            raise ValueError(f"memory must hold one page of keys and values, {self._page_bytes} bytes, not {memory}")
 
     def reserve(self, past: Past, length: int) -> Past:
         """The same tokens, on pages that their owner may fill up to `length`."""
@@ -116,7 +122,7 @@ class Pages:
             return own
         held = len(past.pages)
         missing = pages_for(length) - held
-        return past.on_pages(held, self._take(max(missing, held // _SPARE_SHARE))) if missing > 0 else past
+        return past.on_pages(held, self._take(missing, held // _SPARE_SHARE)) if missing > 0 else past
 
     def recall(self, tokens: Tokens) -> Past:
         """The longest start of `tokens` that the prefix cache holds."""
@@ -136,13 +142,21 @@ class Pages:
         while len(self._prefixes) > self._prefix_limit:
             self._prefixes.popitem(last=False)
 
-    def _take(self, count: int) -> tuple[Page, ...]:
-        """An interrupt here can at worst leave a page unused."""
+    def _take(self, count: int, welcome: int = 0) -> tuple[Page, ...]:
+        """That many, or up to `welcome` if they are free. An interrupt here can at worst leave a page unused."""
+        if count > self._count_free():
+            self._grow(self._engine.pages + count - len(self._free))
+        while count > self._count_free() and self._prefixes and count <= self._engine.pages:
+            self._prefixes.popitem(last=False)
+        if count > len(self._free):
+            raise self._shortage(self._engine.pages + count - len(self._free))
+        taken = max(count, min(welcome, len(self._free)))
+        return tuple(self._watched(heapq.heappop(self._free)) for _ in range(taken))
+
+    def _count_free(self) -> int:
         while self._dropped:
             heapq.heappush(self._free, self._dropped.pop().key)
-        if count > len(self._free):
-            self._grow(self._engine.pages + count - len(self._free))
-        return tuple(self._watched(heapq.heappop(self._free)) for _ in range(count))
+        return len(self._free)
 
     def _watched(self, number: int) -> Page:
         page = Page(number)
@@ -152,15 +166,17 @@ class Pages:
     def _grow(self, needed: int) -> None:
         """Growing copies the pools, so it doubles them where memory allows."""
         before = self._engine.pages
-        for pages in (max(needed, 2 * before), needed):
-            if self._has_room(pages):
+        for pages in (min(max(needed, 2 * before), self._budget), min(needed, self._budget)):
+            if pages > before and self._has_room(pages):
                 self._engine.grow(pages)
                 self._free += range(before, pages)  # above every number in the heap, so it stays one
                 return
-        mebibytes = needed * self._page_bytes >> 20
-        raise MemoryError(
-            f"the keys and values of {needed * PAGE_SIZE} tokens need {mebibytes} MiB, which is not there"
-        )
+
+    def _shortage(self, needed: int) -> MemoryError:
+        need = f"the keys and values of {needed * PAGE_SIZE} tokens need {needed * self._page_bytes / 2**20:.1f} MiB"
+        if needed > self._budget:
+            return MemoryError(f"{need}, but memory= or --memory leaves room for {self.most_tokens} tokens")
+        return MemoryError(f"{need}, which is not there")
 
     def _has_room(self, pages: int) -> bool:
         """Asked first, since pools that had grown for only some layers would keep their memory."""

@@ -20,8 +20,8 @@ _SLICE_NANOSECONDS = 250_000_000  # neither Ctrl-C nor another thread gets a tur
 
 
 class Runner:
-    def __init__(self, engine: Engine, context: int | None = None) -> None:
-        self.engine, self.pages = engine, Pages(engine)
+    def __init__(self, engine: Engine, context: int | None = None, memory: int | None = None) -> None:
+        self.engine, self.pages = engine, Pages(engine, memory)
         self.context = engine.config.checked_context(context)
         self.chunk_tokens = TOKENS_A_THREAD * min(max(engine.threads, _OWNERS[0]), _OWNERS[1])
         self.lock = fork_safe_lock()  # over the engine and the pages
@@ -70,8 +70,7 @@ class Runner:
         """The logits of tokens[first:], from a prefill of its own that holds only a few rows at a time."""
         for index, current in enumerate(self.passes(Past(), tokens)):
             current.run()
-            for row in range(max(first - index * self.chunk_tokens, 0), current.rows, LOGIT_ROWS):
-                yield from current.logits(list(range(row, min(row + LOGIT_ROWS, current.rows))))
+            yield from current.logit_rows(max(first - index * self.chunk_tokens, 0), current.rows)
 
     def export(self, past: Past) -> Iterator[Stored]:
         """Each layer's keys and values."""
@@ -142,6 +141,11 @@ class Pass:
         hidden = Rows(self._hidden.codes[rows], self._hidden.scales[rows])
         with self._runner.lock:
             return self._engine.forward.logits(hidden, self._engine.threads)
+
+    def logit_rows(self, start: int, end: int) -> Iterator[Array]:
+        """Those rows' logits, of which it holds only a few at a time."""
+        for row in range(start, end, LOGIT_ROWS):
+            yield from self.logits(list(range(row, min(row + LOGIT_ROWS, end))))
 
     def _run_slice(self, count: int) -> None:
         forward, threads, layers = self._engine.forward, self._engine.threads, self._engine.config.layers

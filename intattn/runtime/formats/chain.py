@@ -31,8 +31,9 @@ def first_link(model: Identity, settings: dict[str, Any], context: int | None, p
     return hasher.digest()
 
 
-def next_link(link: bytes, logits_hash: bytes, token: int) -> bytes:
-    return blake3(link + logits_hash + token.to_bytes(4, "little")).digest()
+def next_link(link: bytes, logits_hash: bytes, token: int, mask: bytes | None = None) -> bytes:
+    mask_hash = b"" if mask is None else blake3(mask).digest()
+    return blake3(link + logits_hash + mask_hash + token.to_bytes(4, "little")).digest()
 
 
 def hash_logits(logits: Array) -> bytes:

@@ -159,6 +159,7 @@ class ModelReader:
         self.name: str = fields["name"]
         self.revision: str | None = fields["revision"]
         self.digest: str = fields["digest"]
+        self.version: int = fields["format"]
         self._stored_config = fields["config"]
         self._amendments = fields.get("text_amendments", {})
         try:
@@ -189,6 +190,10 @@ class ModelReader:
         except ValueError as error:
             raise self._corrupted(error) from None
         return tensors
+
+    def check(self, threads: int) -> None:
+        """`read`, keeping nothing."""
+        self.read(lambda name, pieces: sum(map(len, pieces)), threads)
 
     def _read_tensors(self, keep: Keeper, threads: int) -> list[tuple[Any, str]]:
         """In file order, so that of several faults the same one is reported, whichever was met first."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...fixed import ARITHMETIC_VERSION
 from ..config import WEIGHTS
 from ..identity import AdapterName, Identity
+from .masks import Masks
 from .versions import FIRST_SETTINGS, RECEIPT_VERSIONS, check_version, later_fields
 
 RECEIPT_FORMAT = "intattn receipt"
@@ -24,7 +25,7 @@ _FIRST_FIELDS = {
     "finish_reason": str,
     "chain": list,
 }
-_LATER_FIELDS = {"context": int, "reading": dict}
+_LATER_FIELDS = {"context": int, "reading": dict, "masks": dict}
 _FIRST_MODEL_FIELDS = {"name": str, "revision": str | None, "digest": str}
 _LATER_MODEL_FIELDS = {"adapter": dict, "weights": str}
 _LINK = re.compile("[0-9a-f]{64}")
@@ -36,6 +37,14 @@ class ReceiptError(ValueError):
     def __init__(self, message: str, index: int | None = None) -> None:
         super().__init__(message)
         self.index = index
+
+
+class UncheckedReceiptError(ReceiptError):
+    """A receipt may be true, but that cannot be confirmed here."""
+
+
+class OtherModelError(ReceiptError):
+    """A receipt is for another model than the one that was to check it."""
 
 
 class Reading(NamedTuple):
@@ -56,12 +65,13 @@ class Receipt:
     chain: list[str]
     context: int | None = None  # None where the model's own gives this result
     reading: Reading | None = None  # None where version 1's rules of text give this result
+    masks: Masks | None = None  # of a constrained reply
 
     @property
     def version(self) -> int:
         """The lowest that holds it."""
-        optional = (self.model.adapter, self.context, self.reading)
-        is_first = optional == (None, None, None) and self.model.weights == "int8"
+        optional = (self.model.adapter, self.context, self.reading, self.masks)
+        is_first = all(value is None for value in optional) and self.model.weights == "int8"
         return 1 if is_first and not later_fields(self.settings, FIRST_SETTINGS) else 2
 
 
@@ -73,8 +83,9 @@ def write(receipt: Receipt) -> dict[str, Any]:
         model["weights"] = receipt.model.weights
     stored = {"format": RECEIPT_FORMAT, "version": receipt.version, "arithmetic": ARITHMETIC_VERSION}
     stored |= {name: value for name, value in vars(receipt).items() if value is not None}
-    if receipt.reading is not None:
-        stored["reading"] = receipt.reading._asdict()
+    for name, value in (("reading", receipt.reading), ("masks", receipt.masks)):
+        if value is not None:
+            stored[name] = value._asdict()
     return stored | {"model": model}
 
 
@@ -93,6 +104,7 @@ def read(stored: Any) -> Receipt:
         model=_read_model(stored["model"]),
         context=stored.get("context"),
         reading=_read_reading(stored["reading"]) if "reading" in stored else None,
+        masks=_read_masks(stored["masks"], len(stored["tokens"])) if "masks" in stored else None,
         **{name: stored[name] for name in ("settings", "prompt", "tokens", "text", "finish_reason", "chain")},
     )
     if receipt.version != stored["version"]:
@@ -111,7 +123,7 @@ def _check_versions(stored: Mapping[str, Any]) -> None:
         try:
             check_version("receipt", kind, found, known)
         except ValueError as error:
-            raise ReceiptError(str(error)) from None
+            raise (UncheckedReceiptError if found > max(known) else ReceiptError)(str(error)) from None
 
 
 def _described(value: Any) -> str:
@@ -154,3 +166,10 @@ def _read_model(stored: dict[str, Any]) -> Identity:
 def _read_reading(stored: dict[str, Any]) -> Reading:
     _check_fields(stored, "receipt's reading", dict.fromkeys(Reading._fields, bool), {})
     return Reading(**stored)
+
+
+def _read_masks(stored: dict[str, Any], tokens: int) -> Masks:
+    _check_fields(stored, "receipt's masks", {"library": str, "bits": str, "order": list}, {})
+    if len(stored["order"]) != tokens or not all(type(index) is int for index in stored["order"]):
+        raise ReceiptError("receipt's masks must have an index in their order for each token")
+    return Masks(**stored)

@@ -38,8 +38,12 @@ def stored_fields(record: Any, first: Collection[str]) -> dict[str, Any]:
     for field in fields(record):
         value = getattr(record, field.name)
         if field.name in first or value != field.default:
-            stored[field.name] = list(value) if isinstance(value, tuple) else value
+            stored[field.name] = _as_json(value)
     return stored
+
+
+def _as_json(value: Any) -> Any:
+    return list(map(_as_json, value)) if isinstance(value, tuple) else value
 
 
 def later_fields(stored: dict[str, Any], first: Collection[str]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from ...files import one_line
 from .budget import Budget
+from .call_forms import CallForm, form_of
 from .conversation import ROLES, Conversation
 
 # Templates that print today's date get this one, which Llama 3's templates also use when there is no clock.
@@ -17,6 +18,7 @@ _MAX_DATE_PATTERN = 256
 
 _PROBE = "first line\nsecond line"  # printing a list that holds it, or its JSON, escapes the line end
 _END_MARK = "WhereTheLastMessageEnds"
+_QUESTION = {"role": "user", "content": "text"}
 
 
 def _strftime_now(pattern: str) -> str:
@@ -85,6 +87,17 @@ class ChatTemplate:
     @cached_property
     def after_reply(self) -> str:
         return self._exchange("user", "assistant")[1]
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return _PROBE in self._try(Conversation([{"role": "system", "content": _PROBE}, _QUESTION], {}))
+
+    @cached_property
+    def call_form(self) -> CallForm | None:
+        """How its model writes tool calls. None unless that is known, and it shows the model the tools."""
+        parameters = {"type": "object", "properties": {}, "required": []}
+        tool = {"type": "function", "function": {"name": _END_MARK, "description": "text", "parameters": parameters}}
+        return form_of(self.source) if _END_MARK in self._try(Conversation([_QUESTION], {"tools": [tool]})) else None
 
     def _exchange(self, *roles: str) -> tuple[str, str]:
         """The text before and after the last message. Both are empty if the template refuses these roles."""

@@ -49,6 +49,10 @@ class ControlTokens:
             if added.content.strip() and (added.special or added.content in marks)
         }
 
+    @property
+    def tokens(self) -> set[int]:
+        return set(self._spellings)
+
     def turn_end(self) -> list[int]:
         """The control token with which the template closes a reply, if it does."""
         return [found.token for found in self._find(self._template.after_reply.lstrip()) if found.start == 0]

@@ -11,7 +11,11 @@ from .tokenizer import Tokenizer
 class Reply:
     """With `prompt`, the text continues the prompt's; without, it opens a new one, which may drop a leading space."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: tuple[str, ...], prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: tuple[str, ...], prompt: Sequence[int] = (), *, verbatim: bool = False
+    ) -> None:
+        """`verbatim` keeps a leading space in any case, as a constraint has counted it."""
+        self._verbatim = verbatim
         self._tokenizer = tokenizer
         self._stops = stops
         self._prompt = prompt
@@ -37,6 +41,8 @@ class Reply:
     @cached_property
     def _continued(self) -> Sequence[int]:
         """An empty text is no text to continue, even if it has a BOS."""
+        if self._verbatim:
+            return self._tokenizer.backend.encode("a", add_special_tokens=False).ids
         return () if tuple(self._prompt) == self._tokenizer.opening_tokens else self._prompt
 
     @cached_property

@@ -42,6 +42,11 @@ class TextStream:
         self._previous = [token]
         return self._utf8.decode(data).translate(_ESCAPES_REPLACED)
 
+    def bytes_of(self, token: int) -> bytes:
+        """What the token would add here."""
+        spelling = self._backend.id_to_token(token)
+        return b"" if spelling is None else self._bytes_of(token, spelling)
+
     def finish(self) -> str:
         """An unfinished character, as U+FFFD."""
         return self._utf8.decode(b"", final=True).translate(_ESCAPES_REPLACED)

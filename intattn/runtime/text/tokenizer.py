@@ -8,11 +8,14 @@ from typing import Any
 
 from .amendments import SPECIAL_NAMES, TURN_END_NAMES, amended_backend
 from .assets import TextAssets
+from .call_forms import TAGGED, CallForm
 from .chat_template import RESERVED_NAMES, ChatTemplate
 from .control_tokens import ControlTokens
 from .conversation import Conversation
 from .long_text import TooLongError, first_tokens, surely_exceeds
+from .parts import END_THINK
 from .stream import REPLACEMENT, text_of
+from .tools import Toolset
 
 
 class Tokenizer:
@@ -22,6 +25,7 @@ class Tokenizer:
         self.assets = assets
         self._special_tokens = assets.special_tokens | assets.amendments.get("special_tokens", {})
         self._controls: dict[str, ControlTokens] = {}  # by template
+        self._templates: dict[str, ChatTemplate] = {}  # by source
 
     @cached_property
     def backend(self) -> Any:
@@ -59,17 +63,32 @@ class Tokenizer:
             tokens.update(self._controls_of(self._template()).turn_end())
         return tuple(sorted(tokens))
 
+    @cached_property
+    def control_tokens(self) -> set[int]:
+        if self.assets.chat_template is None:
+            return set(self.turn_end_tokens)
+        return self._controls_of(self._template()).tokens | set(self.turn_end_tokens)
+
+    @cached_property
+    def knows_thinking(self) -> bool:
+        return END_THINK in (self.assets.chat_template or "") or self.backend.token_to_id(END_THINK) is not None
+
+    @property
+    def call_form(self) -> CallForm:
+        """The template's own, or that of the built-in prompt."""
+        return self._template(with_tools=True).call_form or TAGGED
+
     def encode(self, text: str, *, limit: int | None = None) -> list[int]:
         """With the tokens that the tokenizer adds to any text (often a BOS), and no chat template.
 
         A text with far more tokens than `limit` is refused without tokenizing all of it.
         """
-        self._check_text(text, "text", limit)
+        self.check_text(text, "text", limit)
         return self.backend.encode(text).ids
 
     def encode_start(self, text: str, tokens: int) -> list[int]:
         """The first ids of `encode(text)`, at a cost that follows their number."""
-        self._check_text(text, "text", None)
+        self.check_text(text, "text", None)
         start = first_tokens(self.backend, text, tokens)
         return (self.encode(text) if start is None else [*self.opening_tokens, *start])[:tokens]
 
@@ -80,6 +99,7 @@ class Tokenizer:
         template_args: Mapping[str, Any] | None = None,
         continue_last: bool = False,
         control_tokens: bool = False,
+        tools: Toolset | None = None,
         limit: int | None = None,
     ) -> list[int]:
         """The conversation through the chat template, ending where the reply starts. docs/text.md has the rules."""
@@ -89,12 +109,19 @@ class Tokenizer:
                 raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
         reserved = {*RESERVED_NAMES, *SPECIAL_NAMES, *self._special_tokens}
         conversation = Conversation.checked(messages, template_args, continue_last, reserved)
-        template = self._template(with_tools=conversation.arguments.get("tools") is not None)
+        if tools is None:
+            template = self._template(with_tools=conversation.arguments.get("tools") is not None)
+        else:
+            template, conversation = self._with_tools(conversation, tools)
         conversation, text = template.fit(conversation)
-        self._check_text(text, "messages", limit)
+        self.check_text(text, "messages", limit)
         if control_tokens:
             return backend.encode(text, add_special_tokens=False).ids
         return self._controls_of(template).encode(conversation, text)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], *, continue_last: bool) -> str:
+        """The prompt as text, in which a message could spell a control token."""
+        return self._template().fit(Conversation.checked(messages, None, continue_last, ()))[1]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Ids that the tokenizer lacks give no text: many models pad their vocabulary."""
@@ -103,20 +130,29 @@ class Tokenizer:
         text = backend.decode(tokens, skip_special_tokens=False)
         return text_of(backend, tokens) if REPLACEMENT in text else text  # the library may have given up valid bytes
 
+    def _with_tools(self, conversation: Conversation, tools: Toolset) -> tuple[ChatTemplate, Conversation]:
+        if conversation.arguments.get("tools") is not None:
+            raise ValueError("tools cannot be given in template_args as well")
+        template = self._template(with_tools=True)
+        if template.call_form:
+            return template, tools.for_template(conversation, template.call_form)
+        template = self._template()
+        return template, tools.as_plain_turns(conversation, template.takes_system)
+
     def _template(self, *, with_tools: bool = False) -> ChatTemplate:
         source = self.assets.chat_template
         if with_tools:
             source = self.assets.amendments.get("tool_template", source)
         if source is None:
             raise ValueError("this model has no chat template; give it raw text instead")
-        return ChatTemplate(source, self._special_tokens)
+        return self._templates.setdefault(source, ChatTemplate(source, self._special_tokens))
 
     def _controls_of(self, template: ChatTemplate) -> ControlTokens:
         if template.source not in self._controls:
             self._controls[template.source] = ControlTokens(self.backend, template, {*self._special_tokens.values()})
         return self._controls[template.source]
 
-    def _check_text(self, text: str, argument: str, limit: int | None) -> None:
+    def check_text(self, text: str, argument: str, limit: int | None) -> None:
         if not isinstance(text, str):
             raise TypeError(f"{argument} must be a str, not {type(text).__name__}")
         try:

@@ -1,0 +1,63 @@
+"""intattn serve"""
+
+import argparse
+import ipaddress
+import os
+import signal
+from importlib.util import find_spec
+
+from ..checks import integer
+from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
+from .common import add_draft_argument, add_model_arguments, load_model, print_json
+from .stdio import report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="which clients must then send (default: INTATTN_API_KEY)")
+    parser.add_argument(
+        "--allow-host", action="append", metavar="NAME", help="a name that clients reach it by; repeatable"
+    )
+    parser.add_argument("--alias", action="append", metavar="NAME", help="a further name of the model; repeatable")
+    parser.add_argument(
+        "--batch-size", type=int, default=16, metavar="N", help="replies that run at once (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--max-queue", type=int, default=256, metavar="N", help="replies running or waiting (default: %(default)s)"
+    )
+    parser.add_argument("--json", action="store_true", help="once it serves, print its URL and model as one object")
+    add_model_arguments(parser)
+    add_draft_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise ValueError("serve needs FastAPI and uvicorn: pip install 'intattn[serve]'")
+    from ..server.app import create_server, listener
+    from ..server.guards import Policy
+
+    key = os.environ.get("INTATTN_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        raise ValueError("the API key must be printable ASCII, not empty, and with no space at its ends")
+    policy = Policy(
+        api_key=key,
+        hosts=(args.host, *(args.allow_host or ())),
+        aliases=tuple(args.alias or ()),
+        batch_size=integer(args.batch_size, "--batch-size", 1, MAX_BATCH_SIZE),
+        max_queue=integer(args.max_queue, "--max-queue", 1, 1 << 16),
+    )
+    with listener(args.host, integer(args.port, "--port", 0, 65535)) as listening:  # first: loading may take minutes
+        model = load_model(args)
+        server = create_server(model, policy)
+        # uvicorn takes the signal over while it runs, and raises it again once the last request has ended.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        address, port = listening.getsockname()[:2]
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        if key is None and not ipaddress.ip_address(address).is_loopback:
+            report("anyone who can reach this address can use the model: --api-key prevents that")
+        report(f"serving {model.name} at {url}")
+        if args.json:
+            print_json({"url": url, "model": model.name, "digest": model.digest})
+        server.run([listening])
+    return 0

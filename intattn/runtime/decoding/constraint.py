@@ -1,0 +1,169 @@
+"""Which tokens may come next under a schema, a regular expression or a grammar. llguidance works that out."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
+
+from ..engine.locks import fork_safe_lock
+from ..text.schemas import TooLargeError, schema_rule
+from ..text.tokenizer import Tokenizer
+from ..text.vocabulary import Vocabulary
+from .settings import Settings
+
+MAX_RULES = 2048  # a chain of them costs the library the square of its length
+
+_DEFINITION = re.compile(r"^[ \t]*[\w!?][^:\n]{0,200}:", re.MULTILINE)
+_KEPT_GRAMMARS = 16
+_CHARACTERS_A_MEBIBYTE = 512  # of stack, which is address space until it is used
+_STACK_SIZE_LOCK = fork_safe_lock()  # the size of new threads' stacks is one setting for the process
+
+
+class ConstraintError(ValueError):
+    """A constraint cannot be enforced, or no longer can."""
+
+
+class MaskSource(Protocol):
+    masks: list[bytes]  # one for each token so far: bit t % 8 of byte t // 8 allows token t
+
+    def next_mask(self) -> bytes: ...
+    def consume(self, token: int) -> None: ...
+    def forced(self) -> list[int]: ...
+
+
+def library_version() -> str:
+    import llguidance
+
+    return f"llguidance {llguidance.__version__}"
+
+
+class Constraint:
+    """One reply's way through a grammar. It allows the stop tokens where the text is complete, and nowhere else."""
+
+    def __init__(self, matcher: Any, name: str, vocab: int, stop_tokens: tuple[int, ...]) -> None:
+        self._matcher, self._name, self._vocab, self._stop_tokens = matcher, name, vocab, stop_tokens
+        self._distinct: dict[bytes, bytes] = {}  # so that equal masks are held once
+        self.masks: list[bytes] = []
+
+    def next_mask(self) -> bytes:
+        bits = bytearray(self._matcher.compute_bitmask())
+        self._check()
+        bits[self._vocab >> 3] &= (1 << (self._vocab & 7)) - 1  # the library's own end, one past the vocabulary
+        del bits[-(-self._vocab // 8) :]
+        is_complete = self._matcher.is_accepting()
+        for token in self._stop_tokens:
+            bits[token >> 3] = bits[token >> 3] & ~(1 << (token & 7)) | is_complete << (token & 7)
+        mask = bytes(bits)
+        if mask not in self._distinct and mask.count(0) == len(mask):
+            raise ConstraintError(f"{self._name} cannot be enforced: it needs a token that the model lacks or stops on")
+        self.masks.append(self._distinct.setdefault(mask, mask))
+        return self.masks[-1]
+
+    def consume(self, token: int) -> None:
+        if token not in self._stop_tokens:
+            self._matcher.consume_token(token)
+            self._check()
+
+    def forced(self) -> list[int]:
+        """Tokens that are certain to come next."""
+        tokens = self._matcher.compute_ff_tokens()
+        return [] if max(tokens, default=0) >= self._vocab else tokens
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise _refusal(self._name, self._matcher.get_error())
+
+
+class _LibraryView:
+    """A vocabulary as llguidance asks for it. Its end of text is no token of ours, so stop tokens can be any."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.tokens, self.eos_token_id = [*vocabulary.table, b""], vocabulary.size
+        self.special_token_ids = [*sorted(vocabulary.special), vocabulary.size]
+
+    def __call__(self, data: bytes) -> list[int]:
+        try:
+            return self._vocabulary.spell(data.decode())
+        except ValueError:  # the library would panic; with no tokens it forces none, and then finds the dead end
+            return []
+
+
+class Compiler:
+    """Makes one model's constraints. Threads may share it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, stop_tokens: tuple[int, ...]) -> None:
+        self._tokenizer, self._vocab, self._stop_tokens = tokenizer, vocab, stop_tokens
+        self._fresh_matcher = lru_cache(_KEPT_GRAMMARS)(_compile_on_a_deep_stack)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer = self._tokenizer
+        return Vocabulary(tokenizer.backend, self._vocab, {*self._stop_tokens, *tokenizer.control_tokens})
+
+    def constraint(self, settings: Settings, label: str | None = None) -> Constraint:
+        """`label` is what messages call it, if not by its setting's name."""
+        assert settings.constraint is not None
+        kind, text = settings.constraint
+        if not settings.stop_tokens or not self.vocabulary.special.issuperset(settings.stop_tokens):
+            raise ValueError(f"{label or kind} needs stop_tokens to end on, and they must be special tokens")
+        matcher = self._fresh_matcher(self._library_tokenizer, kind, text, label or kind).deep_copy()
+        return Constraint(matcher, label or kind, self._vocab, settings.stop_tokens)
+
+    @cached_property
+    def _library_tokenizer(self) -> Any:
+        import llguidance
+
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_LibraryView(self.vocabulary)))
+
+
+def _compile_on_a_deep_stack(tokenizer: Any, kind: str, text: str, name: str) -> Any:
+    """The library recurses along chains of references, and a few thousand would crash it on an ordinary stack."""
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size((8 + len(text) // _CHARACTERS_A_MEBIBYTE) << 20)
+            try:
+                compiled = pool.submit(_compile, tokenizer, kind, text, name)
+            except RuntimeError as error:
+                raise MemoryError(f"no thread could start to compile {name}: {error}") from None
+            finally:
+                threading.stack_size(usual)
+        return compiled.result()
+
+
+def _compile(tokenizer: Any, kind: str, text: str, name: str) -> Any:
+    import llguidance
+
+    if kind == "grammar" and (rules := len(_DEFINITION.findall(text))) > MAX_RULES:
+        raise TooLargeError(f"{name} has {rules} rules, past the limit of {MAX_RULES}")
+    try:
+        if kind == "schema":
+            grammar = llguidance.grammar_from("lark", f"start: {schema_rule(text)}")
+        else:
+            grammar = llguidance.grammar_from("regex" if kind == "regex" else "grammar", text)
+    except ValueError as error:
+        raise (ConstraintError(str(error)) if kind == "schema" else _refusal(name, str(error))) from None
+    matcher = llguidance.LLMatcher(
+        tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False)
+    )
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # which finds a grammar that allows no text at all
+    if fault := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise _refusal(name, fault)
+    return matcher
+
+
+def _refusal(name: str, fault: str) -> ConstraintError:
+    """The library quotes the grammar after its cause, and names a dead end by an enum."""
+    lines = [line.strip() for line in fault.replace("<non-verbose/>", "").partition("<backtrace>")[0].splitlines()]
+    said = " ".join(line for line in lines if not (line.strip("^ ") == "" or line.split(" |")[0].isdigit()))
+    cause = said.rpartition("failed to compile JSON schema: ")[2].partition(" Enable '")[0]
+    if cause.startswith("NoExtension"):
+        cause = "no text can satisfy it from here"
+    elif cause.startswith("panic"):
+        cause = f"it is too much for llguidance ({cause})"
+    shown = cause if len(cause) < 300 else f"{cause[:100]} ... {cause[-150:]}"
+    return ConstraintError(f"{name} cannot be enforced: {shown}")

@@ -1,0 +1,101 @@
+"""A request's way through the queue and the batch, to its answer or its client's leaving."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from ..runtime import verdicts
+from ..runtime.decoding.scheduler import Batch
+from ..runtime.formats.receipt import ReceiptError
+from ..runtime.model import Model
+from .errors import ApiError, refusal
+from .exchange import Exchange, Json
+from .guards import json_response
+from .worker import News, Order, Worker
+
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_GONE = News([], True, ApiError(499, "the client has gone"))
+
+
+class Service:
+    """For the event loop's thread."""
+
+    def __init__(self, model: Model, batch_size: int, max_queue: int) -> None:
+        self._model, self._max_queue = model, max_queue
+        self._worker = Worker(model.batch(size=batch_size), asyncio.get_running_loop())
+        self.queued = 0
+
+    def close(self) -> None:
+        self._worker.close()
+
+    async def answer(self, exchange: Exchange, receive: Receive) -> Response:
+        async with self._running(exchange.order, exchange.choices, exchange.add_to, receive):
+            news = await exchange.order.inbox.get()
+        if news.error:
+            raise refusal(news.error)
+        return await asyncio.to_thread(lambda: json_response(exchange.whole(news.updates)))
+
+    async def stream(self, exchange: Exchange, receive: Receive, send: Send) -> None:
+        async def write(events: Iterable[str], more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": more})
+
+        async with self._running(exchange.order, exchange.choices, exchange.add_to, receive):
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await write(exchange.opening())
+            while True:
+                news = await exchange.order.inbox.get()
+                events = [event for update in news.updates for event in exchange.chunks(update)]
+                if news.is_last:
+                    break
+                await write(events)
+        events += [exchange.failure(refusal(news.error).body())] if news.error else exchange.closing()
+        await write(events, more=False)
+
+    async def verify(self, receipt: Json, receive: Receive) -> Response:
+        order = Order(is_streamed=False)
+        try:
+            async with self._running(order, 1, lambda batch: order.pending.append(batch.add_verify(receipt)), receive):
+                if error := (await order.inbox.get()).error:
+                    raise error
+        except ReceiptError as fault:
+            return json_response(verdicts.refused(fault))
+        return json_response(await asyncio.to_thread(verdicts.confirmed, self._model, order.pending[0].wait()))
+
+    @asynccontextmanager
+    async def _running(
+        self, order: Order, weight: int, add_to: Callable[[Batch], None], receive: Receive
+    ) -> AsyncIterator[None]:
+        if weight > self._max_queue:
+            raise ApiError(413, f"the request has {weight} choices, past the queue's limit of {self._max_queue}")
+        if self.queued + weight > self._max_queue:
+            raise ApiError(429, f"the queue is full, at {self._max_queue} choices; try again", code="queue_full")
+        self.queued += weight
+        watcher = asyncio.create_task(_watch_client(order, receive))
+        try:
+            await asyncio.to_thread(add_to, self._worker.batch)  # tokenizing and compiling would hold up the others
+            self._worker.watch(order)
+            yield
+        finally:
+            watcher.cancel()
+            self._worker.drop(order)
+            self.queued -= weight
+
+
+async def _watch_client(order: Order, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    order.inbox.put_nowait(_GONE)
+
+
+class Streamed(Response):
+    """It joins the batch as it is sent, so that nothing can come between that and the cleaning up."""
+
+    def __init__(self, service: Service, exchange: Exchange) -> None:
+        super().__init__()
+        self._service, self._exchange = service, exchange
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._service.stream(self._exchange, receive, send)
