@@ -44,6 +44,18 @@ def test_commands_and_flags():
             assert not now["choices"] or set(released["choices"]) <= set(now["choices"]), (command, flag)
 
 
+def test_every_abbreviation_of_a_flag_still_resolves():
+    current, lost = command_flags(), []
+    for command, flags in RELEASED["commands"].items():
+        for short in {flag[:end] for flag in flags for end in range(3, len(flag)) if flag.startswith("--")}:
+            then, now = (
+                [name for name in (*names, "--help") if name.startswith(short)] for names in (flags, current[command])
+            )
+            if len(then) == 1 and now != then and short not in now:
+                lost.append((command, short))
+    assert lost == []
+
+
 def test_c_declarations():
     assert len(RELEASED["c"]) > 60
     assert set(RELEASED["c"]) - set(c_declarations()) == set()

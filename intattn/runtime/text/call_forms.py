@@ -46,9 +46,11 @@ def form_of(template: str) -> CallForm | None:
         if "[ARGS]" in template:
             return MISTRAL_NAMED
         return MISTRAL._replace(lead=" [") if f"{MISTRAL.opening} " in template else MISTRAL
+    if "<function=" in template:
+        return None
     if TAGGED.opening in template:
-        return None if "<function=" in template else TAGGED
-    return LLAMA if "<|start_header_id|>" in template else None
+        return TAGGED
+    return LLAMA if "<|start_header_id|>" in template and '"parameters": ' in template else None
 
 
 def _finite(text: str) -> float:

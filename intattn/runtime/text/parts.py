@@ -66,8 +66,8 @@ class Splitter:
             if rest is None:
                 return Parts(reasoning, "")
             self._state, self._strips, piece = "answer start", True, rest.removeprefix(END_THINK)
-        if self._state == "answer start":
-            piece = self._at_answer_start(self._stripped(piece))
+        if self._state == "answer start" and (piece := self._stripped(piece)):
+            piece = self._at_answer_start(piece)
         if self._state == "calls":
             self._held += piece
             piece = ""

@@ -16,6 +16,7 @@ from .schemas import checked_constraint, schema_rule, schema_text
 MAX_TOOLS = 256
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_PLAIN_KEYS = {"type", "title", "description", "properties", "required"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _BUILT_IN_PROMPT = """\
 You can call these tools:
@@ -116,15 +117,13 @@ class Toolset:
 
     def _argument_rule(self, name: str) -> str:
         function, label = self.functions[name], f"the parameters of tool {name!r}"
-        schema = function.get("parameters", {}) if self.required or function.get("strict") else None
-        if schema is None:
-            schema = {}
-        elif schema.keys() <= {"type", "properties", "required"} and not any(
-            map(schema.get, ("properties", "required"))
-        ):
-            schema = _NO_ARGUMENTS
+        if not (self.required or function.get("strict")):
+            return schema_rule('{"type": "object"}')
+        schema = function.get("parameters", {})
         if schema.get("type", "object") != "object":
             raise ValueError(f"{label} must have the type 'object'")
+        if schema.keys() <= _PLAIN_KEYS and not (schema.get("properties") or schema.get("required")):
+            schema = _NO_ARGUMENTS
         return schema_rule(schema_text(schema if "$ref" in schema else {"type": "object"} | schema, label), label)
 
 

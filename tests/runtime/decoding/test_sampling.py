@@ -1,7 +1,9 @@
 import math
 import struct
+from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,12 +20,16 @@ from tests.runtime.generating import SAMPLED, opened
 BACKEND = tiers.backend(None)
 
 
-def by_the_manual(logits, context, s):
+def by_the_manual(logits, context, s, reply, allowed):
     """docs/generation.md step by step, with none of the sampler's short cuts."""
     z, penalty = dict(enumerate(logits.tolist())), Fraction(rnd(Fraction(s.repetition_penalty) * 2**16), 2**16)
     for token in set(context):
         z[token] = max(min(rnd(z[token] / penalty if z[token] > 0 else z[token] * penalty), 2**30), -(2**30))
-    ranked = sorted(z, key=lambda token: (-z[token], token))
+    for token in z:
+        count, bias = reply.count(token), dict(s.logit_bias).get(token, 0)
+        b, p, f = (rnd(Fraction(nats) * 2**16) for nats in (bias, s.presence_penalty, s.frequency_penalty))
+        z[token] = max(min(z[token] + b - p * (count > 0) - f * count, 2**30), -(2**30))
+    ranked = sorted(allowed, key=lambda token: (-z[token], token))
     if not s.temperature:
         return ranked[0]
     ids = ranked[: s.top_k or None]
@@ -44,15 +50,22 @@ def test_the_sampler_is_the_one_in_the_manual():
     backends = [tiers.backend(tier) for tier in intattn.available_tiers()]
     choices = {"temperature": [0, 1e-300, 0.05, 0.7, 1, 1, 3, 1e6], "top_k": [0, 0, 1, 7, 300, 5000]}
     choices |= {"top_p": [1, 1, 0, 0.3, 0.9, 0.999], "min_p": [0, 0, 0.05, 1], "repetition_penalty": [1, 0.5, 1.3, 100]}
+    choices |= {"presence_penalty": [0, 0, 0.7, -100], "frequency_penalty": [0, 0, 0.1, -2]}
     for case in range(600):
         size, grain = rng.choice([1, 5, 256, 700]), rng.choice([1, 1, 2**16, 2**28])  # coarse grains make ties
         logits = (np.rint(rng.normal(0, max(2**17 / grain, 2), size)) * grain).clip(-(2**30), 2**30).astype(np.int32)
         settings = Settings(seed=case, **{name: rng.choice(values).item() for name, values in choices.items()})
         context = rng.integers(0, size, 30).tolist()
-        sampler = Sampler(backends[case % len(backends)], settings, context)
-        for _ in range(2):
-            expected = by_the_manual(logits, context, settings)
+        biases = {int(token): rng.uniform(-3, 3) for token in rng.integers(0, size, case % 4 * 9)}
+        settings = replace(settings, logit_bias=tuple(sorted(biases.items())))
+        allowed = sorted({*rng.integers(0, size, rng.choice([1, 40, 900])).tolist()}) if case % 3 == 1 else range(size)
+        mask = sum(1 << token for token in allowed).to_bytes(-(-size // 8), "little")
+        masks = SimpleNamespace(next_mask=lambda mask=mask: mask, consume=lambda _: None) if case % 3 == 1 else None
+        sampler, ahead = (Sampler(backends[case % len(backends)], settings, context, masks) for _ in range(2))
+        for _ in range(3):
+            expected = by_the_manual(logits, context, settings, context[30:], allowed)
             assert sampler.next_token(logits) == expected, settings
+            assert masks or ahead.token_after(context[30:], logits) == expected
             context = [*context, expected]
 
 

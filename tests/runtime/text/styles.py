@@ -39,6 +39,7 @@ _QWEN = r"""
 _LLAMA = r"""
 {%- macro header(role) %}{{ '<|start_header_id|>%s<|end_header_id|>\n\n' % role }}{% endmacro %}
 {{- bos_token + header('system') + 'Date: ' + (date_string | default('today')) }}
+{%- if tools %}{{ '\nCall one as {"name": ..., "parameters": ...}.' }}{% endif %}
 {%- for tool in tools or [] %}{{ '\n' + tool | tojson(indent=4) }}{% endfor %}
 {%- if messages[0]['role'] == 'system' %}{{ messages[0]['content'] | trim }}{% set messages = messages[1:] %}{% endif %}
 {{- '<|eot_id|>' }}
