@@ -64,8 +64,8 @@ def test_chat_with_every_setting(served, model):
         )
         entries = choice.logprobs.content
         assert [(bytes(e.bytes), e.logprob) for e in entries] == list(
-            zip(map(model.token_bytes, out.tokens), out.logprobs)
-        )  # noqa: B905
+            zip(map(model.token_bytes, out.tokens), out.logprobs, strict=True)
+        )
         tops = [[(bytes(top.bytes), top.logprob) for top in entry.top_logprobs] for entry in entries]
         assert tops == [[candidate[1:] for candidate in row] for row in out.top_logprobs]
         own = [part for chunk in chunks for part in chunk.choices if part.index == index]

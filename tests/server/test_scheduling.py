@@ -94,15 +94,15 @@ def test_a_client_that_leaves_frees_its_place_and_touches_no_other(folder, strea
 
 
 def test_a_request_that_fails_does_so_alone(folder):
-    with running(intattn.load(folder, memory=27 * PAGE_BYTES, threads=1)) as server:
-        with closing(server.send(PATH, LONG)) as mate:
-            status, answer = server.ask(PATH, {"prompt": token_ids(500)})
-            assert (status, answer["error"]["code"]) == (400, "insufficient_memory")
-            with pytest.raises(openai.APIError, match="--memory leaves room for 432 tokens"):
-                list(server.client.completions.create(model="m", prompt=token_ids(500), stream=True))
-            with pytest.raises(openai.APIError, match="--memory leaves room"):
-                list(server.client.responses.create(model="m", input="a" * 450, stream=True))
-            assert json.load(mate.getresponse())["choices"][0]["digest"] == opened(folder).generate(**LONG).digest
+    model = intattn.load(folder, memory=27 * PAGE_BYTES, threads=1)
+    with running(model) as server, closing(server.send(PATH, LONG)) as mate:
+        status, answer = server.ask(PATH, {"prompt": token_ids(500)})
+        assert (status, answer["error"]["code"]) == (400, "insufficient_memory")
+        with pytest.raises(openai.APIError, match="--memory leaves room for 432 tokens"):
+            list(server.client.completions.create(model="m", prompt=token_ids(500), stream=True))
+        with pytest.raises(openai.APIError, match="--memory leaves room"):
+            list(server.client.responses.create(model="m", input="a" * 450, stream=True))
+        assert json.load(mate.getresponse())["choices"][0]["digest"] == opened(folder).generate(**LONG).digest
 
 
 def test_a_fault_of_our_own_leaves_nobody_waiting(served, monkeypatch):

@@ -119,10 +119,19 @@ class Intake:
         """Calls are held to their tools by a grammar, which is a setting like any other."""
         if settings.constraint and settings.schema is None:
             raise ValueError(f"{settings.constraint[0]} cannot go with tools; a schema can")
-        grammar = tools.grammar(self.tokenizer.call_form, self.compiler.vocabulary.special_token, settings.schema)
-        if grammar is not None and settings.stop:
+        if tools.is_free and settings.schema is None:
+            return settings
+        if settings.stop:
             raise ValueError("stop cannot go with tools that are required, strict or not parallel: it could cut a call")
+        form, special_token = self.tokenizer.call_form, self.compiler.vocabulary.special_token
+        grammar = tools.grammar(form, special_token, settings.schema, self._takes_bare_calls(settings, tools))
         return replace(settings, schema=None, grammar=grammar)
+
+    def _takes_bare_calls(self, asked: Settings, tools: Toolset) -> bool:
+        """Small models often leave out the tags. No grammar could tell such a call from a JSON answer, or hold one
+        that follows thinking.
+        """
+        return asked.schema is None and (tools.is_free or not self.tokenizer.knows_thinking)
 
     def _layout(self, prompt: list[int], asked: Settings, tools: Toolset | None) -> Layout:
         may_think = self.tokenizer.knows_thinking
@@ -130,7 +139,13 @@ class Intake:
         may_end_thinking = may_think and END_THINK in constraint and not (tools and tools.required)
         is_thinking = may_end_thinking and self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
         if tools and tools.functions:
-            return Layout(may_think, is_thinking, self.tokenizer.call_form, tools.functions.keys())
+            return Layout(
+                may_think,
+                is_thinking,
+                self.tokenizer.call_form,
+                tools.functions.keys(),
+                self._takes_bare_calls(asked, tools),
+            )
         return Layout(may_think, is_thinking)
 
     def _settings(self, given: dict[str, Any]) -> Settings:

@@ -97,7 +97,8 @@ def call_grammar(
     *,
     several: bool,
     optional: bool,
-    answer_rule: str | None = None,
+    answer_rule: str | None,
+    bare_calls: bool,
 ) -> str:
     """In Lark. With `optional`, a reply may be an answer instead: by that rule, or else any text."""
 
@@ -118,5 +119,6 @@ def call_grammar(
         # The lazy rule ends the text at the first opening, however the model spells it.
         rules |= {"start": "TEXT | opened calls", "opened[lazy]": f"TEXT {json.dumps(form.opening)}"}
         rules["start"] += "" if special_token(form.opening) is None else f" | TEXT {literal(form.opening)} calls"
-        rules["TEXT"] = "/(?s:.*)/"
+        rules["start"] += " | call" if bare_calls and form.head.startswith("{") else ""
+        rules["TEXT"] = r"/\s*([^\s{](?s:.*))?/" if bare_calls else "/(?s:.*)/"
     return "".join(f"{name}: {rule}\n" for name, rule in rules.items())

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .call_forms import PYTHON_TAG, Call, CallForm, read_calls
+from .call_forms import LLAMA, PYTHON_TAG, Call, CallForm, read_calls
 from .stops import StopFinder
 
 THINK, END_THINK = "<think>", "</think>"
@@ -16,6 +16,7 @@ class Layout(NamedTuple):
     is_thinking: bool = False  # the prompt has opened the thinking already
     form: CallForm | None = None
     tools: Collection[str] = ()
+    bare_calls: bool = False  # an answer that starts with a call's JSON is a call, even without the form's opening
 
 
 class Parts(NamedTuple):
@@ -112,8 +113,8 @@ class Splitter:
         return text.lstrip().removeprefix(THINK) if opens else text
 
     def _at_answer_start(self, piece: str) -> str:
-        is_bare = self._layout.form is not None and not self._layout.form.opening
-        opens, text = self._opens_with(piece, ("{", PYTHON_TAG) if is_bare else ())
+        markers = ("{", PYTHON_TAG) if self._layout.form == LLAMA else ("{",) if self._layout.bare_calls else ()
+        opens, text = self._opens_with(piece, markers)
         if opens is not None:
             self._state = "calls" if opens else "answer"
         return text

@@ -62,14 +62,23 @@ class Toolset:
                 return cls(functions, (name,), False)
         raise ValueError(f"tool_choice must be 'auto', 'none', 'required' or one of the tools, not {choice!r:.80}")
 
-    def grammar(self, form: CallForm, special_token: Callable[[str], int | None], schema: str | None) -> str | None:
-        """For a reply that is calls or, unless one is required, an answer under that schema. None if it is free."""
-        if self.several and not (self.required or schema or any(f.get("strict") for f in self.functions.values())):
-            return None
-        rules = {name: self._argument_rule(name) for name in self.required or self.functions}
-        answer = schema_rule(schema) if schema else None
+    @property
+    def is_free(self) -> bool:
+        """Whether a reply needs no grammar on their account."""
+        return self.several and not self.required and not any(f.get("strict") for f in self.functions.values())
+
+    def grammar(
+        self, form: CallForm, special_token: Callable[[str], int | None], schema: str | None, bare_calls: bool
+    ) -> str:
+        """For a reply that is calls or, unless one is required, an answer under that schema."""
         text = call_grammar(
-            form, rules, special_token, several=self.several, optional=not self.required, answer_rule=answer
+            form,
+            {name: self._argument_rule(name) for name in self.required or self.functions},
+            special_token,
+            several=self.several,
+            optional=not self.required,
+            answer_rule=schema_rule(schema) if schema else None,
+            bare_calls=bare_calls,
         )
         return checked_constraint(text, "the grammar of the tools")
 

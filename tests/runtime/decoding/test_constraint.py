@@ -210,7 +210,7 @@ def test_masks_from_another_version_are_not_confirmed_and_a_forger_gains_nothing
         opened(tiny).verify(receipt)
     assert not isinstance(caught.value, intattn.UncheckedReceiptError)
     receipt["masks"]["library"] = "llguidance 0.1"
-    with pytest.raises(intattn.UncheckedReceiptError, match="true under the masks that it carries.*llguidance 0.1"):
+    with pytest.raises(intattn.UncheckedReceiptError, match=r"true under the masks that it carries.*llguidance 0.1"):
         opened(tiny).verify(receipt)
     receipt["text"] += "!"
     with pytest.raises(intattn.ReceiptError, match="text is not what its tokens give"):

@@ -107,6 +107,16 @@ def test_a_strict_tool_may_be_left_alone_but_not_misused(models, style, more):
         assert allows(f"{call}\n{call}") == ("parallel_tool_calls" not in more)
 
 
+def test_a_call_without_its_tags_counts_and_is_held_too(tiny):
+    model, bare = opened(tiny), TAGGED.splitlines()[1]
+    assert functions(replying(model, bare, tools=[{"name": "add"}])) == [{"name": "add", "arguments": {"a": 1}}]
+    out = model.chat(ASK, tools=[{"name": "now", "strict": True}], logit_bias={ord("{"): 100})
+    assert out.text == '{"name": "now", "arguments": {}}' and functions(out) == [{"name": "now", "arguments": {}}]
+    answer = {"name": "now", "arguments": {}}
+    out = model.chat(ASK, tools=TOOLS[1:], schema={"const": answer}, logit_bias={ord("{"): 100})
+    assert (json.loads(out.answer), out.tool_calls) == (answer, None)
+
+
 def test_thinking_is_split_off_and_the_text_stays_whole(models, tiny):
     text = f"<think>\nHmm.\n</think>\n\nSo:\n{TAGGED}"
     out = replying(models["qwen"], text, tools=TOOLS)

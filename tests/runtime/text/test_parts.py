@@ -32,6 +32,8 @@ def layout(form=TAGGED, **more):
         (layout(), ONE.replace("{}", '{"a": NaN}'), "", ONE.replace("{}", '{"a": NaN}'), []),
         (layout(), "<tool_call>" + "[" * 5000, "", "<tool_call>" + "[" * 5000, []),
         (layout(LLAMA), f" <|python_tag|>{LLAMA.write([ADD])}; {LLAMA.write([NOW])}", "", "", [ADD, NOW]),
+        (layout(bare_calls=True), '<think></think> {"name": "now", "arguments": {}}', "", "", [NOW]),
+        (layout(), '{"name": "now", "arguments": {}}', "", '{"name": "now", "arguments": {}}', []),
         (layout(LLAMA), '{"name": "Ann"} ', "", '{"name": "Ann"} ', []),
         (layout(LLAMA), f"Say {LLAMA.write([NOW])}", "", f"Say {LLAMA.write([NOW])}", []),
         (layout(MISTRAL), "a" + MISTRAL.write([ADD, NOW]), "", "a", [ADD, NOW]),
