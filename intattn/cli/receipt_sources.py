@@ -16,7 +16,7 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson")
 class Found(NamedTuple):
     place: str
     receipt: Any  # or the ReceiptError that says why there is none
-    claims: dict[str, Any]  # the result around it, whose text and tokens must be the receipt's
+    holder: dict[str, Any]  # the result around it, if any
 
 
 def find_receipts(paths: list[str]) -> Iterator[Found]:
@@ -73,17 +73,16 @@ def _in_object(data: bytes, place: str) -> Iterator[Found]:
         return
     choices = value.get("choices")
     if "format" not in value and choices and isinstance(choices, list) and all(isinstance(c, dict) for c in choices):
-        yield from (_in_result(choice, f"{place}, choice {n}", {"digest"}) for n, choice in enumerate(choices))
+        yield from (_in_result(choice, f"{place}, choice {n}") for n, choice in enumerate(choices))
     elif "format" not in value and value.keys() & {"receipt", "digest", "line"}:
-        is_response = value.get("object") == "response"
-        yield _in_result(value, place, {"digest"} if is_response else {"digest", "text", "tokens", "finish_reason"})
+        yield _in_result(value, place)
     else:
         yield Found(place, value, {})
 
 
-def _in_result(result: dict[str, Any], place: str, claimed: set[str]) -> Found:
+def _in_result(result: dict[str, Any], place: str) -> Found:
     if result.get("receipt") is not None:
-        return Found(place, result["receipt"], {name: result[name] for name in claimed & result.keys()})
+        return Found(place, result["receipt"], result)
     if "error" in result:
         return _missing(place, f"its request failed, so it has no receipt: {result['error']!s:.200}")
     return _missing(place, 'it is a result with no receipt: ask for one with "receipt": true')

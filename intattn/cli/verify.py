@@ -15,6 +15,7 @@ from ..runtime.checkpoint.lora import AdapterChoice
 from ..runtime.formats.receipt import OtherModelError, ReceiptError, UncheckedReceiptError, read
 from ..runtime.identity import Identity
 from ..runtime.loading import converted_file
+from .claims import check_claims
 from .common import adapter_argument, add_adapter_arguments, add_engine_arguments, add_weights_argument, print_json
 from .receipt_sources import Found, find_receipts
 from .stdio import describe, report
@@ -100,9 +101,7 @@ class _Auditor:
             if model.digest == receipt.model.digest:
                 claimed["prompt"] = verdicts.prompt_text(model, receipt.prompt)
             result = model.verify(item.receipt)
-            for name, value in item.claims.items():
-                if value != getattr(result, name):
-                    raise ReceiptError(f"the result's {name} is not that of its receipt")
+            check_claims(model, result, item.holder)
             return verdicts.confirmed(model, result)
         except OtherModelError as error:  # unless the caller chose the model, the right one may just be elsewhere
             is_chosen = self._args.model or self._args.revision or self._args.weights or self._args.adapter is not None
