@@ -71,7 +71,7 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
         is_inline = args.schema.lstrip().startswith("{")
         options["schema"] = json_object(*((args.schema, "--schema") if is_inline else read_input_text(args.schema)))
     if args.grammar is not None:
-        options["grammar"] = read_input_text(args.grammar)[0]
+        options["grammar"] = read_input_text(args.grammar)[0].strip()  # so that an editor's last line keeps the digest
     Settings.checked(options, vocab=2**32, stop_tokens=())
     return options | {"speculate": args.speculate}
 

@@ -91,7 +91,9 @@ def test_constraint_and_tool_flags(result, refusal, generate, tmp_path):
     (path := tmp_path / "given").write_text('{\r\n"const": 7}\r\n', encoding="utf-8-sig")
     assert [result(*generate, "Hi", "--schema", given)["text"] for given in (path, '{"const": 7}')] == ["7", "7"]
     path.write_text('start: "ok"')
-    assert result(*generate, "Hi", "--grammar", path)["text"] == "ok"
+    assert (first := result(*generate, "Hi", "--grammar", path))["text"] == "ok"
+    path.write_bytes(b'start: "ok"\r\n\r\n')
+    assert result(*generate, "Hi", "--grammar", path) == first
     assert result(*generate, "Hi", "--logit-bias", '{"65": 100}', "--frequency-penalty", 1)["text"] == "AAAA"
     assert "not valid JSON" in refusal(*generate, "Hi", "--schema", path)
     path.write_text('[{"name": "now"}]')

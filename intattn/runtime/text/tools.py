@@ -25,6 +25,8 @@ You can call these tools:
 To call one, write its name and its arguments like this, and then wait for its response:
 {example}
 If no tool is needed, answer in plain text."""
+# After a result in tags, or with no such line, small models call the same tool again.
+_RESULT, _AFTER_RESULTS = "The tool's response:\n", "\n\nIf that is enough, answer in plain text."
 
 
 def call_id(source: str) -> str:
@@ -106,7 +108,8 @@ class Toolset:
             if calls := [Call(**call["function"]) for call in _earlier_calls(message, index)]:
                 text = f"{text}\n{TAGGED.write(calls)}".lstrip()
             if role == "tool":
-                role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+                more_follows = any(m["role"] in ("tool", "user") for m in conversation.messages[index + 1 : index + 2])
+                role, text = "user", _RESULT + text + ("" if more_follows else _AFTER_RESULTS)
             if follows_result and role == "user":  # many templates insist that roles alternate
                 turns[-1]["content"] += f"\n{text}"
             else:

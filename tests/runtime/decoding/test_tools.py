@@ -61,6 +61,13 @@ def test_a_call_is_parsed_and_goes_back_into_the_conversation(models, style):
     assert model.encode_chat(ASK, tools=TOOLS, tool_choice="none") == model.encode_chat(ASK)
 
 
+def test_the_built_in_prompt_asks_for_an_answer_after_the_last_result_unless_the_user_speaks(models):
+    model, results = models["gemma"], [*ASK, said("assistant", "b"), said("tool", "one"), said("tool", "two")]
+    prompt = model.decode(model.encode_chat(results, tools=TOOLS))
+    assert "one\nThe tool's response:\ntwo\n\nIf that is enough" in prompt
+    assert "two\nGo on" in model.decode(model.encode_chat([*results, said("user", "Go on")], tools=TOOLS))
+
+
 @pytest.mark.parametrize("style", ["qwen", "llama", "mistral"])
 def test_a_template_that_takes_tools_gets_them_as_in_transformers(models, style):
     model = models[style]
