@@ -1,9 +1,9 @@
 """What the result around a receipt says of the reply. Readers see that, so it must be what the receipt proves."""
 
-import json
 from itertools import product
 from typing import Any
 
+from ..files import json_object
 from ..runtime.decoding.generation import Generation
 from ..runtime.formats.receipt import ReceiptError
 from ..runtime.model import Model
@@ -36,7 +36,7 @@ def _claims(model: Model, result: Generation, holder: Json) -> tuple[Json, Shown
             shown = _text_of(items, "reasoning"), _text_of(items, "message"), calls
             return {"digest": holder.get("digest", result.digest)}, shown
         case {"message": message}:
-            calls = [_call(call["function"]) for call in message.get("tool_calls") or ()]
+            calls = _tool_calls(message)
             ending = {"finish_reason": "stop"} if calls and holder.get("finish_reason") == "tool_calls" else {}
             return holder | ending, (message.get("reasoning_content") or "", message.get("content") or "", calls)
         case {"index": _, "text": str(text)} if text.endswith(result.text) and text != result.text:
@@ -44,8 +44,7 @@ def _claims(model: Model, result: Generation, holder: Json) -> tuple[Json, Shown
             is_echo = echo == model.decode(prompt) or model.encode(echo) == prompt
             return holder | {"text": result.text if is_echo else text}, None
     if holder.keys() & {"answer", "reasoning", "tool_calls"}:
-        calls = [_call(call["function"]) for call in holder.get("tool_calls") or ()]
-        return holder, (holder.get("reasoning") or "", holder.get("answer", result.text), calls)
+        return holder, (holder.get("reasoning") or "", holder.get("answer", result.text), _tool_calls(holder))
     return holder, None
 
 
@@ -53,9 +52,13 @@ def _text_of(items: list[Json], kind: str) -> str:
     return "".join(part["text"] for item in items if item["type"] == kind for part in item["content"])
 
 
+def _tool_calls(holder: Json) -> list[Call]:
+    return [_call(call["function"]) for call in holder.get("tool_calls") or ()]
+
+
 def _call(function: Json) -> Call:
     arguments = function["arguments"]
-    return Call(function["name"], json.loads(arguments) if isinstance(arguments, str) else arguments)
+    return Call(function["name"], json_object(arguments, "the arguments") if isinstance(arguments, str) else arguments)
 
 
 def _is_split(model: Model, text: str, shown: Shown) -> bool:

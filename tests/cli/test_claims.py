@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from tests.runtime.decoding.test_tools import TOOLS
-from tests.runtime.generating import opened
 from tests.runtime.text.styles import said
 from tests.server.conftest import folder, served  # noqa: F401
 
@@ -28,7 +26,7 @@ def judge(run, tmp_path):
 
 
 def test_completions(served, judge):  # noqa: F811
-    for prompt in ("Café", opened(served.model.name).encode("Café")):
+    for prompt in ("Café", served.model.encode("Café")):
         body = {"prompt": prompt, "regex": "not guilty", "receipt": True}
         plain, echoed = (served.ask("/v1/completions", body | {"echo": echo})[1] for echo in (False, True))
         assert (
@@ -40,10 +38,10 @@ def test_completions(served, judge):  # noqa: F811
 
 def test_thinking_and_calls(served, judge, run, tmp_path):  # noqa: F811
     """A grammar cannot go with tools, so one reply thinks and another calls."""
-    flat = [tool.get("function", tool) | {"type": "function"} for tool in TOOLS[:1]]
+    parameters = {"type": "object", "properties": {"a": {"const": "one"}}, "required": ["a"]}
+    tools = [{"type": "function", "name": "add", "parameters": parameters}]
     thinks = {"regex": "<think>Hmm</think>So", "receipt": True}
-    calls = {"tools": flat, "tool_choice": "required", "parallel_tool_calls": False, "receipt": True}
-    calls["tools"][0]["parameters"] = {"type": "object", "properties": {"a": {"const": "one"}}, "required": ["a"]}
+    calls = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "receipt": True}
     for asked, changes in (
         (thinks, [("Hmm", "Ha"), ('"So"', '"S"'), ('"So"', "[5]")]),
         (calls, [("one", "two"), ('"add"', '"sum"'), ('"arguments"', '"other"')]),
@@ -55,3 +53,5 @@ def test_thinking_and_calls(served, judge, run, tmp_path):  # noqa: F811
         response = served.client.responses.create(model="m", input=ASK, extra_body=asked).model_dump()
         for result in (line, chat, response):
             assert judge(result, *changes) == ["valid", "invalid", "invalid", "invalid"]
+            if asked is calls and result is not line:  # the server's arguments are JSON text, where a key can repeat
+                assert judge(result, (r"{\"a", r"{\"a\": 2, \"a")) == ["valid", "invalid"]
