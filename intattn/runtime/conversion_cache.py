@@ -14,6 +14,11 @@ from .checkpoint.reader import fingerprint
 _CONVERTER_VERSION = 2
 
 
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
+
+
 class ConversionCache:
     def __init__(self, root: Path, checkpoint: Folder, weights: str = "int8") -> None:
         self._root, self._checkpoint = root, checkpoint

@@ -17,7 +17,7 @@ from .checkpoint.outliers import int8_trouble
 from .checkpoint.reader import GGUF_REMEDY, Checkpoint, declared_config
 from .checkpoint.weights import WeightSource
 from .config import WEIGHTS, Config, Weights
-from .conversion_cache import ConversionCache
+from .conversion_cache import ConversionCache, cache_folder
 from .engine.engine import Engine
 from .formats.model_file import ModelReader, is_model_file, model_digest, write_model
 from .formats.tensors import Tensors
@@ -171,11 +171,6 @@ def converted_file(model: Location) -> Path | None:
     if path.endswith(".safetensors") and not os.path.exists(path):
         raise ValueError(f"cannot load model {os.fspath(model)!r}: no such file")
     return Path(path) if os.path.isfile(path) else None
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
 
 
 def _checked_weights(weights: object) -> Weights:

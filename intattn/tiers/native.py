@@ -23,7 +23,7 @@ from .binding import SPANS, attention_form, check, extras, ffi, lib, pointer, ro
 from .native_decoder import NativeForward
 from .native_store import NativeStore
 
-_FEATURES = ("sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon", "dotprod")
+_FEATURES = ("sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon", "dotprod", "simd128")
 _CAREFUL_DIFFERS = lib.INTATTN_CAREFUL_DIFFERS
 
 

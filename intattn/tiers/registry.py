@@ -77,6 +77,7 @@ TIERS = {
         Tier("avx2", frozenset({"avx2"}), _SIMD),
         Tier("sse2", frozenset({"sse2"}), _SIMD),
         Tier("neon", frozenset({"neon"}), _SIMD),
+        Tier("wasm", frozenset({"simd128"}), _SIMD),
         Tier("scalar", frozenset(), {}),
         Tier("numba", frozenset(), {}, compiled=False),
     )

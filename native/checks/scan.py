@@ -85,7 +85,7 @@ def stray_instructions(build: Build) -> list[str]:
             found.append(f"{target}/{path.name} holds {sorted(held)}, not {sorted(expected)}")
         if target.startswith("tier_"):
             offered = _symbols(build, path, "--extern-only", "--defined-only")
-            found += [f"{target} offers {name}" for name in sorted(offered - {target})]
+            found += [f"{target} offers {name}" for name in sorted(offered - {f"intattn__{target}"})]
     return found
 
 

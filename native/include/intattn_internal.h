@@ -12,7 +12,8 @@ enum {
     INTATTN_CPU_AVX512VNNI = 16,
     INTATTN_CPU_NEON = 32,
     INTATTN_CPU_DOTPROD = 64,
-    INTATTN_CPU_AMX = 128
+    INTATTN_CPU_AMX = 128,
+    INTATTN_CPU_SIMD128 = 256
 };
 
 uint32_t intattn_cpu_features(void);

@@ -1,6 +1,4 @@
 /* Cuts an attention call into tiles, and shares them between threads. */
-#include <stdlib.h>
-
 #include "tier.h"
 
 #define TILE_BYTES (16 << 20) /* a tile of very long rows has fewer of them */
@@ -187,6 +185,6 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
         parallel_for(threads, s.tiles, tile_task, &s);
         finish_split_tiles(&s, threads);
     }
-    free(memory.base);
+    release(memory.base);
     return (intattn_status)status;
 }

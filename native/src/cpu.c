@@ -1,16 +1,12 @@
 /* What the CPU and the operating system let us run. */
-#define _GNU_SOURCE
+#include <stdatomic.h>
+
 #include "pool.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
 #elif defined __aarch64__ && defined __linux__
 #include <sys/auxv.h>
-#endif
-#ifdef __linux__
-#include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
 static bool has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
@@ -30,24 +26,6 @@ uint32_t intattn_x86_features(uint32_t leaf1_ecx, uint32_t leaf7_ebx, uint32_t l
     if (features & INTATTN_CPU_AVX512VNNI && int8_matrices) features |= INTATTN_CPU_AMX;
     return features;
 }
-
-#if defined __x86_64__ && defined __linux__ && !defined INTATTN_EMULATE
-static bool amx_is_granted;
-
-static void ask_for_amx(void) {
-    const int request_permission = 0x1023, tile_data = 18;
-    amx_is_granted = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
-}
-
-/* Linux wants asking. From then on it refuses small signal stacks, so this waits until a model needs the registers. */
-bool may_use_amx(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, ask_for_amx);
-    return amx_is_granted;
-}
-#else
-bool may_use_amx(void) { return true; }
-#endif
 
 uint32_t intattn_cpu_features(void) {
 #ifdef __x86_64__
@@ -69,7 +47,15 @@ uint32_t intattn_cpu_features(void) {
     return INTATTN_CPU_NEON | INTATTN_CPU_DOTPROD;
 #elif defined __aarch64__
     return INTATTN_CPU_NEON;
+#elif defined __wasm__
+    return INTATTN_CPU_SIMD128; /* an engine without it refuses the whole module */
 #else
     return 0;
 #endif
+}
+
+int64_t second_cache_bytes(void) {
+    static _Atomic int64_t known;
+    if (!known) known = intattn_second_cache_bytes("");
+    return known;
 }

@@ -1,6 +1,4 @@
 /* Shares the keys and values of two tensors between threads, on their way to a store. */
-#include <stdlib.h>
-
 #include "tensors.h"
 
 #define FILL_RUN 64 /* vectors a task: whole blocks, so that threads seldom share a cache line */
@@ -52,9 +50,9 @@ intattn_status fill_store(filling from, int64_t batch, int32_t threads) {
     int64_t tasks = batch * job.head_runs * job.token_runs;
     threads = tasks < 2 ? 1 : (int)min64(thread_count(threads), tasks);
     job.scratch_words = HEAD_SCRATCH_ROWS * round_up(max64(store->head_dim, store->v_head_dim), BLOCK);
-    job.scratch = aligned_alloc(64, threads * job.scratch_words * sizeof *job.scratch);
+    job.scratch = allocate(threads * job.scratch_words * sizeof *job.scratch);
     if (!job.scratch) return INTATTN_NO_MEMORY;
     parallel_ranges(threads, tasks, fill_run, &job);
-    free(job.scratch);
+    release(job.scratch);
     return INTATTN_OK;
 }

@@ -5,6 +5,7 @@
 
 #include "intattn_internal.h"
 #include "kernels/constants.h"
+#include "names.h"
 
 #define INLINE static inline __attribute__((always_inline))
 

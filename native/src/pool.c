@@ -1,19 +1,14 @@
-#define _GNU_SOURCE
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
 #define SPIN_NANOSECONDS 50000
 #define TASK_BITS 48
+#define HUGE_PAGE (2 << 20)
 
 typedef struct {
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    monitor bed;
     atomic_bool asleep;
 } sleeper;
 
@@ -41,21 +36,25 @@ static _Thread_local int worker_number;
 
 int current_worker(void) { return worker_number; }
 
-int64_t now_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ll + now.tv_nsec;
-}
-
 bool arena_allocate(arena *measured) {
-    measured->base = aligned_alloc(64, measured->used + 64);
+    measured->base = allocate(measured->used + 64);
     measured->used = 0;
     return measured->base != NULL;
 }
 
+/* calloc leaves large blocks untouched, so they cost nothing until they are used. */
+void *arena_allocate_zeroed(arena *measured) {
+    const int64_t bytes = measured->used, alignment = bytes >= HUGE_PAGE ? HUGE_PAGE : 64;
+    char *block = fits_address_space(bytes + alignment) ? calloc((size_t)(bytes + alignment), 1) : NULL;
+    if (!block) return NULL;
+    *measured = (arena){.base = block + (-(uintptr_t)block & (uintptr_t)(alignment - 1))};
+    if (alignment == HUGE_PAGE) prefer_huge_pages(measured->base, bytes);
+    return block;
+}
+
 /* Yielding now and then hands the core to a thread with work, where there are more threads than cores. */
 static void relax(unsigned spins) {
-    if (spins % 128 == 127) sched_yield();
+    if (spins % 128 == 127) yield_core();
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #elif defined __aarch64__
@@ -92,59 +91,48 @@ static void await_work(int worker) {
         relax(spins);
     }
     sleeper *self = &pool.sleepers[worker];
-    pthread_mutex_lock(&self->lock);
+    monitor_enter(&self->bed);
     atomic_store(&self->asleep, true);
     /* Once woken it spins again, even if that region is over: the next one is near. */
-    while (atomic_load(&self->asleep) && !offers_work(atomic_load(&pool.unclaimed), worker))
-        pthread_cond_wait(&self->wake, &self->lock);
+    while (atomic_load(&self->asleep) && !offers_work(atomic_load(&pool.unclaimed), worker)) monitor_wait(&self->bed);
     atomic_store(&self->asleep, false);
-    pthread_mutex_unlock(&self->lock);
+    monitor_leave(&self->bed);
 }
 
-static void *work(void *number) {
-    worker_number = (int)(intptr_t)number;
+void run_worker(int number) {
+    worker_number = number;
     for (;;) {
-        drain(worker_number);
-        await_work(worker_number);
+        drain(number);
+        await_work(number);
     }
-    return NULL;
 }
 
-static void forget_workers(void) {
+void forget_workers(void) {
     atomic_store(&pool.unclaimed, 0);
     atomic_store(&pool.busy, false);
     pool.started = 0;
 }
 
-static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
-
 /* If the system refuses a thread, the others do its share. */
 static void start_workers(int count) {
-    sigset_t all, before;
-    sigfillset(&all); /* signals belong to the host's threads */
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; pool.started < count; pool.started++) {
+    for (; pool.started < count; pool.started++) {
         sleeper *next = &pool.sleepers[pool.started + 1];
-        pthread_mutex_init(&next->lock, NULL);
-        pthread_cond_init(&next->wake, NULL);
+        monitor_init(&next->bed);
         atomic_store(&next->asleep, false);
-        if (pthread_create(&thread, NULL, work, (void *)(intptr_t)(pool.started + 1))) break;
-        pthread_detach(thread);
+        if (!start_worker(pool.started + 1)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 static void wake(sleeper *worker) {
     if (!atomic_load(&worker->asleep)) return;
-    pthread_mutex_lock(&worker->lock);
+    monitor_enter(&worker->bed);
     atomic_store(&worker->asleep, false);
-    pthread_mutex_unlock(&worker->lock);
-    pthread_cond_signal(&worker->wake);
+    monitor_leave(&worker->bed);
+    monitor_signal(&worker->bed);
 }
 
 static void run_region(int threads, int64_t tasks, task_function *function, void *context, bool ranged) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
+    watch_forks();
     threads = (int)min64(threads, tasks);
     /* A second caller works alone instead of waiting for the pool. */
     if (threads <= 1 || atomic_exchange(&pool.busy, true)) {

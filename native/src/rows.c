@@ -1,6 +1,4 @@
 /* The public row kernels: checks, then the tier's body for each row. */
-#include <stdlib.h>
-
 #include "tier.h"
 
 static bool sizes_are_valid(const intattn_tier *tier, int64_t count, int64_t length, int64_t dim) {
@@ -40,11 +38,11 @@ intattn_status intattn_softmax_rows(const intattn_tier *tier, int64_t count, int
     if (!sizes_are_valid(tier, count, length, 1) || !length || !scores || !scales || !weights || !sums)
         return INTATTN_BAD_ARGUMENT;
     if (check_scales(scales, count)) return INTATTN_BAD_SCALE;
-    int32_t *scratch = malloc((length + 32) * sizeof *scratch);
+    int32_t *scratch = allocate((length + 32) * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < count; i++)
         sums[i] = tier->softmax(scores + i * length, length, scales[i], weights + i * length, scratch);
-    free(scratch);
+    release(scratch);
     return INTATTN_OK;
 }
 
@@ -64,7 +62,7 @@ intattn_status intattn_requant_rows(const intattn_tier *tier, int64_t count, int
     if (!sizes_are_valid(tier, count, width, 1) || !width || !codes || !scales) return INTATTN_BAD_ARGUMENT;
     intattn_status status = check_rows(x, count, INTATTN_INT64);
     if (status) return status;
-    int32_t *room = malloc(width * sizeof *room);
+    int32_t *room = allocate(width * sizeof *room);
     if (!room) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < count; i++, codes += width) {
         if (x->dtype == INTATTN_INT64) {
@@ -74,7 +72,7 @@ intattn_status intattn_requant_rows(const intattn_tier *tier, int64_t count, int
             tier->narrow(codes, room, width);
         }
     }
-    free(room);
+    release(room);
     return check_scales(scales, count);
 }
 
@@ -96,14 +94,14 @@ static intattn_status table_rows(const intattn_tier *tier, table_formula formula
     if (!status) status = check_rows(b, count, INTATTN_INT32);
     if (status) return status;
     if (eps.mantissa && !scale_is_valid(eps)) return INTATTN_BAD_SCALE;
-    int32_t *room = malloc(width * sizeof *room);
+    int32_t *room = allocate(width * sizeof *room);
     if (!room) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < count; i++, codes += width) {
         row first = row_at(tier, a, i, width, codes);
         row second = row_at(tier, b, i, width, room);
         scales[i] = apply_formula(tier, formula, codes, first, second, eps, width);
     }
-    free(room);
+    release(room);
     return check_scales(scales, count);
 }
 

@@ -15,14 +15,16 @@ typedef struct {
     _Atomic bool *careful_differs;
 } tensor_call;
 
+static void *zeroed(int64_t bytes) { return fits_address_space(bytes) ? calloc((size_t)bytes, 1) : NULL; }
+
 /* Gives a store and any rule their zeroed arrays, in one block for the caller to free. Returns null without room. */
 static void *allocate_store(intattn_store *store, careful_rule *careful) {
     int planes = store->wide ? 3 : 1, words = careful ? 4 : 2;
     int64_t key_bytes = planes * round_up(store->head_dim, BLOCK);
     int64_t value_bytes = planes * round_up(store->v_head_dim, BLOCK);
-    size_t vectors;
+    int64_t vectors;
     if (__builtin_mul_overflow(store->slots, store->kv_heads, &vectors) || vectors >> 40) return NULL;
-    uint8_t *memory = calloc(vectors * (key_bytes + value_bytes + words * sizeof(int32_t)) + 64, 1);
+    uint8_t *memory = zeroed(vectors * (key_bytes + value_bytes + words * sizeof(int32_t)) + 64);
     if (!memory) return NULL;
     store->keys = memory + (-(uintptr_t)memory & 63);
     store->values = store->keys + vectors * key_bytes;
@@ -92,8 +94,8 @@ static intattn_status choose_and_attend(const tensor_call *c, const intattn_requ
 /* All its threads fill one store, with a page for each batch entry, and then share its tiles. */
 static intattn_status attend_together(const tensor_call *c) {
     intattn_request paged = c->request;
-    size_t span_bytes = paged.span_count * sizeof(intattn_span), page_bytes = paged.batch * sizeof(int64_t);
-    char *memory = calloc(span_bytes + 2 * page_bytes + paged.batch * paged.heads * paged.queries + 1, 1);
+    int64_t span_bytes = paged.span_count * sizeof(intattn_span), page_bytes = paged.batch * sizeof(int64_t);
+    char *memory = zeroed(span_bytes + 2 * page_bytes + paged.batch * paged.heads * paged.queries + 1);
     if (!memory) return INTATTN_NO_MEMORY;
     intattn_span *spans = (intattn_span *)memory;
     int64_t *pages = (int64_t *)(memory + span_bytes), *lengths = pages + paged.batch;

@@ -85,7 +85,8 @@ def test_the_library_and_the_registry_prefer_the_same_tier():
 
 
 def test_every_tier_is_available_or_has_a_reason():
-    assert set(PRIORITY) == {"numba", "scalar", "sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon"}
+    x86 = "sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx"
+    assert set(PRIORITY) == {*x86, "neon", "wasm", "scalar", "numba"}
     refused = explain().refused_tiers
     assert [name for name in PRIORITY if not refused.get(name)] == available_tiers()
     assert available_tiers()[-2:] == ["scalar", "numba"]

@@ -1,6 +1,4 @@
 /* The forward pass: what happens to each token between the matrix products. schedule.c shares it between threads. */
-#include <stdlib.h>
-
 #include "schedule.h"
 
 #define ROW_SCRATCH_ROWS 3
@@ -285,7 +283,7 @@ static void carve_buffers(arena *memory, pass *p, int64_t max_rows) {
     attention->end_spans = carve(memory, p->placement ? p->placement->span_count : 0, sizeof *attention->end_spans);
 }
 
-/* Sets up the threads, the clock, and buffers for matrices of up to `max_rows`. Returns what to free, or null. */
+/* Sets up the threads, the clock, and buffers for matrices of up to `max_rows`. Returns what to release, or null. */
 static void *begin_pass(pass *p, int32_t threads, int64_t max_rows, int64_t *nanoseconds) {
     int64_t max_width = max64(max64(p->network->hidden, p->network->mlp), query_width(p->network));
     p->crew = (team){.tier = p->tier,
@@ -328,7 +326,7 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
     for (int64_t index = first; !status && index < last; index++) status = run_layer(&p, index);
     if (!status) each_token(&p, finish_layer, INTATTN_STAGE_NORM);
     if (p.attention.spans != placement->spans) put_ends_back(&p);
-    free(memory);
+    release(memory);
     return status;
 }
 
@@ -340,15 +338,15 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
     choose_fine(&p, true);
     project(&p, enter_head, INTATTN_STAGE_NORM, network->hidden, &network->head);
     each_token(&p, write_logits, INTATTN_STAGE_HEAD);
-    free(memory);
+    release(memory);
     return INTATTN_OK;
 }
 
 intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                               int64_t count, const intattn_placement *placement, int32_t *logits, int32_t threads,
                               int64_t *nanoseconds) {
-    intattn_hidden hidden = {.codes = aligned_alloc(64, round_up(count * network->hidden * sizeof(int32_t), 64)),
-                             .scales = malloc(count * sizeof(scale)),
+    intattn_hidden hidden = {.codes = allocate(count * network->hidden * sizeof(int32_t)),
+                             .scales = allocate(count * sizeof(scale)),
                              .tokens = count};
     intattn_status status = hidden.codes && hidden.scales ? INTATTN_OK : INTATTN_NO_MEMORY;
     if (!status) status = intattn_embed(tier, network, tokens, &hidden, nanoseconds);
@@ -356,7 +354,7 @@ intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *n
         status =
             intattn_run_layers(tier, network, 0, network->layer_count, placement, &hidden, NULL, threads, nanoseconds);
     if (!status) status = intattn_logits(tier, network, &hidden, logits, threads, nanoseconds);
-    free(hidden.codes);
-    free(hidden.scales);
+    release(hidden.codes);
+    release(hidden.scales);
     return status;
 }

@@ -1,6 +1,4 @@
 /* Cuts the fit's three steps into squares, and shares them between threads. Sums are exact, so no cut decides a bit. */
-#include <stdlib.h>
-
 #include "../tier.h"
 
 #define ROW_RUN 64 /* rows a task */
@@ -43,10 +41,10 @@ intattn_status intattn_normalise_rows(const intattn_tier *tier, const intattn_te
                                       const intattn_normalising *how, int16_t *codes, scale *scales, int32_t threads) {
     normalising job = {.tier = tier, .source = source, .how = how, .rows = rows, .codes = codes, .scales = scales};
     threads = thread_count(threads);
-    job.scratch = aligned_alloc(64, threads * 3 * round_up(how->width, 64) * sizeof *job.scratch);
+    job.scratch = allocate(threads * 3 * round_up(how->width, 64) * sizeof *job.scratch);
     if (!job.scratch) return INTATTN_NO_MEMORY;
     parallel_for(threads, ceil_div(rows, ROW_RUN), normalise_run, &job);
-    free(job.scratch);
+    release(job.scratch);
     return (intattn_status)job.status;
 }
 
@@ -147,7 +145,7 @@ intattn_status intattn_factorise(const intattn_tier *tier, const int16_t *inputs
         finish_square(&job, job.current);
         parallel_for(threads, job.count - job.current - 1, finish_lower_square, &job);
     }
-    free(memory.base);
+    release(memory.base);
     return INTATTN_OK;
 }
 
@@ -206,6 +204,6 @@ intattn_status intattn_round_weights(const intattn_tier *tier, const int16_t *we
     carve_rounding(&memory, &job, threads);
     parallel_for(threads, width / SIDE, cut_rows, &job.factor);
     parallel_for(threads, ceil_div(rows, SIDE), round_rows, &job);
-    free(memory.base);
+    release(memory.base);
     return INTATTN_OK;
 }

@@ -1,6 +1,4 @@
 /* Converting and packing weight matrices, and reading a row back as an embedding. */
-#include <stdlib.h>
-
 #include "../tier.h"
 
 #define CONVERT_RUN 64 /* rows a task */
@@ -41,10 +39,10 @@ intattn_status intattn_quantise_weights(const intattn_tier *tier, const intattn_
                     .codes = codes,
                     .scales = scales};
     threads = thread_count(threads);
-    c.scratch = aligned_alloc(64, threads * 3 * c.padded * sizeof *c.scratch);
+    c.scratch = allocate(threads * 3 * c.padded * sizeof *c.scratch);
     if (!c.scratch) return INTATTN_NO_MEMORY;
     parallel_for(threads, ceil_div(rows, CONVERT_RUN), convert_run, &c);
-    free(c.scratch);
+    release(c.scratch);
     return (intattn_status)c.status;
 }
 
@@ -178,7 +176,7 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
     const intattn_matrix *table = &network->embedding;
     int64_t start = now_nanoseconds();
     int64_t padded = round_up(network->hidden, 64);
-    int32_t *scratch = malloc(2 * padded * sizeof *scratch);
+    int32_t *scratch = allocate(2 * padded * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
         (table->bits < 8 ? read_packed_codes : read_codes)(scratch + padded, tier, table, tokens[i], padded);
@@ -187,7 +185,7 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
         scale row_scale = make_scale(table->row_scales[tokens[i]], table->exponent - 6);
         hidden->scales[i] = scale_mul(row_scale, network->embedding_scale);
     }
-    free(scratch);
+    release(scratch);
     nanoseconds[INTATTN_STAGE_EMBED] += now_nanoseconds() - start;
     return INTATTN_OK;
 }

@@ -1,4 +1,4 @@
-/* What the machine offers: the cores that affinity and CPU quotas leave to this process, and their caches. */
+/* The cores that affinity and CPU quotas leave to this process, and their caches. Only Linux has these files. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <pthread.h>
@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "pool.h"
+#include "platform.h"
 
 #define QUOTA_LIFETIME 1000000000 /* nanoseconds: reading the quotas costs more than a small call */
 
@@ -158,13 +158,13 @@ static struct {
 } last_quota;
 
 static void forget_quota(void) { last_quota.expiry = 0; }
-static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_quota); }
+static void register_for_forks(void) { pthread_atfork(NULL, NULL, forget_quota); }
 
 static int recent_quota_cores(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     int64_t now = now_nanoseconds();
     if (now >= last_quota.expiry) {
-        pthread_once(&once, watch_forks);
+        pthread_once(&once, register_for_forks);
         last_quota.cores = intattn_quota_cores("");
         last_quota.expiry = now + QUOTA_LIFETIME;
     }
@@ -189,11 +189,5 @@ int64_t intattn_second_cache_bytes(const char *root) {
         int64_t kibibytes = read_number(folder, "level", 0) == 2 ? read_number(folder, "size", 0) : 0;
         if (kibibytes > 0) return min64(kibibytes, 1 << 20) << 10;
     }
-    return 512 << 10;
-}
-
-int64_t second_cache_bytes(void) {
-    static _Atomic int64_t known;
-    if (!known) known = intattn_second_cache_bytes("");
-    return known;
+    return USUAL_SECOND_CACHE;
 }
