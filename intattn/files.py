@@ -1,11 +1,15 @@
 """Reading the text and JSON that users supply, quoting it in messages, and writing files whole or not at all."""
 
 import errno
+import filecmp
 import json
 import os
 import re
 import secrets
 import shutil
+import stat
+import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +18,7 @@ from typing import Any, BinaryIO
 
 MAX_BYTES = 1 << 28
 
+_REPLACE_TRIES, _SECONDS_A_TRY = 20, 0.25  # on Windows: long enough for a virus scanner to let go of a file
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -88,26 +93,52 @@ def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
     return json_object(read_text(path), str(path), last_key_wins=True)
 
 
+def is_read_only_on_windows(path: Path) -> bool:
+    """There the file's own mode forbids replacing it. Elsewhere only its folder's does."""
+    return sys.platform == "win32" and path.is_file() and not path.stat().st_mode & stat.S_IWRITE
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place and the mode of `path`, once it is whole and on disk."""
     target = Path(os.path.realpath(path))
     partial = target.parent / f".intattn-{secrets.token_hex(8)}.partial"
+    is_kept = False
     try:
         if target.exists() and not target.is_file():  # renaming would remove a device or a pipe
             raise OSError(errno.EEXIST, "it is not a regular file")
+        if is_read_only_on_windows(target):
+            raise OSError(errno.EACCES, "it is read-only")
         with partial.open("xb") as file:
             with suppress(OSError):  # there may be no old file, or no modes on this file system
                 shutil.copymode(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        if sys.platform != "win32":
+            partial.replace(target)
+        elif not _replace_once_closed(partial, target):
+            is_kept = True  # it may have taken minutes to make
+            raise OSError(errno.EACCES, f"another program has it open, or it is protected; the new file is {partial}")
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
     finally:
+        if not is_kept:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _replace_once_closed(new: Path, target: Path) -> bool:
+    """Windows replaces no file that is open. Returns whether `target` has the new bytes."""
+    for _ in range(_REPLACE_TRIES):
+        with suppress(PermissionError):
+            new.replace(target)
+            return True
         with suppress(OSError):
-            partial.unlink()
+            if filecmp.cmp(new, target, shallow=False):  # as when two processes convert one model
+                return True
+        time.sleep(_SECONDS_A_TRY)
+    return False
 
 
 def one_line(error: BaseException) -> str:

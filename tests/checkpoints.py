@@ -63,7 +63,7 @@ def token_ids(count, seed=0):
 
 
 def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
 
 
 def byte_tokenizer():

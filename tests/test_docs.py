@@ -16,7 +16,7 @@ def run_example(source):
 
 @pytest.mark.hub
 def test_the_regression_test_passes_and_notices_a_change():
-    (source,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    (source,) = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
     run_example(source)
     with pytest.raises(AssertionError):
         run_example(source.replace("friendly", "polite"))

@@ -5,6 +5,7 @@ import pytest
 
 from intattn import files
 from intattn.files import json_object, printable, read_json_object, read_text, replacing
+from tests.platforms import needs_posix
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -50,6 +51,7 @@ def test_only_a_checkpoints_file_may_repeat_a_key(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+@needs_posix("file modes")
 def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path, mode):
     (path := tmp_path / "a").write_bytes(b"old")
     path.chmod(mode)
@@ -60,6 +62,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path, mode):
     assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode), link.is_symlink()) == (b"new", mode, True)
 
 
+@needs_posix("named pipes")
 def test_only_a_regular_file_is_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(OSError, match="not a regular file"), replacing(pipe):

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ SETTLED_WITHIN = 0.02  # the median's standard error, as a share of the median
 HOPELESS = 1.25  # a setting whose best sample is this far behind another's median leaves the race
 SHORTEST_SAMPLE = 0.02  # seconds: a quick call is repeated, so that waking its threads counts for little
 LONG_CALL = 0.25  # seconds: past this, a first call is no colder than any other and counts as a sample
-_IDLE_WINDOW = 0.012  # longer than a scheduler tick, which is when other threads' time is booked
+# Longer than a scheduler tick, which is when other threads' time is booked.
+_IDLE_WINDOW = 0.02 if sys.platform == "win32" else 0.012
 
 
 def wait_until_idle() -> None:

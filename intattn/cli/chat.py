@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from .common import add_model_arguments, load_model
 from .prompting import add_prompting_arguments, chat_options, opening, print_reply, sampling_options
 from .receipt_file import check_log, log_receipt
-from .stdio import describe, report
+from .stdio import describe, is_terminal, report
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    interactive = sys.stdin.isatty()
+    interactive = is_terminal(sys.stdin)
     conversation = _Conversation(args, interactive)
     if interactive:
         report(f"talking with {conversation.model.name}; /help lists the commands")
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _turns() -> Iterator[str]:
-    screen = next((stream for stream in (sys.stdout, sys.stderr) if stream.isatty()), None)
-    if screen is None or not sys.stdin.isatty():
+    screen = next((stream for stream in (sys.stdout, sys.stderr) if is_terminal(stream)), None)
+    if screen is None or not is_terminal(sys.stdin):
         return (line.removeprefix("\ufeff") for line in sys.stdin)
     from .editor import typed_turns  # slow to import
 

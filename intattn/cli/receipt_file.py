@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import MAX_BYTES, decode_text, json_object, read_bytes, replacing
+from ..files import MAX_BYTES, decode_text, is_read_only_on_windows, json_object, read_bytes, replacing
 from ..runtime.formats.receipt import RECEIPT_FORMAT
 from .stdio import STDERR, STDOUT, same_file
 
@@ -71,6 +71,8 @@ def _check_replaceable(path: Path) -> None:
         raise ValueError(f"cannot write the receipt to {path}: it is not a regular file")
     if path.exists() and path.stat().st_size and not _is_receipt(read_bytes(path)):
         raise ValueError(f"{path} exists and is not a receipt, so it is not replaced")
+    if is_read_only_on_windows(path):
+        raise ValueError(f"cannot write the receipt to {path}: it is read-only")
     folder = Path(os.path.realpath(path)).parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ValueError(f"cannot write the receipt to {path}: {folder} is not a writable folder")

@@ -51,7 +51,9 @@ def run(args: argparse.Namespace) -> int:
         model = load_model(args)
         server = create_server(model, policy)
         # uvicorn takes the signal over while it runs, and raises it again once the last request has ended.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        # Windows delivers no SIGTERM: there a service manager asks with Ctrl-Break.
+        stop = getattr(signal, "SIGBREAK", signal.SIGTERM)
+        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
         address, port = listening.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         if key is None and not ipaddress.ip_address(address).is_loopback:

@@ -1,10 +1,13 @@
 """Standard input, output and error, whatever the shell has made of them."""
 
 import array
+import errno
 import io
 import os
+import stat
 import sys
 from contextlib import suppress
+from typing import TextIO
 
 from ..files import decode_text, printable, read_bytes, read_to_end
 
@@ -22,8 +25,39 @@ def prepare() -> None:
     sys.stderr = sys.stderr or os.fdopen(STDERR, "w", errors="backslashreplace", closefd=False)
     if sys.stdout is None:
         raise ValueError(f"standard output is closed; to discard the results, send them to {os.devnull}")
+    if sys.platform == "win32":
+        _use_utf8_and_line_feeds()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say what the terminal's encoding lacks
+
+
+def _use_utf8_and_line_feeds() -> None:
+    """So that a pipe or a file gets the bytes that it gets elsewhere, and not a legacy code page's."""
+    encoding = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            with suppress(io.UnsupportedOperation):  # the program that calls a command has begun to read it
+                stream.reconfigure(encoding=encoding, errors=stream.errors, newline="\n")
+
+
+def is_terminal(stream: TextIO) -> bool:
+    """On Windows `isatty` is true of every device, NUL included."""
+    if sys.platform == "win32" and stream.isatty():
+        import ctypes
+        import msvcrt
+
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno()))
+        return bool(ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(ctypes.c_uint32())))
+    return stream.isatty()
+
+
+def is_closed_pipe(error: Exception) -> bool:
+    """Whether the reader of the results has left. Windows reports that as a bare EINVAL."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.filename is None:
+        is_bare = error.args == (errno.EINVAL, os.strerror(errno.EINVAL))
+        if is_bare and stat.S_ISFIFO(os.fstat(STDOUT).st_mode):
+            return True
+    return isinstance(error, BrokenPipeError)
 
 
 def drop_unwritable_output() -> None:
@@ -65,9 +99,10 @@ def read_input_text(path: str) -> tuple[str, str]:
 def same_file(first: str | int, second: str | int) -> bool:
     """Each is a path or a descriptor."""
     try:
-        return os.path.samestat(os.stat(first), os.stat(second))
+        one, other = os.stat(first), os.stat(second)
     except OSError:
         return False
+    return first == second or (one.st_ino != 0 and os.path.samestat(one, other))  # 0 for Windows' pipes and devices
 
 
 def input_is_waiting() -> bool:

@@ -43,7 +43,7 @@ FILES: dict[str, Callable[[], dict[str, Any]]] = {
 def regenerate(folder: str, *names: str) -> None:
     for name in names or FILES:
         path, pins = Path(folder, f"{name}.json"), {"arithmetic_version": ARITHMETIC_VERSION} | FILES[name]()
-        path.write_text(json.dumps(pins, indent=2) + "\n")
+        path.write_text(json.dumps(pins, indent=2) + "\n", encoding="utf-8", newline="\n")
         print(f"wrote {path}", flush=True)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,8 @@ _CONVERTER_VERSION = 2
 
 
 def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    local = os.environ.get("LOCALAPPDATA") if sys.platform == "win32" else None
+    home = os.environ.get("XDG_CACHE_HOME") or local or "~/.cache"
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
 
 

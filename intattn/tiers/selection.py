@@ -1,6 +1,7 @@
 """Chooses a tier and a thread count, and says why."""
 
 import os
+import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,6 +32,9 @@ MAX_THREADS = 256
 def _no_library() -> str:
     if (Path(__file__).parents[2] / "native" / "CMakeLists.txt").exists():
         cause = "was imported from a clone: run Python elsewhere to use an install, or pip install -e . with a compiler"
+    elif sys.platform == "win32":
+        cause = "was installed without MinGW-w64's GCC or Clang; MSVC cannot build it. Put gcc on PATH, set CC=gcc, "
+        cause += "and install again with pip's --force-reinstall --no-cache-dir"
     else:
         cause = "was installed without Python's headers or a C compiler that can build it"
     return f"the C library is missing (intattn {cause})"

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from intattn import attention
+from tests.platforms import needs_posix
 
 from .formula import COMPILED, PRECISIONS, assert_same, normals, operands
 
@@ -134,6 +135,7 @@ import ctypes, json, mmap, sys
 import numpy as np
 from intattn import tiers
 from intattn.backend import Layout, Options, StoreShape
+from tests.platforms import needs_posix
 
 rng = np.random.default_rng(0)
 q, k, v = (rng.standard_normal((tokens, 1, 64), np.float32) for tokens in (4, 8192, 8192))
@@ -167,6 +169,7 @@ print(json.dumps(got == expected))
 
 
 @each_tier
+@needs_posix("mprotect")
 def test_hidden_blocks_are_never_read(tier):
     """The child makes the middle half of its own keys and values unreadable, so computing them would kill it."""
     assert run(UNREADABLE_BLOCKS, tier)

@@ -1,3 +1,4 @@
+import sys
 from itertools import count, cycle, groupby
 
 import pytest
@@ -59,7 +60,7 @@ def test_a_quick_call_is_warmed_up_and_repeated_and_its_hooks_are_not_timed():
     assert [len(list(run)) for _, run in groupby(hooks)] == [2 + 3, 1] + [3, 1] * 4
 
 
-@pytest.mark.parametrize(("busy_windows", "waits"), [(0, 1), (3, 4), (10**6, 83)])
+@pytest.mark.parametrize(("busy_windows", "waits"), [(0, 1), (3, 4), (10**6, 50 if sys.platform == "win32" else 83)])
 def test_waiting_ends_when_no_thread_spins_or_after_a_second(monkeypatch, busy_windows, waits):
     track, windows = Track(), count()
 

@@ -57,6 +57,9 @@ def generate(tiny):
 
 @pytest.fixture
 def shell(tmp_path):
+    if sys.platform == "win32":
+        pytest.skip("needs POSIX's shell")
+
     def shell(argv, redirections):
         line = f"{shlex.join([sys.executable, '-m', 'intattn', *map(str, argv)])} {redirections}"
         done = subprocess.run(

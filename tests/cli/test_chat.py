@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.platforms import needs_posix
 from tests.runtime.generating import opened, passes, scripted
 
 
@@ -76,7 +77,7 @@ def test_a_piped_line_may_start_with_a_slash(tiny, chat, result, monkeypatch):
 
 def test_a_conversation_outlives_an_interrupt_and_a_refusal(tiny, chat, run, monkeypatch):
     typed = io.StringIO(f"Hi\n{'x' * 600}\nMore\n")
-    typed.isatty = lambda: True
+    monkeypatch.setattr("intattn.cli.chat.is_terminal", lambda stream: stream is typed)
     monkeypatch.setattr("sys.stdin", typed)
     with scripted(map(token_or_interrupt, b"on\x03two")), passes() as rows:
         status, out, err = run(*chat, "--max-tokens", 3, "--no-speculate")
@@ -85,6 +86,7 @@ def test_a_conversation_outlives_an_interrupt_and_a_refusal(tiny, chat, run, mon
     assert rows[3] == len(opened(tiny).encode_chat(history))
 
 
+@needs_posix("pseudo-terminals")
 def test_at_a_terminal(tiny, chat, tmp_path):
     turns = [
         ("\x1b[200~one\rtwo\r\n\tthree\x1b[201~\r", "one\ntwo\n\tthree"),  # a marked paste

@@ -64,7 +64,7 @@ def test_a_receipt_adds_no_adapter_to_the_model_that_is_insisted_on(tiny, adapte
     moved = shutil.copytree(adapter, tmp_path / "adapter")
     run(*generate, "Hi", "--adapter", moved, "--receipt", receipt := tmp_path / "receipt.json")
     status, out, err = run("verify", receipt, "--model", tiny, "--json")
-    assert (status, json.loads(out)["valid"]) == (1, False) and f"'{moved}', which --adapter adds" in err
+    assert (status, json.loads(out)["valid"]) == (1, False) and f"{str(moved)!r}, which --adapter adds" in err
     shutil.rmtree(moved)
     assert "--adapter give other places" in run("verify", receipt)[2]
     for flags in (["--adapter", adapter], ["--model", tiny, "--adapter", adapter], ["--model", tuned]):

@@ -70,7 +70,7 @@ def test_a_damaged_model_file(refusal, converted):
 
 def test_a_token_id_out_of_range(refusal, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     tokenizer["post_processor"]["special_tokens"]["<s>"]["ids"] = [9999]
     edit_json(folder / "tokenizer.json", **tokenizer)
     (tmp_path / "text").write_text(TEXT)
@@ -109,8 +109,9 @@ def test_other_faults(refusal, monkeypatch, fault, line):
 def test_convert_is_reproducible(result, tiny, converted):
     first = converted.read_bytes()
     converted.chmod(0o600)
+    mode = converted.stat().st_mode
     facts = result("convert", converted, "--model", tiny, "--tier", intattn.available_tiers()[-1], "--threads", 3)
-    assert (converted.read_bytes(), converted.stat().st_mode & 0o777) == (first, 0o600)
+    assert (converted.read_bytes(), converted.stat().st_mode) == (first, mode)
     assert (facts["digest"], facts["bytes"]) == (intattn.load(tiny).digest, len(first))
 
 

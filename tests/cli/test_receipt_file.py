@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from intattn.cli.receipt_file import check_destination, write_receipt
+from tests.platforms import needs_posix
 from tests.runtime.generating import opened, passes
 
 
@@ -16,6 +17,7 @@ def verifies(tiny, line):
     return len(opened(tiny).verify(json.loads(line)).tokens) == 4
 
 
+@needs_posix("symbolic links")
 def test_a_receipt_replaces_nothing_else(tiny, generate, refusal, result, tmp_path):
     weights = shutil.copy(tiny / "model.safetensors", tmp_path)
     config = shutil.copy(tiny / "config.json", tmp_path)
@@ -41,6 +43,7 @@ def test_a_file_that_appears_during_the_reply_is_kept(tmp_path):
     assert path.read_text() == "mine"
 
 
+@needs_posix("file modes")
 def test_a_receipt_replaces_an_empty_file_or_a_receipt_and_keeps_the_mode(generate, result, tmp_path):
     (path := tmp_path / "receipt.json").touch(0o600)
     for prompt in ("Hi", "Bye"):
@@ -48,7 +51,9 @@ def test_a_receipt_replaces_an_empty_file_or_a_receipt_and_keeps_the_mode(genera
         assert (json.loads(path.read_text())["chain"][-1], stat.S_IMODE(path.stat().st_mode)) == (digest, 0o600)
 
 
-@pytest.mark.parametrize("name", ["-", "/dev/stdout", "/dev/fd/1"])
+@pytest.mark.parametrize(
+    "name", ["-", *(pytest.param(name, marks=needs_posix("/dev")) for name in ("/dev/stdout", "/dev/fd/1"))]
+)
 def test_a_receipt_on_standard_output_is_the_last_line(tiny, generate, run, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     reply = run(*generate, "Hi")[1]
@@ -65,6 +70,7 @@ def test_a_receipt_joins_the_log_that_the_shell_opened(tiny, generate, shell, tm
     assert earlier == "earlier" and "digest" in json.loads(reply) and verifies(tiny, receipt)
 
 
+@needs_posix("/dev")
 def test_a_receipt_goes_to_other_descriptors_pipes_and_devices(tiny, generate, run, refusal, tmp_path):
     assert verifies(tiny, run(*generate, "Hi", "--receipt", "/dev/stderr")[2])
     assert run(*generate, "Hi", "--receipt", os.devnull)[0] == 0 and Path(os.devnull).is_char_device()

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from intattn import cli
+from tests.platforms import needs_posix
 from tests.runtime.generating import opened, scripted
 
 
@@ -56,11 +57,13 @@ def test_closed_input_is_empty(generate, shell):
     assert shell(["chat", *generate[1:]], "<&-") == (0, "", "")
 
 
+@needs_posix("shell")
 def test_no_file_takes_the_number_of_a_closed_stream():
     program = "import os, intattn.cli; intattn.cli.main([]); os._exit(os.open(os.devnull, os.O_RDONLY))"
     assert subprocess.run(["sh", "-c", '"$0" -c "$1" <&- >&- 2>&-', sys.executable, program]).returncode == 3
 
 
+@needs_posix("FIONREAD")
 def test_piped_text_that_is_not_read_gets_a_note(generate, run):
     reader, writer = os.pipe()
     with as_stdin(reader):
@@ -75,6 +78,7 @@ def test_piped_text_that_is_not_read_gets_a_note(generate, run):
     os.close(reader)
 
 
+@needs_posix("FIONREAD")
 def test_a_file_on_standard_input_gets_the_note_only_if_nothing_reads_it(generate, run, tmp_path):
     (path := tmp_path / "questions").write_text("one\ntwo\n")
     with path.open("rb", buffering=0) as file, as_stdin(file.fileno()):
@@ -96,6 +100,7 @@ def test_only_a_terminal_has_control_characters_spelled_out(generate, run, termi
         assert run(*arguments)[1] == "\\x1b]0;x\\x07\\r\\x9b2J\n\té\n"
 
 
+@needs_posix("file names")
 def test_names_from_files_are_spelled_out(tiny, generate, run, result, refusal, tmp_path):
     (folder := tmp_path / "a\x1b[2J\x9b").symlink_to(tiny)
     _, out, err = run("convert", converted := tmp_path / "a.safetensors", "--model", folder)

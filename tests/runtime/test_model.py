@@ -10,6 +10,7 @@ import intattn
 from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.loading import from_source
 from tests.checkpoints import BOS, VOCAB, save_llama, token_ids
+from tests.platforms import needs_posix
 from tests.runtime.generating import SAMPLED, opened
 
 
@@ -33,6 +34,7 @@ def test_threads_share_a_model(tiny):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@needs_posix("fork")
 def test_a_child_forked_while_another_thread_generates_gives_the_same(tiny):
     model, context, done = opened(tiny, threads=2), multiprocessing.get_context("fork"), threading.Event()
     expected, results = digest_of(model), context.Queue()

@@ -20,6 +20,7 @@ from intattn.runtime.decoding.scheduler import Batch
 from intattn.runtime.engine.pages import Page, Pages
 from tests.bench.fakes import scripted_report
 from tests.checkpoints import save_llama, token_ids
+from tests.platforms import needs_posix
 from tests.runtime.engine.test_memory import PAGE_BYTES
 from tests.runtime.generating import opened
 from tests.runtime.text.styles import said
@@ -125,6 +126,7 @@ def test_nothing_is_kept_of_5000_requests(folder):
     assert (last["requests"], last["other_status"]) == (5000, 0) and min(last["left"], last["refused"]) > 900
 
 
+@needs_posix("SIGTERM")
 def test_sigterm_lets_a_running_request_finish(tmp_path):
     folder = save_llama(tmp_path, max_position_embeddings=4096)
     command = [sys.executable, "-m", "intattn", "serve", "--model", folder, "--port", "0", "--json", "--memory", "8M"]

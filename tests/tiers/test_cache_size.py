@@ -1,5 +1,7 @@
 import pytest
 
+from tests.platforms import on_linux
+
 lib = pytest.importorskip("intattn.tiers.binding").lib
 
 # Each cache's level and size as Linux lists them, and the KiB that the schedule then assumes.
@@ -14,6 +16,7 @@ LISTS = {
 
 
 @pytest.mark.parametrize(("caches", "kibibytes"), LISTS.values(), ids=LISTS)
+@on_linux
 def test_the_second_cache_s_size_is_read_or_assumed(caches, kibibytes, tmp_path):
     for index, (level, size) in enumerate(caches):
         folder = tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{index}"

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from intattn import tiers
+from tests.platforms import on_linux
 
 lib = pytest.importorskip("intattn.tiers.binding").lib
 UNLIMITED = lib.INTATTN_MAX_THREADS
@@ -68,6 +69,7 @@ TREES = {
 
 
 @pytest.mark.parametrize(("groups", "mounts", "files", "cores"), TREES.values(), ids=TREES)
+@on_linux
 def test_the_tightest_quota_over_the_process_counts(groups, mounts, files, cores, tmp_path):
     for name, text in (files | {"proc/self/cgroup": groups, "proc/self/mountinfo": OTHER_MOUNTS + mounts}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -100,6 +102,7 @@ def test_a_forked_child_follows_its_own_affinity(allowed):
     program = f"""
 import os
 from intattn.tiers import thread_count
+from tests.platforms import on_linux
 thread_count(None)
 if not os.fork():
     os.sched_setaffinity(0, [{min(allowed)}])

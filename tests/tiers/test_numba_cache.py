@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 import intattn
+from tests.platforms import needs_posix
 
 PROGRAM = """
 import numpy as np
 from intattn import rows
 from intattn.reference import backend
+from tests.platforms import needs_posix
 
 print(backend.__file__)
 print(*rows.prob_v_row(np.array([2, 3], np.int32), np.array([[1, -4], [5, 6]], np.int8), tier="numba"))
@@ -19,6 +21,7 @@ print(*rows.prob_v_row(np.array([2, 3], np.int32), np.array([[1, -4], [5, 6]], n
 
 
 @pytest.mark.parametrize("writable", [True, False])
+@needs_posix("HOME")
 def test_the_numba_tier_caches_where_it_can_and_runs_where_it_cannot(writable, tmp_path):
     package, home = tmp_path / "intattn", tmp_path / "home"
     shutil.copytree(Path(intattn.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__", "*.so"))

@@ -1,7 +1,9 @@
 """Finding a model's or an adapter's files: in a folder, or through huggingface_hub and its cache."""
 
+import ctypes
 import os
 import re
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -47,7 +49,19 @@ class Folder:
     def stamp(self, filenames: Iterable[str]) -> str:
         """Changes whenever one of the files does. The change time catches a copy that keeps the modification time."""
         statuses = {path: path.stat() for name in sorted(filenames) if (path := self.find(name))}
-        return " ".join(f"{path}:{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}" for path, s in statuses.items())
+        return " ".join(f"{path}:{s.st_size}:{s.st_mtime_ns}:{_change_time(path)}" for path, s in statuses.items())
+
+
+def _change_time(path: Path) -> int:
+    if sys.platform == "win32":  # where st_ctime is the time of creation
+        import msvcrt
+
+        times = (ctypes.c_int64 * 5)()  # a FILE_BASIC_INFO, which is class 0
+        with path.open("rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
+        return times[3]
+    return path.stat().st_ctime_ns
 
 
 class Snapshot(Folder):

@@ -64,7 +64,7 @@ def _encode(value: int, exponent: int) -> int:
     field = max(_bit_length(magnitude) + exponent + 126, 1)
     # The significand's leading bit, or its carry, completes the exponent field.
     bits = min(((field - 1) << 23) + rnd_shift(magnitude, field - 150 - exponent), _INFINITY)
-    return bits | (value < 0) << 31
+    return bits - ((value < 0) << 31)  # the sign bit of an int32
 
 
 @kernel

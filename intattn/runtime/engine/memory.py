@@ -1,5 +1,6 @@
 """How much memory there is. Linux grants more than it has, and kills the process that then uses it."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -14,11 +15,18 @@ _CGROUP_LIMITS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup
 
 def memory_limit(root: Path = Path("/")) -> int:
     """In bytes: the machine's, or less if the process's cgroup or a parent of it says so."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
-    limits = [physical]
+    limits = [_physical_memory()]
     with suppress(OSError):
         limits += _cgroup_limits(root)
     return min(limits)
+
+
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # a MEMORYSTATUSEX: its own size, then the total
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
