@@ -20,7 +20,7 @@ LAYERS = """
 # Pickles name `runtime.model._reopen`, which has to load.
 EXCEPTIONS = {("runtime.model", "runtime.loading")}
 MODULES = {
-    ".".join(path.relative_to(SOURCE).with_suffix("").parts): ast.parse(path.read_text())
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in sorted(SOURCE.rglob("*.py"))
     if path != SOURCE / "__init__.py"  # the front door, which leads everywhere
 }

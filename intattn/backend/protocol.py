@@ -4,7 +4,7 @@ from typing import Protocol
 
 from .network import Network, Packed, Placement
 from .store import Store, StoreShape
-from .types import Array, Attended, Options, Pair, Rows, Spans
+from .types import Array, Attended, DrawRule, Options, Pair, Rows, Spans
 
 
 class Forward(Protocol):
@@ -79,3 +79,6 @@ class Backend(Protocol):
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         """exp((logits - max) * scale) as int32 in Q30, and the sum."""
+
+    def choose(self, logits: Array, rule: DrawRule, bits: int) -> int:
+        """The index that 64 random bits draw."""

@@ -35,6 +35,15 @@ class Vector(NamedTuple):
     scale: Pair
 
 
+class DrawRule(NamedTuple):
+    """Which tokens a draw may give, and with what weights."""
+
+    scale: Pair  # nats for one unit of a logit, over the temperature
+    top_k: int  # 0 for all
+    top_p: int  # Q30
+    min_weight: int  # Q30, of the best token's
+
+
 class Span(NamedTuple):
     """One sequence of an attention call. Calls take plain tuples, which are quicker to make."""
 

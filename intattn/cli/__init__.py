@@ -19,6 +19,7 @@ COMMANDS = {
     "chat": ("chat", "Talk with a model"),
     "serve": ("serve", "Answer OpenAI's clients over HTTP"),
     "convert": ("convert", "Write a checkpoint as one integer model file"),
+    "export": ("export", "Write a model as the file that C programs and the verifier page open"),
     "eval": ("evaluate", "Measure perplexity, and the distance from float32, on a text file"),
     "verify": ("verify", "Check receipts"),
     "digest": ("digest", "Check this machine's results against the pinned digests"),

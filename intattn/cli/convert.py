@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from ..runtime.identity import Identity
 from ..runtime.loading import convert_to_file
 from .common import (
     adapter_argument,
@@ -15,32 +16,46 @@ from .common import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("output", metavar="OUTPUT", help="the file to write, such as smol.safetensors")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_engine_arguments(parser)
-    add_weights_argument(parser, default="int8")
-    add_adapter_arguments(parser)
+    add_file_arguments(parser, "OUTPUT", default_weights="int8")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output == "-":
-        raise ValueError("a model file cannot go to standard output; for a file named -, write ./-")
-    name, revision, digest, path, adapter, weights = convert_to_file(
+    identity = convert_to_file(
         args.model,
-        args.output,
+        checked_output(args),
         revision=args.revision,
         weights=args.weights,
         adapter=args.adapter,
         tier=args.tier,
         threads=args.threads,
     )
-    fields = {"model": name, "revision": revision, "digest": digest, "file": path, "bytes": os.path.getsize(str(path))}
-    if adapter:
-        fields["adapter"] = adapter_argument(adapter)
-    if weights != "int8":
-        fields["weights"] = weights
-    if args.json:
-        print_json(fields)
-    else:
-        print_fields({name: value for name, value in fields.items() if value is not None})
+    report_file(identity, args.json)
     return 0
+
+
+def add_file_arguments(parser: argparse.ArgumentParser, metavar: str, default_weights: str) -> None:
+    parser.add_argument("output", metavar=metavar, help="the file to write, such as smol.safetensors")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_engine_arguments(parser)
+    add_weights_argument(parser, default=default_weights)
+    add_adapter_arguments(parser)
+
+
+def checked_output(args: argparse.Namespace) -> str:
+    if args.output == "-":
+        raise ValueError("a model file cannot go to standard output; for a file named -, write ./-")
+    return args.output
+
+
+def report_file(identity: Identity, as_json: bool, **more: str) -> None:
+    name, revision, digest, path, adapter, weights = identity
+    fields = {"model": name, "revision": revision, "digest": digest, **more}
+    described = fields | {"file": path, "bytes": os.path.getsize(str(path))}
+    if adapter:
+        described["adapter"] = adapter_argument(adapter)
+    if weights != "int8":
+        described["weights"] = weights
+    if as_json:
+        print_json(described)
+    else:
+        print_fields({name: value for name, value in described.items() if value is not None})

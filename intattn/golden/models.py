@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .. import tiers
 from ..backend import Array
+from ..files import replacing
 from ..floats import bfloat16
 from ..runtime.checkpoint.families import read_config
 from ..runtime.checkpoint.weights import tensor_shapes
 from ..runtime.config import Weights
+from ..runtime.derived import derived_tensors
+from ..runtime.formats.model_file import write_model
 from ..runtime.loading import from_source
 from ..runtime.model import Model
+from ..runtime.recipe import Recipe
+from ..runtime.text.assets import TextAssets
 from .formula import Formula
 
 _SHAPE = dict(
@@ -86,6 +93,16 @@ def fitted_model(weights: Weights, family: str, tier: str, threads: int) -> Iter
     yield model.logits([*prompts[0], 1])
     yield model.sequence().feed([2])
     yield from (result.digest.encode() for result in model.generate_batch(prompts))
+
+
+def export_small_model(path: Path, family: str, weights: Weights = "int8", **settings: Any) -> Path:
+    """One of these models as an exported file, for checks of the C API. `settings` are config.json keys."""
+    source, text = FormulaWeights(family, **settings), TextAssets()
+    recipe = Recipe(weights, tiers.select(None).name, 1)
+    config, tensors = recipe.config(source), recipe.tensors(source, family, text, lambda done, total: None)
+    with replacing(path) as file:
+        write_model(file, config, tensors | derived_tensors(config, text), text, name=family, revision=None)
+    return path
 
 
 def merged_adapter(tier: str, threads: int) -> Iterator[Array]:

@@ -10,6 +10,7 @@ from ..backend import (
     SITES,
     Array,
     Attended,
+    DrawRule,
     Layout,
     Network,
     Options,
@@ -21,7 +22,7 @@ from ..backend import (
     entry_spans,
 )
 from ..fixed import scale_pair
-from . import feedback
+from . import choice, feedback
 from .base import Row, land, power_of_two
 from .decoder import ReferenceForward, row_at, stack
 from .precision import Choice, Keys
@@ -29,7 +30,7 @@ from .prob_v import prob_v
 from .requant import requant
 from .rotate import rotate
 from .score import q31_scores
-from .softmax import exponentials, score_gaps, softmax
+from .softmax import softmax
 from .store import ReferenceStore, read_heads
 from .tables import GATE_TABLES, residual, rmsnorm, swiglu
 
@@ -145,5 +146,8 @@ class ReferenceBackend:
         return ReferenceForward(network)
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
-        weights = exponentials(score_gaps(logits.astype(np.int64), scale, True), True)
+        weights = choice.token_weights(logits, scale)
         return weights.astype(np.int32), int(weights.sum())
+
+    def choose(self, logits: Array, rule: DrawRule, bits: int) -> int:
+        return choice.choose(logits, rule, bits)

@@ -2,8 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -18,8 +17,9 @@ from .checkpoint.reader import GGUF_REMEDY, Checkpoint, declared_config
 from .checkpoint.weights import WeightSource
 from .config import WEIGHTS, Config, Weights
 from .conversion_cache import ConversionCache, cache_folder
+from .derived import derived_tensors
 from .engine.engine import Engine
-from .formats.model_file import ModelReader, is_model_file, model_digest, write_model
+from .formats.model_file import export_digest, is_model_file, model_digest, opened_model, write_model
 from .formats.tensors import Tensors
 from .identity import AdapterName, Identity
 from .model import Model
@@ -91,7 +91,7 @@ def load_parts(
     if path := converted_file(model):
         if revision is not None:
             raise ValueError(f"revision applies to hub models only, and {path} is a file")
-        with _reader(path) as reader:
+        with opened_model(path) as reader:
             reader.config.checked_context(context)
             _check_merged_adapter(path, reader.adapter, adapter)
             if weights not in (None, held := reader.config.weights):
@@ -129,30 +129,38 @@ def convert_to_file(
     threads: int | None,
 ) -> Identity:
     recipe = Recipe(_checked_weights(weights), tiers.select(tier).name, tiers.thread_count(threads))
-    path = Path(output).expanduser()
     if converted_file(model):
         raise ValueError(f"{model} is a file; only a hub name or a checkpoint folder can be converted")
-    # A checkpoint's weights have the same suffix, so a slip could destroy them.
-    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_model_file(path))):
-        raise ValueError(f"{output} exists and is not an intattn model file, so it is not replaced")
+    path = replaceable_path(output)
     with replacing(path) as file:  # opened first, so that a bad path costs no download
         source = Checkpoint.open(model, revision, adapter)
         digest = _write(file, source, recipe.config(source), _convert(source, recipe))
     return _identity(source, recipe, digest, os.path.abspath(path))
 
 
+def replaceable_path(output: Location) -> Path:
+    """Where a model file may be written. A checkpoint's weights have the same suffix, so a slip could destroy them."""
+    path = Path(output).expanduser()
+    if path.exists() and not (path.is_file() and (path.stat().st_size == 0 or is_model_file(path))):
+        raise ValueError(f"{output} exists and is not an intattn model file, so it is not replaced")
+    return path
+
+
 def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
     """What a converted file holds. All of it is read, so its digest is checked, but no weights are kept."""
     if (path := converted_file(model)) is None:
         raise ValueError(f"{os.fspath(model)} is not a model file; `intattn convert` writes one from a checkpoint")
-    with _reader(path) as reader:
+    with opened_model(path) as reader:
         reader.check(tiers.thread_count(threads))
     config, text = reader.config, reader.text
+    if reader.export is not None and reader.export != export_digest(reader.digest, derived_tensors(config, text)):
+        raise ValueError(f"{path} holds derived tensors that are not its model's: do not trust it, and export it again")
     facts = {"name": reader.name, "revision": reader.revision, "adapter": reader.adapter and str(reader.adapter)}
     sizes = ("weights", "family", "vocab", "context", "layers", "hidden", "heads", "kv_heads", "head_dim")
     return {
         **facts,
         "digest": reader.digest,
+        **({"export": reader.export} if reader.export else {}),
         "format": reader.version,
         "bytes": path.stat().st_size,
         **{name: getattr(config, name) for name in sizes},
@@ -205,17 +213,8 @@ def _same_place(first: str, second: str) -> bool:
     return os.path.abspath(os.path.expanduser(first)) == os.path.abspath(os.path.expanduser(second))
 
 
-@contextmanager
-def _reader(path: Path) -> Iterator[ModelReader]:
-    try:
-        with path.open("rb") as file:
-            yield ModelReader(file, str(path))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _read(path: Path, tier: str, threads: int) -> Parts:
-    with _reader(path) as reader:
+    with opened_model(path) as reader:
         engine = Engine(reader.config, reader, tier, threads)
     source, weights = os.path.abspath(path), reader.config.weights
     identity = Identity(reader.name, reader.revision, reader.digest, source, reader.adapter, weights)

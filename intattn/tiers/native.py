@@ -8,6 +8,7 @@ from ..backend import (
     SITES,
     Array,
     Attended,
+    DrawRule,
     Network,
     Options,
     Packed,
@@ -171,6 +172,11 @@ class NativeBackend:
         weights = np.empty(padded_width(len(logits), 32), np.int32)
         total = lib.intattn_token_weights(self._tier, pointer(logits), len(logits), scale, pointer(weights))
         return weights[: len(logits)], total
+
+    def choose(self, logits: Array, rule: DrawRule, bits: int) -> int:
+        logits = np.ascontiguousarray(logits, np.int32)
+        scratch, struct = np.empty((3, padded_width(len(logits), 32)), np.int32), ffi.new("intattn_draw_rule *", rule)
+        return lib.intattn_choose(self._tier, pointer(logits), len(logits), struct, bits, pointer(scratch))
 
     def probe_multiply(self, rounds: int, threads: int) -> int:
         """Runs the tile's instructions on registers alone, and returns how many multiply-adds that was."""

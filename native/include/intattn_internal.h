@@ -1,6 +1,6 @@
 /* For the Python package alone, and not installed. These check less, and may change in any release. */
 #pragma once
-#include "intattn.h"
+#include "intattn_model.h"
 
 #pragma GCC visibility push(default)
 
@@ -167,6 +167,16 @@ intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *n
 /* exp((logits - max) * scale) in Q30; `weights` has room for `length` rounded up to 32. Returns their sum. */
 int64_t intattn_token_weights(const intattn_tier *tier, const int32_t *logits, int64_t length, intattn_scale scale,
                               int32_t *weights);
+
+typedef struct {
+    intattn_scale scale;
+    int64_t top_k;
+    int32_t top_p, min_weight; /* in Q30 */
+} intattn_draw_rule;
+
+/* The index that 64 random bits draw. `scratch` has three rows of `length` rounded up to 32. */
+int64_t intattn_choose(const intattn_tier *tier, const int32_t *logits, int64_t length, const intattn_draw_rule *rule,
+                       uint64_t bits, int32_t *scratch);
 
 /* For benchmarks: the multiply-adds that `rounds` of the tier's instruction do in registers on each thread, and a
  * sum over a buffer, read as decoding reads weights. */

@@ -58,6 +58,17 @@ const char *intattn_status_message(intattn_status status) {
     case INTATTN_NO_MEMORY: return "out of memory";
     case INTATTN_UNKNOWN_TIER: return "this build has no tier of that name";
     case INTATTN_TIER_UNSUPPORTED: return "this CPU cannot run that tier";
+    case INTATTN_CANNOT_READ: return "it is missing, is not a regular file, or cannot be read";
+    case INTATTN_WRONG_FORMAT: return "it does not start as an intattn model file, or saved state, should";
+    case INTATTN_NOT_EXPORTED: return "this model file lacks the constants that C needs: `intattn export` adds them";
+    case INTATTN_NEWER_VERSION: return "a newer intattn wrote it, so upgrade";
+    case INTATTN_TRUNCATED: return "it is truncated";
+    case INTATTN_CORRUPTED: return "it is corrupted: a hash, a size or a value is not what its format allows";
+    case INTATTN_OTHER_MODEL: return "another model saved this state";
+    case INTATTN_BAD_TOKEN: return "a token id is outside the model's vocabulary";
+    case INTATTN_BAD_TOKEN_MASK: return "the mask allows no token, or one outside the vocabulary";
+    case INTATTN_PAST_CONTEXT: return "the tokens do not fit the model's context, or leave no room for a reply";
+    case INTATTN_FINISHED: return "that feed or reply is over";
     }
     return "unknown status";
 }

@@ -119,8 +119,3 @@ intattn_status intattn_residual_rows(const intattn_tier *tier, int64_t count, in
                                      const intattn_rows *b, int32_t *codes, scale *scales) {
     return table_rows(tier, RESIDUAL, count, width, a, b, (scale){0, 0}, codes, scales);
 }
-
-int64_t intattn_token_weights(const intattn_tier *tier, const int32_t *logits, int64_t length, scale unit,
-                              int32_t *weights) {
-    return tier->token_weights(logits, length, unit, weights);
-}

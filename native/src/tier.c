@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/feedback.h"
 #include "kernels/linear.h"
+#include "kernels/logit_rows.h"
 #include "kernels/output.h"
 #include "kernels/probe.h"
 #include "kernels/requant.h"
@@ -40,6 +41,8 @@ const intattn_tier TIER_SYMBOL = {
     .join_heads = join_heads,
     .to_logits = to_logits,
     .token_weights = token_weights,
+    .best_token = best_token,
+    .compress_nodes = compress_nodes,
     .land = land,
     .normalise = normalise,
     .add_squares = add_squares,

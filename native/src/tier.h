@@ -56,6 +56,19 @@ INLINE int limit_of(const operand *x, int64_t token) { return x->fine[token] ? f
 INLINE int shift_for(int64_t width, int limit) { return bit_length((uint64_t)(127 * limit * width)); }
 INLINE int linear_shift(const operand *x, int64_t token) { return shift_for(x->width, limit_of(x, token)); }
 
+typedef struct {
+    uint32_t words[8];
+} hash_words;
+
+/* Nodes of BLAKE3's tree that lie side by side. Unless there is just one, each is a whole number of 64-byte blocks. */
+typedef struct {
+    const char *data;
+    int64_t count, bytes;
+    uint32_t counter; /* of the first; that of chunks then counts up */
+    uint32_t first_flags, last_flags; /* of each node's first and last block */
+    bool are_chunks;
+} hash_nodes;
+
 struct intattn_tier {
     const char *name;
     uint32_t features, flip;
@@ -98,6 +111,8 @@ struct intattn_tier {
     scale (*join_heads)(int32_t *x, const scale *scales, int64_t heads, int64_t width);
     void (*to_logits)(int32_t *out, row x, int64_t width, int64_t cap);
     int64_t (*token_weights)(const int32_t *logits, int64_t length, scale unit, int32_t *weights);
+    int64_t (*best_token)(const int32_t *logits, int64_t length);
+    void (*compress_nodes)(hash_words *out, hash_nodes nodes);
 
     /* The fit: see feedback.h. */
     int (*land)(int32_t *out, row x, int64_t width, int64_t padded, int bits);

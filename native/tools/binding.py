@@ -6,7 +6,8 @@ from pathlib import Path
 from cffi import FFI
 
 include = Path(__file__).parents[1] / "include"
-header = "".join((include / name).read_text() for name in ("intattn.h", "intattn_internal.h"))
+names = "intattn.h", "intattn_model.h", "intattn_internal.h"
+header = "".join((include / name).read_text("utf-8") for name in names)
 header = re.sub(r"#ifdef __cplusplus.*?#endif", "", header, flags=re.DOTALL)
 
 ffibuilder = FFI()

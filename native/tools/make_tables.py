@@ -1,6 +1,7 @@
 """Prints the C tables: `python native/tools/make_tables.py > native/src/kernels/constants.h`."""
 
 import textwrap
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from intattn import fixed
@@ -30,6 +31,19 @@ def codebooks() -> list[str]:
     ]
 
 
+def hash_constants() -> list[str]:
+    """The first 32 bits after the point, in the square roots of 8 primes and in the cube roots of 64."""
+    primes = [n for n in range(2, 312) if all(n % divisor for divisor in range(2, n))]
+
+    def fraction_bits(prime: int, power: int) -> int:
+        return (bisect_right(range(1 << 36), prime << 32 * power, key=lambda root: root**power) - 1) % 2**32
+
+    return [
+        array("uint32_t SHA256_START", (fraction_bits(prime, 2) for prime in primes[:8])),
+        array("uint32_t SHA256_ROUNDS", (fraction_bits(prime, 3) for prime in primes)),
+    ]
+
+
 def header() -> str:
     lines = [
         "/* Written by make_tables.py, from intattn/fixed.py and intattn/backend/codebooks.py. */",
@@ -49,6 +63,7 @@ def header() -> str:
         array("int32_t SOFTCAP_TABLE", [*fixed.softcap_table(), 0]),  # entries are loaded in fours
         array("int32_t ROTATION_FLIPS", (sign >> 1 for sign in fixed.rotation_signs())),
         *codebooks(),
+        *hash_constants(),
     ]
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """Which tokens may come next under a schema, a regular expression or a grammar. llguidance works that out."""
 
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -17,6 +18,7 @@ MAX_RULES = 2048  # a chain of them costs the library the square of its length
 _DEFINITION = re.compile(r"^[ \t]*[\w!?][^:\n]{0,200}:", re.MULTILINE)
 _KEPT_GRAMMARS = 16
 _CHARACTERS_A_MEBIBYTE = 512  # of stack, which is address space until it is used
+_MAX_STACK_MEBIBYTES = 255 if sys.platform == "win32" else sys.maxsize  # Python refuses more there
 _STACK_SIZE_LOCK = fork_safe_lock()  # the size of new threads' stacks is one setting for the process
 
 
@@ -122,9 +124,10 @@ class Compiler:
 
 def _compile_on_a_deep_stack(tokenizer: Any, kind: str, text: str, name: str) -> Any:
     """The library recurses along chains of references, and a few thousand would crash it on an ordinary stack."""
+    mebibytes = min(8 + len(text) // _CHARACTERS_A_MEBIBYTE, _MAX_STACK_MEBIBYTES)
     with ThreadPoolExecutor(1) as pool:
         with _STACK_SIZE_LOCK:
-            usual = threading.stack_size((8 + len(text) // _CHARACTERS_A_MEBIBYTE) << 20)
+            usual = threading.stack_size(mebibytes << 20)
             try:
                 compiled = pool.submit(_compile, tokenizer, kind, text, name)
             except RuntimeError as error:

@@ -7,7 +7,7 @@ from fractions import Fraction
 import numpy as np
 from blake3 import blake3
 
-from ...backend import Array, Backend
+from ...backend import Array, Backend, DrawRule
 from ...fixed import LN2_Q31, rnd, scale_pair
 from ..engine.engine import LOGIT_SCALE
 from .constraint import MaskSource
@@ -17,7 +17,6 @@ _ONE = 1 << 16  # of the repetition penalty
 _LOGIT_LIMIT = 1 << 30
 _NATS = scale_pair(LOGIT_SCALE)
 _COLDEST = Fraction(64)  # nats for one unit of a logit: only the best tokens have any weight left
-_BLOCK = 256
 
 
 def draw(seed: int, position: int) -> int:
@@ -53,6 +52,13 @@ def _in_logit_units(nats: float) -> int:
     return rnd(Fraction(nats) / LOGIT_SCALE)
 
 
+def _draw_rule(settings: Settings) -> DrawRule:
+    scale = scale_pair(min(LOGIT_SCALE / Fraction(settings.temperature), _COLDEST))
+    return DrawRule(
+        scale, settings.top_k, *(rnd(Fraction(share) * 2**30) for share in (settings.top_p, settings.min_p))
+    )
+
+
 class Sampler:
     def __init__(
         self, backend: Backend, settings: Settings, prompt: list[int], masks: MaskSource | None = None
@@ -64,10 +70,7 @@ class Sampler:
         self._position = len(prompt)
         self._penalty = rnd(Fraction(settings.repetition_penalty) * _ONE)
         self._seen = np.unique(prompt) if self._penalty != _ONE else None
-        temperature = Fraction(settings.temperature)
-        self._scale = scale_pair(min(LOGIT_SCALE / temperature, _COLDEST)) if temperature else None
-        self._top_p = rnd(Fraction(settings.top_p) * 2**30)
-        self._min_weight = rnd(Fraction(settings.min_p) * 2**30)
+        self._rule = _draw_rule(settings) if settings.temperature else None
 
     def next_token(self, logits: Array) -> int:
         """Chooses the next token, and counts it as part of the sequence."""
@@ -107,7 +110,7 @@ class Sampler:
         return logits
 
     def _choose_allowed(self, logits: Array, mask: bytes) -> int:
-        if self._scale is None:
+        if self._rule is None:
             best = int(logits.argmax())
             if mask[best >> 3] >> (best & 7) & 1:
                 return best
@@ -123,33 +126,9 @@ class Sampler:
         return logits
 
     def _choose(self, logits: Array, position: int) -> int:
-        if self._scale is None:
+        if self._rule is None:
             return int(logits.argmax())
-        top_k, ids = self._settings.top_k, None
-        if 0 < top_k < len(logits):
-            ids = _largest(logits, top_k, np.partition(logits, -top_k)[-top_k])
-            logits = logits[ids]
-        weights, total = self._backend.token_weights(logits, self._scale)
-        bits = draw(self._settings.seed, position)
-        if self._top_p < 2**30 or self._min_weight:
-            kept = self._kept(weights, total)
-            index = int(kept[_pick(weights[kept], bits)])
-        else:
-            index = _pick(weights, bits)
-        return index if ids is None else int(ids[index])
-
-    def _kept(self, weights: Array, total: int) -> Array:
-        """The indices that pass top-p and min-p, in rising order."""
-        needed = -(-total * self._top_p >> 30)
-        # Weights below this floor sum to no more than top-p leaves out, so they need no sorting.
-        floor = min((total - needed) // len(weights), 2**30)
-        kept = np.flatnonzero(weights >= max(floor, self._min_weight))
-        if needed == total:
-            return kept
-        weights = weights[kept]
-        falling = np.sort(weights)[::-1]
-        count = min(int(falling.cumsum(dtype=np.int64).searchsorted(needed)) + 1, len(kept))
-        return kept[_largest(weights, count, falling[count - 1])]
+        return self._backend.choose(logits, self._rule, draw(self._settings.seed, position))
 
 
 def _largest(values: Array, count: int, least: int) -> Array:
@@ -157,12 +136,3 @@ def _largest(values: Array, count: int, least: int) -> Array:
     indices = np.flatnonzero(values >= least)
     surplus = len(indices) - count
     return np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:]) if surplus else indices
-
-
-def _pick(weights: Array, bits: int) -> int:
-    """The first index whose running sum passes the share bits / 2^64 of the total. Block sums find it sooner."""
-    ends = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK), dtype=np.int64).cumsum()
-    target = bits * int(ends[-1]) >> 64
-    block = int(ends.searchsorted(target, "right"))
-    sums = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.int64)
-    return block * _BLOCK + int(sums.searchsorted(target - ends[block] + sums[-1], "right"))

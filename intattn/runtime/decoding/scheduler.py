@@ -12,7 +12,7 @@ from .job import Job
 from .reply_job import ReplyJob
 from .request import ChatOptions, Intake, Request
 from .scan import Reader, Scan, Scorer
-from .sequence import Sequence, checked_layers, checked_state
+from .sequence import Sequence, checked_budget, checked_state
 from .stream import Pending, Stream
 from .transcript import Transcript
 from .verify import Check
@@ -99,11 +99,14 @@ class Batch:
         """As `Model.verify`. A fault that shows without running the model is raised at once."""
         return self._scan(Check(self._intake, read_receipt(receipt)), False)
 
-    def step(self, layers: int | None = None) -> None:
-        """A token for each running request, or a chunk of its prompt. Or only that many layers of the pass for it."""
-        layers = checked_layers(layers)
+    def step(self, layers: int | None = None, tokens: int | None = None) -> None:
+        """A token for each running request, or a chunk of its prompt. Or only that many layers of the pass for it.
+
+        A pass that starts in this step holds no more than `tokens`.
+        """
+        layers, tokens = checked_budget(layers, "layers"), checked_budget(tokens, "tokens")
         work, self._under_way = self._under_way, None  # so that an interrupted pass starts over
-        work = work or self._plan(may_draft=layers is None)  # drafts would stretch a frame's budget
+        work = work or self._plan(tokens, may_draft=not (layers or tokens))  # drafts would stretch a frame's budget
         if work is None:
             return
         try:
@@ -111,7 +114,7 @@ class Batch:
         except MemoryError as error:
             if work.is_speculative:
                 self._stop_speculating()
-                return self.step(layers)
+                return self.step(layers, tokens)
             work.fail_deepest(error)
             return
         if not finished:
@@ -159,12 +162,13 @@ class Batch:
             self._still_waiting.discard(job)
             self._waiting.popleft()  # only now, so that an interrupt cannot lose it
 
-    def _plan(self, may_draft: bool) -> Work | None:
+    def _plan(self, most_tokens: int | None, may_draft: bool) -> Work | None:
         """Prompts are served in order, so the jobs that decode come first, and prompts get the rest of the chunk."""
         self._admit()
         jobs: list[Job] = []
         feeds: Feeds = {}
-        room = self._intake.runner.chunk_tokens
+        chunk = self._intake.runner.chunk_tokens
+        room = min(most_tokens or chunk, chunk)
         for job in self._running:
             if not room or (self._is_crowded and job.past is None and job is not self._running[0]):
                 break

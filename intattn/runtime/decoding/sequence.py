@@ -11,8 +11,8 @@ from ..engine.runner import Pass, Runner
 from ..formats.saved_state import Owner, read_state, write_state
 
 
-def checked_layers(layers: int | None) -> int | None:
-    return None if layers is None else integer(layers, "layers", 1, 2**63 - 1)
+def checked_budget(count: int | None, name: str) -> int | None:
+    return None if count is None else integer(count, name, 1, 2**63 - 1)
 
 
 class SequenceState:
@@ -118,28 +118,40 @@ class Feed:
     """Tokens that join a sequence once `step` has taken them through every layer."""
 
     def __init__(self, state: SequenceState, tokens: Tokens) -> None:
-        self._state, self._passes = state, state.runner.passes(state.past, tokens, ends_only=True)
-        self._end = state.past.length + len(tokens)
+        self._state, self._tokens = state, tokens
+        self._past, self._end = state.past, state.past.length + len(tokens)  # the past grows with each finished pass
         self._current: Pass | None = None
         self._claim = state.writer = object()
 
-    def step(self, layers: int | None = None) -> Array | None:
-        """Runs that many layers, or all that are left. Returns the logits when it is done, and None until then."""
-        budget, state = checked_layers(layers), self._state
+    def step(self, layers: int | None = None, tokens: int | None = None) -> Array | None:
+        """Runs up to that many layers on up to that many tokens, or all that is left.
+
+        Returns the logits when it is done, and None until then.
+        """
+        layers, tokens, state = checked_budget(layers, "layers"), checked_budget(tokens, "tokens"), self._state
         if state.writer is not self._claim:
             raise ValueError("this feed is over: it finished or was interrupted, or its sequence has changed")
         running = state.writer = object()  # an exception leaves this in place, which ends the feed
-        while budget != 0:
-            if self._current is None or not self._current.layers_left:
-                self._current = next(self._passes)
-            current = self._current
-            done = current.run(budget)
+        while layers != 0 and tokens != 0:
+            current = self._current = self._current or self._next_pass(tokens)
+            done = current.run(layers)
             if state.writer is not running:
                 raise ValueError("another thread changed this sequence during a feed")
-            if not current.layers_left and current.pasts[0].length == self._end:
-                logits = current.logits([current.rows - 1])[0]
-                state.replace(current.pasts[0], logits)
-                return logits.copy()
-            budget = None if budget is None else budget - done
+            layers = None if layers is None else layers - done
+            tokens = None if tokens is None else max(tokens - current.rows, 0)
+            if not current.layers_left:
+                self._past, self._current = current.pasts[0], None
+                if self._past.length == self._end:
+                    logits = current.logits([current.rows - 1])[0]
+                    state.replace(self._past, logits)
+                    return logits.copy()
         state.writer = self._claim
         return None
+
+    def _next_pass(self, most: int | None) -> Pass:
+        runner, left = self._state.runner, self._end - self._past.length
+        size = min(most or left, runner.chunk_tokens)
+        if size < left:  # all its pages at once, so that a feed which cannot fit fails early
+            self._past = runner.reserve(self._past, self._end)
+        first = len(self._tokens) - left
+        return Pass(runner, [(self._past, self._tokens[first : first + size])], ends_only=True)

@@ -16,6 +16,7 @@ from ...backend import (
     Network,
     Options,
     Packed,
+    Pair,
     Placement,
     StoreShape,
     Vector,
@@ -24,7 +25,7 @@ from ...backend import (
     padded_width,
 )
 from ...fixed import Scale, scale_pair, square_root
-from ..config import Config
+from ..config import Config, Rope
 from ..formats.model_file import ModelReader
 from ..formats.tensors import MATRICES, codes_name, layer_norms, matrix_bits, matrix_shapes
 from .rope import RopeTable, attention_factor
@@ -69,7 +70,7 @@ class Engine:
             mlp=config.mlp,
             heads=config.heads,
             embedding=self._matrix("embedding"),
-            embedding_scale=scale_pair(square_root(Fraction(config.hidden)) if config.scale_embedding else 1),
+            embedding_scale=embedding_scale(config),
             layers=layers,
             final_norm=self.final_norm,
             head=self._matrix("embedding" if config.tied_head else "head"),
@@ -139,7 +140,6 @@ class Engine:
         has_ratios = config.qk_norm and not wide
         ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1)) if has_ratios else None
         rope, window = config.layer_ropes[index], config.layer_windows[index]
-        scale = attention_factor(config.ropes[rope]) ** 2 / square_root(Fraction(config.score_divisor))
         kinds = {"causal": True, "window": window >= 0, "softcap": config.score_softcap > 0}
         precision = "wide" if wide else "q31" if config.qk_norm else "int8"
         request = tiers.Request("float32", precision, config.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
@@ -148,7 +148,7 @@ class Engine:
             **{name: self._vector(prefix + name) for name in layer_norms(config)},  # type: ignore[arg-type]
             store=self.backend.store(StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide, ratios)),
             options=Options(
-                float(Scale.from_float(scale)),
+                score_scale(config, config.ropes[rope]),
                 config.score_softcap,
                 left=window,
                 right=0,
@@ -156,6 +156,15 @@ class Engine:
             ),
             rope=rope,
         )
+
+
+def embedding_scale(config: Config) -> Pair:
+    return scale_pair(square_root(Fraction(config.hidden)) if config.scale_embedding else 1)
+
+
+def score_scale(config: Config, rope: Rope) -> float:
+    """A scale, which the float holds exactly."""
+    return float(Scale.from_float(attention_factor(rope) ** 2 / square_root(Fraction(config.score_divisor))))
 
 
 def _rooms(config: Config) -> dict[str, Packed]:

@@ -10,7 +10,7 @@ from blake3 import blake3
 from ...backend import Array
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import Identity
-from .versions import FIRST_SETTINGS, canonical_json, later_fields
+from .versions import FIRST_SETTINGS, later_fields
 
 _NUMBERS = ("max_tokens", "top_k", "seed", "temperature", "top_p", "min_p", "repetition_penalty")
 
@@ -26,8 +26,8 @@ def first_link(model: Identity, settings: dict[str, Any], context: int | None, p
         hasher.update(_counted_text(stop))
     hasher.update(_counted_ids(settings["stop_tokens"]))
     hasher.update(_counted_ids(prompt))
-    if later:
-        hasher.update(_counted_text(canonical_json(later)))
+    for name in sorted(later):
+        hasher.update(_counted_text(name) + _encoded(later[name]))
     return hasher.digest()
 
 
@@ -38,6 +38,15 @@ def next_link(link: bytes, logits_hash: bytes, token: int, mask: bytes | None = 
 
 def hash_logits(logits: Array) -> bytes:
     return blake3((logits if sys.byteorder == "little" else logits.byteswap()).data.cast("B")).digest()
+
+
+def _encoded(value: int | float | str | list[Any]) -> bytes:
+    """Not as JSON, whose spelling of a real number C could not match with integers alone."""
+    if isinstance(value, str):
+        return _counted_text(value)
+    if isinstance(value, list):
+        return struct.pack("<I", len(value)) + b"".join(map(_encoded, value))
+    return struct.pack("<d" if isinstance(value, float) else "<q", value)
 
 
 def _counted_ids(ids: Sequence[int]) -> bytes:

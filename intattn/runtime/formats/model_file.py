@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +23,7 @@ from ...fixed import ARITHMETIC_VERSION
 from ..config import Config
 from ..identity import AdapterName
 from ..text.assets import TextAssets
-from .tensors import Tensors, check_ranges, schema
+from .tensors import DERIVED, Tensors, check_ranges, derived_schema, schema
 from .versions import (
     FIRST_CONFIG_FIELDS,
     FIRST_ROPE_FIELDS,
@@ -43,6 +43,7 @@ _SIGNATURE = b'{"__metadata__":{"intattn":'  # follows the header's length
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}  # in file order, which aligns every tensor
 _NUMPY_DTYPES = {code: np.dtype(name).newbyteorder("<") for name, code in _DTYPES.items()}
 _TEXT = "text"
+_TOKEN_BYTES = DERIVED + "token_bytes"
 _FIRST_FIELDS: dict[str, Any] = {
     "arithmetic": int,
     "checksum": str,
@@ -52,7 +53,7 @@ _FIRST_FIELDS: dict[str, Any] = {
     "name": str,
     "revision": str | None,
 }
-_LATER_FIELDS = ("adapter", "text_amendments")
+_LATER_FIELDS = ("adapter", "export", "text_amendments")
 
 
 class DamagedFileError(ValueError):
@@ -67,9 +68,11 @@ def _stored(tensor: np.ndarray) -> memoryview:
     return np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data
 
 
-def _table(config: Config, text_bytes: int) -> dict[str, dict[str, Any]]:
-    """The safetensors entry of each tensor, in file order."""
+def _table(config: Config, text_bytes: int, token_bytes: int) -> dict[str, dict[str, Any]]:
+    """The safetensors entry of each tensor, in file order. Only an exported file has token bytes."""
     tensors = schema(config) | {_TEXT: ("uint8", (text_bytes,))}
+    if token_bytes:
+        tensors |= derived_schema(config, token_bytes)
     table, end = {}, 0
     for name in sorted(tensors, key=lambda name: (list(_DTYPES).index(tensors[name][0]), name)):
         dtype, shape = tensors[name]
@@ -90,8 +93,17 @@ def _header(fields: dict[str, Any], table: dict[str, Any]) -> bytes:
 
 
 def _digest(stored_config: dict[str, Any], hashes: dict[str, str]) -> str:
-    parts = {"arithmetic": ARITHMETIC_VERSION, "config": stored_config, "tensors": hashes}
-    return _sha256(canonical_json(parts).encode())
+    own = {name: sha for name, sha in hashes.items() if not name.startswith(DERIVED)}
+    return _sha256(canonical_json({"arithmetic": ARITHMETIC_VERSION, "config": stored_config, "tensors": own}).encode())
+
+
+def _export_digest(digest: str, hashes: dict[str, str]) -> str:
+    derived = {name: sha for name, sha in hashes.items() if name.startswith(DERIVED)}
+    return _sha256(canonical_json({"model": digest, "tensors": derived}).encode())
+
+
+def _hashes(tensors: Tensors) -> dict[str, str]:
+    return {name: _sha256(_stored(tensor)) for name, tensor in tensors.items()}
 
 
 def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
@@ -100,8 +112,12 @@ def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
 
 def model_digest(config: Config, tensors: Tensors, text: TextAssets) -> str:
     """Covers all that decides what token ids give. The model's name and the text's amendments do not."""
-    hashes = {name: _sha256(_stored(tensor)) for name, tensor in _with_text(tensors, text).items()}
-    return _digest(config.to_stored(), hashes)
+    return _digest(config.to_stored(), _hashes(_with_text(tensors, text)))
+
+
+def export_digest(digest: str, derived: Tensors) -> str:
+    """Covers the model's digest and the derived tensors, and so all that decides a result in C."""
+    return _export_digest(digest, _hashes(derived))
 
 
 def _lowest_version(fields: dict[str, Any]) -> int:
@@ -121,7 +137,7 @@ def write_model(
     revision: str | None,
     adapter: AdapterName | None = None,
 ) -> str:
-    """Returns the model's digest."""
+    """Returns the model's digest. With derived tensors among `tensors`, it writes an exported file."""
     digest = model_digest(config, tensors, text)
     fields: dict[str, Any] = {"arithmetic": ARITHMETIC_VERSION, "config": config.to_stored(), "digest": digest}
     fields |= {"name": name, "revision": revision}
@@ -129,8 +145,10 @@ def write_model(
         fields["adapter"] = adapter._asdict()
     if text.amendments:
         fields["text_amendments"] = text.amendments
+    if derived := {name: tensor for name, tensor in tensors.items() if name.startswith(DERIVED)}:
+        fields["export"] = export_digest(digest, derived)
     tensors = _with_text(tensors, text)
-    table = _table(config, len(tensors[_TEXT]))
+    table = _table(config, len(tensors[_TEXT]), len(derived.get(_TOKEN_BYTES, ())))
     file.write(_header(fields | {"format": _lowest_version(fields)}, table))
     for key in table:
         file.write(_stored(tensors[key]))
@@ -141,6 +159,15 @@ def is_model_file(path: Path) -> bool:
     """Whether it starts as one, whatever its version or condition."""
     with path.open("rb") as file:
         return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
+
+
+@contextmanager
+def opened_model(path: Path) -> Iterator["ModelReader"]:
+    try:
+        with path.open("rb") as file:
+            yield ModelReader(file, str(path))
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
 
 class ModelReader:
@@ -159,6 +186,7 @@ class ModelReader:
         self.name: str = fields["name"]
         self.revision: str | None = fields["revision"]
         self.digest: str = fields["digest"]
+        self.export: str | None = fields.get("export")  # the export's digest
         self.version: int = fields["format"]
         self._stored_config = fields["config"]
         self._amendments = fields.get("text_amendments", {})
@@ -182,9 +210,12 @@ class ModelReader:
         whole. A piece is within the kernels' bounds when it is given.
         """
         results = dict(zip(self._table, self._read_tensors(keep, threads), strict=True))
-        if _digest(self._stored_config, {name: sha for name, (_, sha) in results.items()}) != self.digest:
+        hashes = {name: sha for name, (_, sha) in results.items()}
+        if _digest(self._stored_config, hashes) != self.digest:
             raise self._corrupted("its tensors do not match its digest")
-        tensors = {name: kept for name, (kept, _) in results.items()}
+        if self.export is not None and _export_digest(self.digest, hashes) != self.export:
+            raise self._corrupted("its derived tensors do not match its export digest")
+        tensors = {name: kept for name, (kept, _) in results.items() if not name.startswith(DERIVED)}
         try:
             self.text = TextAssets.from_bytes(tensors.pop(_TEXT), self._amendments)
         except ValueError as error:
@@ -282,17 +313,23 @@ class ModelReader:
         for name, kinds in _FIRST_FIELDS.items():
             if not isinstance(fields.get(name, ...), kinds):
                 raise self._corrupted(f"its header has no valid {name}")
+        if not isinstance(fields.get("export", ""), str):
+            raise self._corrupted("its header has no valid export")
         if unknown := fields.keys() - {*_FIRST_FIELDS, *_LATER_FIELDS}:
             raise self._corrupted(f"its header has the unknown field {min(unknown)!r:.40}")
         return fields, table
 
     def _checked(self, table: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        match table.get(_TEXT):
-            case {"shape": [int(text_bytes)]} if text_bytes > 1:
-                expected = _table(self.config, text_bytes)
-            case _:
-                raise self._corrupted("it has no text tensor")
+        token_bytes = 0 if self.export is None else self._length(table, _TOKEN_BYTES, 1)
+        expected = _table(self.config, self._length(table, _TEXT, 2), token_bytes)
         for name in (*expected, *table):
             if table.get(name) != expected.get(name):
                 raise self._corrupted(f"tensor {name!r:.60} does not have the type, shape or place its config implies")
         return expected
+
+    def _length(self, table: dict[str, Any], name: str, least: int) -> int:
+        """Of a tensor whose length the config leaves open."""
+        match table.get(name):
+            case {"shape": [int(length)]} if length >= least:
+                return length
+        raise self._corrupted(f"it has no {name} tensor")

@@ -7,6 +7,7 @@ from ..config import Config
 
 Tensors = dict[str, np.ndarray]
 
+DERIVED = "derived."  # starts the names of what an export adds, outside the model's digest
 # The checkpoint's matrices that each of ours stacks.
 MATRICES = {"qkv": ("q", "k", "v"), "out": ("out",), "gate_up": ("gate", "up"), "down": ("down",)}
 # By format: the bits of a weight in the layers, and in the embedding and the head, whose errors nothing averages.
@@ -68,9 +69,23 @@ def schema(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
     return tensors
 
 
+def derived_schema(config: Config, token_bytes: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The further tensors of an exported file."""
+    lengths = {
+        "frequencies": ("int64", len(config.ropes) * config.head_dim // 2),
+        "longest_context": ("int64", 1),
+        "scales": ("int32", 4),
+        "score_scales": ("int64", len(config.ropes)),
+        "softcaps": ("int64", 2),
+        "token_bytes": ("uint8", token_bytes),
+        "token_ends": ("int32", 2 * config.vocab),
+    }
+    return {DERIVED + name: (dtype, (length,)) for name, (dtype, length) in lengths.items()}
+
+
 def check_ranges(name: str, tensor: np.ndarray) -> None:
     """The kernels' bounds rest on these, and a file with a right checksum may still come from another writer."""
-    if name.endswith(".indices"):  # every one names a code
+    if name.endswith(".indices") or name.startswith(DERIVED):  # every index names a code, and only C reads the others
         return
     if name.endswith(".codes"):
         limit = 127 if tensor.dtype == np.int8 else 2**30

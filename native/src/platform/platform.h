@@ -18,6 +18,7 @@ typedef struct {
 #endif
 
 void monitor_init(monitor *m);
+void monitor_destroy(monitor *m);
 void monitor_enter(monitor *m);
 void monitor_leave(monitor *m);
 void monitor_wait(monitor *m);

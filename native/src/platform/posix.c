@@ -17,6 +17,11 @@ void monitor_init(monitor *m) {
     pthread_cond_init(&m->condition, NULL);
 }
 
+void monitor_destroy(monitor *m) {
+    pthread_mutex_destroy(&m->lock);
+    pthread_cond_destroy(&m->condition);
+}
+
 void monitor_enter(monitor *m) { pthread_mutex_lock(&m->lock); }
 void monitor_leave(monitor *m) { pthread_mutex_unlock(&m->lock); }
 void monitor_wait(monitor *m) { pthread_cond_wait(&m->condition, &m->lock); }

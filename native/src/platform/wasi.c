@@ -4,6 +4,7 @@
 #include "unix_files.h"
 
 void monitor_init(monitor *m) { (void)m; }
+void monitor_destroy(monitor *m) { (void)m; }
 void monitor_enter(monitor *m) { (void)m; }
 void monitor_leave(monitor *m) { (void)m; }
 void monitor_wait(monitor *m) { (void)m; }

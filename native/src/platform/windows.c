@@ -12,6 +12,7 @@ void monitor_init(monitor *m) {
     InitializeConditionVariable((CONDITION_VARIABLE *)&m->condition);
 }
 
+void monitor_destroy(monitor *m) { (void)m; }
 void monitor_enter(monitor *m) { AcquireSRWLockExclusive((SRWLOCK *)&m->lock); }
 void monitor_leave(monitor *m) { ReleaseSRWLockExclusive((SRWLOCK *)&m->lock); }
 void monitor_signal(monitor *m) { WakeConditionVariable((CONDITION_VARIABLE *)&m->condition); }

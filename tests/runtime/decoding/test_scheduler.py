@@ -189,3 +189,17 @@ def test_a_chat_stops_at_the_end_of_turn_that_only_the_tokenizer_names(tmp_path)
     # So it is where that token comes last of all.
     with scripted([97, EOS] * 2):
         assert model.chat(messages, max_tokens=2) == model.generate(model.encode_chat(messages), max_tokens=2)
+
+
+@pytest.mark.parametrize(("layers", "tokens"), [(None, 1), (None, 7), (2, 16)])
+def test_no_pass_outgrows_a_token_budget_and_no_result_changes(layers, tokens, tiny):
+    model, prompts = opened(tiny), [token_ids(count, count) for count in (40, 3, 21)]
+    batch = model.batch()
+    streams = [batch.add(prompt, prefix_cache=False, **SAMPLED) for prompt in prompts]
+    with passes() as rows:
+        while batch:
+            batch.step(layers, tokens)
+    assert max(rows) == tokens
+    assert [stream.result for stream in streams] == [model.generate(prompt, **SAMPLED) for prompt in prompts]
+    with pytest.raises(ValueError, match="tokens"):
+        batch.step(tokens=0)

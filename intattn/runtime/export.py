@@ -1,0 +1,45 @@
+"""A model as the one file that the C API and the verifier page open."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from .. import tiers
+from ..files import replacing
+from .checkpoint.lora import AdapterChoice
+from .derived import derived_tensors
+from .formats.model_file import export_digest, opened_model, write_model
+from .identity import Identity
+from .loading import Location, load_parts, replaceable_path
+
+
+def export_to_file(
+    model: Location,
+    output: Location,
+    *,
+    revision: str | None,
+    weights: str | None = None,
+    adapter: AdapterChoice = None,
+    tier: str | None,
+    threads: int | None,
+) -> tuple[Identity, str]:
+    """Takes whatever `load` takes, through the same cache. Returns the model, and the export's digest."""
+    path = replaceable_path(output)
+    with replacing(path) as file:  # opened first, so that a bad path costs no download
+        identity = load_parts(
+            model, revision=revision, weights=weights, adapter=adapter, tier=tier, threads=threads
+        ).identity
+        if identity.source is None:
+            raise ValueError("the conversion could not be cached: set INTATTN_CACHE, or export a converted file")
+        with opened_model(Path(identity.source)) as reader:
+            tensors = reader.read(_whole, tiers.thread_count(threads))
+        config, text = reader.config, reader.text
+        derived = derived_tensors(config, text)
+        name, revision, merged = identity.name, identity.revision, identity.adapter
+        digest = write_model(file, config, tensors | derived, text, name=name, revision=revision, adapter=merged)
+    return identity._replace(digest=digest, source=str(path.absolute())), export_digest(digest, derived)
+
+
+def _whole(name: str, pieces: Iterator[np.ndarray]) -> np.ndarray:
+    return np.concatenate([piece.copy() for piece in pieces])  # each piece is overwritten by the next

@@ -1,0 +1,243 @@
+/* From a header to a network: which tensors its config implies, and where each goes. */
+#include <stdlib.h>
+
+#include "model.h"
+
+#define CODE_LIMIT (1 << 30)
+
+/* The derived tensors that are only needed here. */
+typedef struct {
+    int64_t longest_context;
+    scale scales[2]; /* the norms' epsilon, and the embedding's */
+    double score_scales[MAX_ROPES], softcaps[2]; /* of scores, and of logits */
+} derived_numbers;
+
+/* The layout runs twice: once to check the file's table and measure, and then with memory. */
+typedef struct {
+    intattn_model *model;
+    const model_header *header;
+    tensor_plan *plans, stray; /* the second takes the place of a tensor that the file gets wrong */
+    arena weights, rest; /* weights stay together in a pass's order, so that prefetching runs on into the next */
+    char prefix[32];
+    derived_numbers derived;
+    int8_t wide_layers[MAX_LAYERS];
+    int64_t token_bytes;
+} builder;
+
+static tensor_plan *expect(builder *b, const char *name, const char *part, tensor_type type, int64_t rows,
+                           int64_t width) {
+    char full_name[96];
+    snprintf(full_name, sizeof full_name, "%s%s%s", b->prefix, name, part);
+    const int64_t index = find_tensor(b->header, full_name);
+    const tensor_entry *entry = index < 0 ? NULL : &b->header->tensors[index];
+    const bool agrees = entry && entry->type == type && entry->rows == rows && entry->width == width;
+    tensor_plan *plan = agrees ? &b->plans[index] : &b->stray;
+    plan->is_expected = true;
+    return plan;
+}
+
+static void *send(tensor_plan *plan, void *destination, int64_t low, int64_t high) {
+    plan->low = low;
+    plan->high = high;
+    return plan->destination = destination;
+}
+
+static void place_exponent(builder *b, const char *name, int32_t *exponent) {
+    send(expect(b, name, ".exponent", TYPE_I32, 1, 0), exponent, -EXPONENT_LIMIT, EXPONENT_LIMIT);
+}
+
+/* Its scale's exponent is the stored one, until `settle_vector`. */
+static void place_vector(builder *b, intattn_vector *vector, const char *name, int64_t width) {
+    int32_t *codes = carve(&b->rest, width, sizeof *codes);
+    vector->codes = send(expect(b, name, ".codes", TYPE_I32, width, 0), codes, -CODE_LIMIT, CODE_LIMIT);
+    place_exponent(b, name, &vector->scale.exponent);
+}
+
+static void settle_vector(intattn_vector *vector) { vector->scale = power_of_two(vector->scale.exponent); }
+
+static void place_matrix(builder *b, intattn_matrix *matrix, const char *name, int64_t rows, int64_t width, int bits) {
+    const int64_t padded = round_up(width, GROUP), row_bytes = padded * bits / 8;
+    tensor_plan *plan =
+        expect(b, name, bits < 8 ? ".indices" : ".codes", bits < 8 ? TYPE_U8 : TYPE_I8, rows, row_bytes);
+    matrix->rows = rows;
+    matrix->bits = plan->bits = bits;
+    matrix->panels = plan->destination = carve(&b->weights, padded_rows(rows) * row_bytes, 1);
+    matrix->energies = plan->energies = carve(&b->rest, padded / BLOCK, sizeof *plan->energies);
+    int32_t *row_scales = carve(&b->rest, padded_rows(rows), sizeof *row_scales);
+    matrix->row_scales = send(expect(b, name, ".row_scales", TYPE_I32, rows, 0), row_scales, 1, CODE_LIMIT);
+    place_exponent(b, name, &matrix->exponent);
+}
+
+static void place_layer(builder *b, intattn_layer *layer, intattn_store *shape) {
+    const model_config *c = &b->header->config;
+    const int64_t query_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
+    place_matrix(b, &layer->qkv, "qkv", query_width + 2 * kv_width, c->hidden, c->layer_bits);
+    place_matrix(b, &layer->out, "out", c->hidden, query_width, c->layer_bits);
+    place_matrix(b, &layer->gate_up, "gate_up", 2 * c->mlp, c->hidden, c->layer_bits);
+    place_matrix(b, &layer->down, "down", c->hidden, c->mlp, c->layer_bits);
+    if (c->qkv_bias) place_vector(b, &layer->qkv.bias, "qkv_bias", layer->qkv.rows);
+    if (c->out_bias) place_vector(b, &layer->out.bias, "out_bias", layer->out.rows);
+    if (c->mlp_bias) place_vector(b, &layer->gate_up.bias, "gate_up_bias", layer->gate_up.rows);
+    if (c->mlp_bias) place_vector(b, &layer->down.bias, "down_bias", layer->down.rows);
+    place_vector(b, &layer->attention_norm, "attention_norm", c->hidden);
+    place_vector(b, &layer->mlp_norm, "mlp_norm", c->hidden);
+    if (c->output_norms) {
+        place_vector(b, &layer->attention_output_norm, "attention_output_norm", c->hidden);
+        place_vector(b, &layer->mlp_output_norm, "mlp_output_norm", c->hidden);
+    }
+    if (c->qk_norm) {
+        place_vector(b, &layer->q_norm, "q_norm", c->head_dim);
+        place_vector(b, &layer->k_norm, "k_norm", c->head_dim);
+        int64_t *ratios = carve(&b->rest, kv_width, sizeof *ratios);
+        shape->ratios = send(expect(b, "ratios", "", TYPE_I64, c->head_dim, 0), ratios, 0, 1ll << 31);
+    }
+}
+
+/* Of a tensor whose length the config leaves open. */
+static int64_t length_of(const builder *b, const char *name) {
+    const int64_t index = find_tensor(b->header, name);
+    return index < 0 ? 0 : b->header->tensors[index].rows;
+}
+
+static void *place_derived(builder *b, const char *name, tensor_type type, int64_t length, void *destination,
+                           int64_t low, int64_t high) {
+    if (!destination) destination = carve(&b->rest, length, type_bytes(type));
+    return send(expect(b, "derived.", name, type, length, 0), destination, low, high);
+}
+
+static void place_all_derived(builder *b) {
+    static const double largest_softcap = 1e4, largest_score_scale = 1e6;
+    const model_config *c = &b->header->config;
+    intattn_model *model = b->model;
+    derived_numbers *d = &b->derived;
+    b->token_bytes = length_of(b, "derived.token_bytes");
+    place_derived(b, "longest_context", TYPE_I64, 1, &d->longest_context, c->context, MAX_CONTEXT);
+    place_derived(b, "scales", TYPE_I32, 4, d->scales, INT32_MIN, INT32_MAX);
+    place_derived(b, "score_scales", TYPE_I64, c->ropes, d->score_scales, 0, bits_of(&largest_score_scale));
+    place_derived(b, "softcaps", TYPE_I64, 2, d->softcaps, 0, bits_of(&largest_softcap));
+    model->frequencies = place_derived(b, "frequencies", TYPE_I64, c->ropes * c->head_dim / 2, NULL, 0, INT64_MAX);
+    model->token_ends = place_derived(b, "token_ends", TYPE_I32, 2 * c->vocab, NULL, 0, b->token_bytes - 1);
+    model->token_bytes = place_derived(b, "token_bytes", TYPE_U8, b->token_bytes, NULL, 0, 0);
+}
+
+/* Whether the file has just the tensors that its config implies. */
+static bool lay_out(builder *b) {
+    const model_config *c = &b->header->config;
+    intattn_network *network = &b->model->network;
+    place_matrix(b, &network->embedding, "embedding", c->vocab, c->hidden, c->table_bits);
+    if (!c->tied_head) place_matrix(b, &network->head, "head", c->vocab, c->hidden, c->table_bits);
+    place_vector(b, &network->final_norm, "final_norm", c->hidden);
+    send(expect(b, "wide_layers", "", TYPE_I8, c->layers, 0), b->wide_layers, 0, 1);
+    expect(b, "text", "", TYPE_U8, length_of(b, "text"), 0);
+    place_all_derived(b);
+    for (int i = 0; i < c->layers; i++) {
+        snprintf(b->prefix, sizeof b->prefix, "layers.%d.", i);
+        place_layer(b, &b->model->layers[i], &b->model->store_shapes[i]);
+    }
+    b->prefix[0] = '\0';
+    for (int64_t i = 0; i < b->header->tensor_count; i++) {
+        if (!b->plans[i].is_expected) return false;
+    }
+    return !b->stray.is_expected;
+}
+
+static bool is_scale_within(scale a, int lowest_exponent, int highest_exponent) {
+    return a.mantissa >= 1 << 30 && a.exponent >= lowest_exponent && a.exponent <= highest_exponent;
+}
+
+static bool derived_are_valid(const builder *b) {
+    const int32_t *ends = b->model->token_ends;
+    for (int64_t i = 1; i < 2 * b->header->config.vocab; i++) {
+        if (ends[i] < ends[i - 1]) return false;
+    }
+    const scale eps = b->derived.scales[0]; /* a double from 0 to 1; the other is from 1 to the root of 8192 */
+    const bool is_zero = !eps.mantissa && !eps.exponent;
+    return (is_zero || is_scale_within(eps, -1104, -30)) && is_scale_within(b->derived.scales[1], -30, -24);
+}
+
+static void settle_layer(const builder *b, int64_t index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    intattn_vector *vectors[] = {&layer->attention_norm, &layer->attention_output_norm,
+                                 &layer->q_norm,         &layer->k_norm,
+                                 &layer->mlp_norm,       &layer->mlp_output_norm,
+                                 &layer->qkv.bias,       &layer->out.bias,
+                                 &layer->gate_up.bias,   &layer->down.bias};
+    for (size_t i = 0; i < sizeof vectors / sizeof *vectors; i++) settle_vector(vectors[i]);
+    layer->rope = c->layer_ropes[index];
+    layer->window = c->layer_windows[index];
+    layer->score_scale = b->derived.score_scales[layer->rope];
+    layer->softcap = b->derived.softcaps[0];
+
+    intattn_store *shape = &b->model->store_shapes[index];
+    shape->kv_heads = c->kv_heads;
+    shape->head_dim = shape->v_head_dim = c->head_dim;
+    shape->wide = b->wide_layers[index] && (c->is_fitted || !c->qk_norm); /* in an int8 model, ratios overrule it */
+    if (shape->wide) shape->ratios = NULL;
+    int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
+    for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
+}
+
+static void settle(const builder *b) {
+    const model_config *c = &b->header->config;
+    intattn_model *model = b->model;
+    intattn_network *network = &model->network;
+    network->hidden = c->hidden;
+    network->mlp = c->mlp;
+    network->heads = c->heads;
+    network->layer_count = c->layers;
+    network->gelu = c->gelu;
+    network->eps = b->derived.scales[0];
+    network->embedding_scale = b->derived.scales[1];
+    network->logit_softcap = b->derived.softcaps[1];
+    if (c->tied_head) network->head = network->embedding;
+    settle_vector(&network->final_norm);
+    for (int64_t i = 0; i < c->layers; i++) settle_layer(b, i);
+    model->ropes = c->ropes;
+    model->head_dim = c->head_dim;
+
+    intattn_model_facts *facts = &model->facts;
+    memcpy(facts->digest, b->header->digest.start, HASH_DIGITS);
+    memcpy(facts->export_digest, b->header->export_digest.start, HASH_DIGITS);
+    facts->weights = c->weights;
+    facts->layers = (int32_t)c->layers;
+    facts->vocab = (int32_t)c->vocab;
+    facts->context = c->context;
+    facts->longest_context = b->derived.longest_context;
+    model->key = blake3(facts->tier, facts->digest, HASH_DIGITS);
+}
+
+static intattn_status read_stop_tokens(intattn_model *model, const model_config *config) {
+    slice rest = json_inside(config->stop_tokens, "[]"), item;
+    model->stop_tokens = calloc(rest.size / 2 + 1, sizeof *model->stop_tokens);
+    if (!model->stop_tokens) return INTATTN_NO_MEMORY;
+    for (int64_t token; json_next_item(&rest, &item);) {
+        if (!json_integer(item, 0, config->vocab - 1, &token)) return INTATTN_CORRUPTED;
+        model->stop_tokens[model->stop_token_count++] = (int32_t)token;
+    }
+    return rest.start && !rest.size ? INTATTN_OK : INTATTN_CORRUPTED;
+}
+
+static intattn_status build(builder *b, const model_source *source) {
+    intattn_status status = read_stop_tokens(b->model, &b->header->config);
+    if (status) return status;
+    if (!lay_out(b)) return INTATTN_CORRUPTED;
+    const int64_t weight_bytes = b->weights.used;
+    b->weights.used += b->rest.used;
+    if (!(b->model->memory = arena_allocate_zeroed(&b->weights))) return INTATTN_NO_MEMORY;
+    b->rest = (arena){.base = b->weights.base + weight_bytes};
+    lay_out(b);
+    if ((status = read_tensors(source, b->header, b->plans, &b->model->facts))) return status;
+    if (!derived_are_valid(b)) return INTATTN_CORRUPTED;
+    settle(b);
+    return INTATTN_OK;
+}
+
+intattn_status build_model(intattn_model *model, const model_source *source, const model_header *header) {
+    builder b = {.model = model, .header = header, .plans = calloc((size_t)header->tensor_count + 1, sizeof *b.plans)};
+    model->layers = calloc((size_t)header->config.layers, sizeof *model->layers);
+    model->store_shapes = calloc((size_t)header->config.layers, sizeof *model->store_shapes);
+    intattn_status status = b.plans && model->layers && model->store_shapes ? build(&b, source) : INTATTN_NO_MEMORY;
+    free(b.plans);
+    return status;
+}

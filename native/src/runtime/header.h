@@ -1,0 +1,50 @@
+/* A model file's header, checked as far as it can be without the tensors. docs/model-file.md specifies it. */
+#pragma once
+#include "hash.h"
+#include "json.h"
+
+#define MAX_LAYERS 1024
+#define MAX_ROPES 2
+#define MAX_CONTEXT INT32_MAX
+
+typedef struct {
+    intattn_reader *read;
+    void *context;
+    int64_t size;
+} model_source;
+
+typedef struct {
+    int64_t vocab, hidden, mlp, layers, heads, kv_heads, head_dim, context, ropes;
+    int64_t layer_ropes[MAX_LAYERS], layer_windows[MAX_LAYERS];
+    bool gelu, tied_head, qkv_bias, out_bias, mlp_bias, qk_norm, output_norms, is_fitted;
+    const char *weights;
+    int layer_bits, table_bits; /* of a weight in the layers, and in the embedding and the head */
+    slice stop_tokens; /* an array, unchecked */
+} model_config;
+
+typedef enum { TYPE_I64, TYPE_I32, TYPE_I8, TYPE_U8, TENSOR_TYPES } tensor_type; /* in file order */
+
+INLINE int type_bytes(tensor_type type) { return type == TYPE_I64 ? 8 : type == TYPE_I32 ? 4 : 1; }
+
+/* It lies within the file, and has as many bytes as its type and shape say. */
+typedef struct {
+    slice name;
+    tensor_type type;
+    int64_t rows, width; /* a vector's width is 0 */
+    int64_t offset, bytes;
+} tensor_entry;
+
+typedef struct {
+    model_config config;
+    slice config_json, digest, export_digest;
+    tensor_entry *tensors; /* by rising name */
+    int64_t tensor_count;
+    char *text, *metadata; /* which the slices point into */
+} model_header;
+
+/* Takes a zeroed header, which needs `free_header` whatever comes of it. */
+intattn_status read_header(const model_source *source, model_header *header);
+void free_header(model_header *header);
+bool read_config(slice json, model_config *config);
+/* Its index, or -1. */
+int64_t find_tensor(const model_header *header, const char *name);

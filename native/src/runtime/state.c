@@ -1,0 +1,183 @@
+/* A sequence as bytes that are the same on every tier. docs/saved-state.md specifies them. */
+#include "sequence.h"
+
+#define FORMAT_VERSION 1
+#define KEY_STEP_BITS 4
+#define VALUE_STEP_BITS 15
+#define ZERO_STEP ((STEP_BIAS - EXPONENT_LIMIT) << 16 | 1) /* of a vector of zeros */
+
+typedef struct {
+    char magic[8];
+    uint32_t format, arithmetic;
+    hash_words model;
+    uint64_t tokens;
+} state_header;
+
+static state_header header_of(const intattn_model *model, int64_t tokens) {
+    return (state_header){
+        {'I', 'A', 'T', 'T', 'N', 'S', 'E', 'Q'}, FORMAT_VERSION, ARITHMETIC_VERSION, model->key, tokens};
+}
+
+/* A state need not be aligned. */
+static int32_t word_at(const uint8_t *words, int64_t index) {
+    int32_t word;
+    memcpy(&word, words + 4 * index, 4);
+    return word;
+}
+
+static int64_t vector_bytes(const intattn_store *store) {
+    return round_up(store->head_dim, BLOCK) * (store->wide ? 4 : 1);
+}
+
+static int64_t layer_bytes(const intattn_store *store, int64_t tokens) {
+    return 2 * tokens * store->kv_heads * (vector_bytes(store) + 4);
+}
+
+static int64_t state_bytes(const intattn_model *model, int64_t tokens) {
+    int64_t bytes = sizeof(state_header) + 4 * (tokens ? tokens + model->facts.vocab : 0) + HASH_BYTES;
+    for (int i = 0; i < model->facts.layers; i++) bytes += layer_bytes(&model->store_shapes[i], tokens);
+    return bytes;
+}
+
+/* ---- One key or value ---- */
+
+typedef struct {
+    const intattn_store *store;
+    bool is_value;
+    uint8_t flip;
+    int64_t slot;
+    head_codes head;
+    uint8_t *saved_codes, *saved_step;
+} stored_vector;
+
+static uint8_t *code_place(const stored_vector *v, int64_t channel) {
+    uint8_t *group = v->head.codes + v->slot / BLOCK * v->head.group_bytes;
+    if (!v->is_value) return group + code_offset(v->slot % BLOCK, channel);
+    return group + channel / BLOCK * BLOCK_BYTES + code_offset(channel % BLOCK, v->slot % BLOCK);
+}
+
+static bool save_vector(const stored_vector *v) {
+    memcpy(v->saved_step, v->head.steps + v->slot, 4);
+    for (int64_t channel = 0; channel < v->head.width; channel++) {
+        const uint8_t *place = code_place(v, channel);
+        int32_t code = 0;
+        for (int plane = 0; plane < v->head.planes; plane++)
+            code += (int8_t)(place[plane * v->head.plane_bytes] ^ v->flip) * (1 << 8 * plane);
+        if (v->store->wide)
+            memcpy(v->saved_codes + 4 * channel, &code, 4);
+        else
+            v->saved_codes[channel] = (uint8_t)code;
+    }
+    return true;
+}
+
+/* False unless it lies in the ranges that quantising gives, on which the kernels' bounds rest. */
+static bool restore_vector(const stored_vector *v) {
+    const bool wide = v->store->wide, is_rotated = !wide && (v->is_value || !v->store->ratios);
+    const int32_t step = word_at(v->saved_step, 0), exponent = (step >> 16) - STEP_BIAS;
+    const int step_bits = v->is_value ? VALUE_STEP_BITS : KEY_STEP_BITS;
+    const bool is_normal = bit_length(step_mantissa(step)) == (wide ? 1 : step_bits);
+    if (is_normal ? magnitude(exponent) > EXPONENT_LIMIT : step != ZERO_STEP) return false;
+    v->head.steps[v->slot] = step;
+
+    const int64_t filled = is_rotated ? v->head.width : v->store->head_dim; /* only a rotation fills the padding */
+    const uint32_t limit = wide ? 1 << 22 : 127;
+    for (int64_t channel = 0; channel < v->head.width; channel++) {
+        const int32_t code = wide ? word_at(v->saved_codes, channel) : (int8_t)v->saved_codes[channel];
+        if (magnitude(code) > (is_normal && channel < filled ? limit : 0)) return false;
+        uint8_t *place = code_place(v, channel);
+        for (int plane = 0; plane < v->head.planes; plane++) {
+            const int32_t rounding = 0x8080 >> (16 - 8 * plane); /* so that the lower planes make up the rest */
+            place[plane * v->head.plane_bytes] = (uint8_t)((code + rounding) >> 8 * plane) ^ v->flip;
+        }
+    }
+    return true;
+}
+
+/* Pairs each key and value with its place in `saved`, which starts at the first layer. */
+static bool each_vector(const intattn_sequence *s, uint8_t *saved, bool visit(const stored_vector *)) {
+    for (const intattn_store *store = s->stores; store < s->stores + s->network.layer_count; store++) {
+        const int64_t vectors = s->length * store->kv_heads;
+        stored_vector v = {.store = store, .flip = (uint8_t)s->model->facts.tier->flip};
+        for (int64_t i = 0; i < 2 * vectors; i++) {
+            v.is_value = i >= vectors;
+            v.slot = i % vectors / store->kv_heads;
+            v.head = codes_of(store, i % store->kv_heads, v.is_value);
+            v.saved_codes = saved + i * vector_bytes(store);
+            v.saved_step = saved + 2 * vectors * vector_bytes(store) + 4 * i;
+            if (!visit(&v)) return false;
+        }
+        saved += layer_bytes(store, s->length);
+    }
+    return true;
+}
+
+/* ---- The whole state ---- */
+
+size_t intattn_sequence_saved_size(const intattn_sequence *s) {
+    const int64_t bytes = s ? state_bytes(s->model, s->length) : 0;
+    return fits_address_space(bytes) ? (size_t)bytes : SIZE_MAX;
+}
+
+intattn_status intattn_sequence_save(intattn_sequence *s, void *state, size_t room) {
+    if (!s || !state || room < (uint64_t)state_bytes(s->model, s->length)) return INTATTN_BAD_ARGUMENT;
+    const state_header header = header_of(s->model, s->length);
+    uint8_t *tokens = (uint8_t *)memcpy(state, &header, sizeof header) + sizeof header;
+    if (s->length) {
+        const int32_t *logits;
+        intattn_status status = intattn_sequence_logits(s, &logits);
+        if (status) return status;
+        const size_t token_bytes = 4 * (size_t)s->length, logit_bytes = 4 * (size_t)s->model->facts.vocab;
+        memcpy(tokens, s->tokens, token_bytes);
+        memcpy(tokens + token_bytes, logits, logit_bytes);
+        each_vector(s, tokens + token_bytes + logit_bytes, save_vector);
+    }
+    const int64_t hashed = state_bytes(s->model, s->length) - HASH_BYTES;
+    const hash_words checksum = blake3(s->model->facts.tier, state, hashed);
+    memcpy((char *)state + hashed, &checksum, HASH_BYTES);
+    return INTATTN_OK;
+}
+
+static intattn_status check_envelope(const intattn_model *model, const uint8_t *state, size_t size, int64_t *tokens) {
+    const state_header own = header_of(model, 0);
+    if (memcmp(state, own.magic, size < sizeof own.magic ? size : sizeof own.magic)) return INTATTN_WRONG_FORMAT;
+    if (size < sizeof own + HASH_BYTES) return INTATTN_TRUNCATED;
+    state_header header;
+    memcpy(&header, state, sizeof header);
+    if (header.format > own.format || header.arithmetic > own.arithmetic) return INTATTN_NEWER_VERSION;
+    if (!header.format || !header.arithmetic) return INTATTN_CORRUPTED;
+    if (memcmp(&header.model, &own.model, HASH_BYTES)) return INTATTN_OTHER_MODEL;
+    if (header.tokens > (uint64_t)longest_sequence(model)) return INTATTN_PAST_CONTEXT;
+    *tokens = (int64_t)header.tokens;
+    const uint64_t expected = (uint64_t)state_bytes(model, *tokens);
+    if (size != expected) return size < expected ? INTATTN_TRUNCATED : INTATTN_CORRUPTED;
+    const hash_words checksum = blake3(model->facts.tier, state, (int64_t)size - HASH_BYTES);
+    return memcmp(&checksum, state + size - HASH_BYTES, HASH_BYTES) ? INTATTN_CORRUPTED : INTATTN_OK;
+}
+
+static bool restore_contents(intattn_sequence *s, const uint8_t *contents, int64_t tokens) {
+    const size_t token_bytes = 4 * (size_t)tokens, logit_bytes = 4 * (size_t)s->model->facts.vocab;
+    memcpy(s->tokens, contents, token_bytes);
+    memcpy(s->logits, contents + token_bytes, logit_bytes);
+    s->length = s->fed = s->feed_end = tokens;
+    s->has_logits = true;
+    for (int32_t i = 0; i < s->model->facts.vocab; i++) {
+        if (magnitude(s->logits[i]) > LARGEST_LOGIT) return false;
+    }
+    uint8_t *layers = (uint8_t *)contents + token_bytes + logit_bytes; /* restoring only reads them */
+    return tokens_are_valid(s->model, s->tokens, tokens) && each_vector(s, layers, restore_vector);
+}
+
+intattn_status intattn_sequence_restore(const intattn_model *model, const void *state, size_t size,
+                                        intattn_sequence **out) {
+    if (out) *out = NULL;
+    if (!model || !state || !out) return INTATTN_BAD_ARGUMENT;
+    int64_t tokens = 0;
+    intattn_status status = check_envelope(model, state, size, &tokens);
+    if (!status) status = intattn_sequence_new(model, tokens, out);
+    if (status || !tokens || restore_contents(*out, (const uint8_t *)state + sizeof(state_header), tokens))
+        return status;
+    intattn_sequence_free(*out);
+    *out = NULL;
+    return INTATTN_CORRUPTED;
+}

@@ -1,0 +1,28 @@
+from functools import cache
+
+import pytest
+
+from intattn.golden.models import export_small_model
+from intattn.runtime.export import export_to_file
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Gives the exported file of a family's small model, which has no tokenizer."""
+
+    @cache
+    def small(family, weights="int8", **settings):
+        return export_small_model(tmp_path_factory.mktemp("small") / "model.safetensors", family, weights, **settings)
+
+    return small
+
+
+@pytest.fixture(scope="session")
+def export(tmp_path_factory):
+    @cache
+    def export(model):
+        path = tmp_path_factory.mktemp("export") / "modèle.safetensors"
+        export_to_file(model, path, revision=None, tier=None, threads=None)
+        return path
+
+    return export

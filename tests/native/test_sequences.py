@@ -1,0 +1,194 @@
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import numpy as np
+import pytest
+from blake3 import blake3
+
+import intattn
+from tests.checkpoints import FAMILIES
+from tests.native.api import C_TIERS, CModel, StatusError, ffi, generate, lib, ok, refused
+from tests.runtime.generating import opened, same
+
+IDS = np.random.default_rng(0).integers(0, 150, 700).tolist()
+FITTED = [("llama", "fit8"), ("qwen3", "fit6"), ("mistral", "fit4")]
+
+
+@pytest.mark.parametrize(("family", "weights"), [*((family, "int8") for family in FAMILIES), *FITTED])
+def test_every_family_and_format_gives_pythons_logits_states_and_digests(family, weights, small):
+    path = small(family) if weights == "int8" else small(family, weights, max_position_embeddings=40)
+    python = opened(path)
+    theirs = python.sequence()
+    theirs.feed(IDS[:35])
+    for threads, tier in enumerate(C_TIERS, 1):
+        model = CModel(path if threads % 2 else path.read_bytes(), tier, threads)
+        assert ffi.string(model.facts.digest).decode() == python.digest
+        assert ffi.string(model.facts.weights).decode() == weights
+        sequence = model.sequence()
+        assert sequence.save() == python.sequence().save()
+        assert same(sequence.feed_rows(IDS[:35]), python.logits(IDS[:35]))
+        assert sequence.save() == theirs.save()
+        restored = model.restore(memoryview(b"-" + theirs.save())[1:])  # at an odd address
+        assert restored.tokens() == IDS[:35] and same(restored.logits(), theirs.logits)
+        assert same(restored.feed(IDS[35:37]), python.logits(IDS[:37])[-1])
+        for temperature in (0, 1.5):
+            out = python.generate(IDS[:9], max_tokens=8, temperature=temperature, seed=2**64 - 1)
+            expected = out.tokens, out.finish_reason, out.digest
+            assert generate(model, IDS[:9], max_tokens=8, temperature=temperature, seed=2**64 - 1) == expected
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_any_mix_of_feeds_rewinds_and_restores_gives_the_same_logits(family, small):
+    path, rng = small(family, max_position_embeddings=700), np.random.default_rng(1)
+    model, expected = CModel(path), opened(path).logits(IDS)
+    sequence = model.sequence()
+    while (start := len(sequence)) < 700:
+        end = min(start + rng.choice([1, 2, 17, 210]), 700)
+        if rng.integers(2):
+            assert same(sequence.feed_rows(IDS[start:end]), expected[start:end])
+        else:
+            sequence.feed([1] * (end - start))  # leaves other keys behind
+            sequence.rewind(start)
+            sequence.feed(IDS[start:end])
+        if end < 700:
+            sequence.rewind(max(end - rng.choice([0, 1, 20]), 1))
+        if not rng.integers(4):
+            sequence = model.restore(sequence.save())
+        assert same(sequence.logits(), expected[len(sequence) - 1])
+    theirs = opened(path).sequence()
+    theirs.feed(IDS)
+    assert sequence.save() == theirs.save()
+
+
+@pytest.mark.parametrize(
+    ("layers", "tokens", "steps"),
+    [
+        (None, None, 1),
+        (1, None, 4),
+        (3, None, 2),
+        (None, 1, 200),
+        (None, 64, 4),
+        (None, 200, 1),
+        (1, 50, 8),
+        (9, 7, 29),
+    ],
+)
+def test_steps_keep_to_their_budget_as_pythons_do(layers, tokens, steps, small):
+    python = opened(small("llama"), threads=2)  # two layers, and passes of 192 tokens
+    ours = CModel(small("llama")).sequence()
+    ours.begin(IDS[:200])
+    theirs = python.sequence()
+    for sequence, feed in ((ours, ours), (theirs, theirs.begin(IDS[:200]))):
+        for step in count(1):
+            assert len(sequence) == 0
+            if (logits := feed.step(layers, tokens)) is not None:
+                assert step == steps and same(logits, python.logits(IDS[:200])[-1]) and len(sequence) == 200
+                break
+
+
+def test_a_feed_under_way_survives_reading_and_is_abandoned_by_a_change(small):
+    sequence, expected = CModel(small("llama")).sequence(), opened(small("llama")).logits(IDS[:30])
+    sequence.feed(IDS[:12])
+    before = sequence.save()
+    sequence.feed([5])
+    sequence.rewind(12)
+    sequence.begin(IDS[12:30])
+    assert sequence.step(1, 4) is None and sequence.save() == before
+    assert same(sequence.step(), expected[29])
+    for change in (lambda: sequence.rewind(5), lambda: sequence.feed(IDS[5:7])):
+        sequence.begin([1, 2, 3])
+        sequence.step(1)
+        change()
+        with refused("FINISHED"):
+            sequence.step()
+    assert same(sequence.logits(), expected[6])
+
+
+def test_a_sequence_may_be_fed_its_own_tokens_while_it_grows(small):
+    sequence = CModel(small("qwen2", max_position_embeddings=700)).sequence()
+    sequence.feed(IDS[:200])
+    ok(lib.intattn_sequence_feed(sequence.handle, lib.intattn_sequence_tokens(sequence.handle), 200))
+    assert sequence.tokens() == 2 * IDS[:200]
+
+
+def test_threads_share_a_model(small):
+    model = CModel(small("gemma2"))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: generate(model, IDS[: n + 1], max_tokens=20)[2], range(12)))
+    assert results == [opened(small("gemma2")).generate(IDS[: n + 1], max_tokens=20).digest for n in range(12)]
+
+
+def test_a_refused_call_leaves_the_sequence_as_it_was(small):
+    model = CModel(small("llama"))
+    sequence = model.sequence()
+    with refused("BAD_ARGUMENT"):
+        sequence.logits()
+    sequence.feed(IDS[:5])
+    before = sequence.save()
+    for status, call in (
+        ("BAD_TOKEN", lambda: sequence.feed([1, 150])),
+        ("BAD_TOKEN", lambda: sequence.feed_rows([-1])),
+        ("BAD_ARGUMENT", lambda: sequence.feed([])),
+        ("PAST_CONTEXT", lambda: sequence.feed(IDS[:252])),
+        ("PAST_CONTEXT", lambda: model.sequence(257)),
+        ("BAD_ARGUMENT", lambda: model.sequence(-1)),
+        ("BAD_ARGUMENT", lambda: sequence.rewind(6)),
+        ("BAD_ARGUMENT", lambda: sequence.rewind(-1)),
+        ("BAD_ARGUMENT", lambda: sequence.step(-1)),
+        ("BAD_ARGUMENT", lambda: sequence.save(short_by=1)),
+        ("BAD_TOKEN", lambda: model.token_bytes(150)),
+    ):
+        with refused(status):
+            call()
+    assert sequence.save() == before
+
+
+def test_a_state_that_is_not_whole_or_not_this_models_is_refused_by_cause(small):
+    model = CModel(small("llama"))
+    sequence = model.sequence()
+    sequence.feed(IDS[:3])
+    blob = sequence.save()
+    for status, damaged in (
+        *(("TRUNCATED", blob[:size]) for size in (0, 5, 87, 88, len(blob) - 1)),
+        ("CORRUPTED", blob + b"\0"),
+        ("CORRUPTED", blob[:900] + bytes([blob[900] ^ 1]) + blob[901:]),
+        ("WRONG_FORMAT", b"{}" + blob),
+        ("NEWER_VERSION", blob[:8] + b"\2" + blob[9:]),
+        ("NEWER_VERSION", blob[:12] + b"\2" + blob[13:]),
+        ("PAST_CONTEXT", blob[:48] + b"\xff" * 8 + blob[56:]),
+        ("OTHER_MODEL", opened(small("qwen2")).sequence().save()),
+    ):
+        with refused(status):
+            model.restore(damaged)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
+def test_under_a_valid_checksum_c_accepts_just_the_states_that_python_does(family, small):
+    python, model, rng = opened(small(family)), CModel(small(family)), np.random.default_rng(2)
+    sequence = python.sequence()
+    sequence.feed(IDS[:2])
+    body, verdicts = sequence.save()[:-32], set()
+    for case in range(600):
+        forged = bytearray(body)
+        place = len(body) - 1 - rng.integers(32) if case % 3 else rng.integers(8, len(body))  # the steps come last
+        forged[place] = rng.choice([0, 1, 0x7F, 0x80, 0xFF, rng.integers(256)])
+        blob = bytes(forged) + blake3(forged).digest()
+        try:
+            expected = python.restore(blob).save()
+        except ValueError:
+            with pytest.raises(StatusError):
+                model.restore(blob)
+            verdicts.add(False)
+        else:
+            assert model.restore(blob).save() == expected
+            verdicts.add(True)
+    assert verdicts == {False, True}
+
+
+@pytest.mark.hub
+def test_the_default_model_gives_pythons_digest_and_bytes(smol, export):
+    model, prompt = CModel(export(smol.name)), smol.encode("The capital of France is")
+    out = smol.generate(prompt, max_tokens=12, temperature=0.8, top_p=0.9, top_k=50)
+    assert generate(model, prompt, max_tokens=12, temperature=0.8, top_p=0.9, top_k=50)[2] == out.digest
+    assert b"".join(map(model.token_bytes, out.tokens)).decode() == out.text
+    assert intattn.load(export(smol.name)).digest == smol.digest
