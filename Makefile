@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= Explain in three sentences why the sky is blue.
-C_FILES := $(wildcard native/*/*.[ch] native/*/*/*.[ch])
+C_FILES := $(wildcard native/*/*.[ch] native/*/*/*.[ch] native/*/*/*.cpp)
 
-.PHONY: demo serve test test-slow lint legs installs golden clean
+.PHONY: demo serve test test-slow lint legs fuzz verifier installs golden clean
 .NOTPARALLEL:
 
 demo: $(VENV)/.package
@@ -17,7 +17,7 @@ serve: $(VENV)/.package $(VENV)/.extra-serve
 test: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-serve
 	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-serve
+test-slow: $(VENV)/.package $(VENV)/.extra-browser $(VENV)/.extra-test $(VENV)/.extra-serve
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.package $(VENV)/.extra-lint $(VENV)/.extra-serve
@@ -27,8 +27,14 @@ lint: $(VENV)/.package $(VENV)/.extra-lint $(VENV)/.extra-serve
 	$(BIN)/mypy native
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
-legs: $(VENV)/.package
+legs: $(VENV)/.package $(VENV)/.extra-legs
 	$(BIN)/python native/checks/legs.py $(ARGS)
+
+fuzz: $(VENV)/.package
+	$(BIN)/python native/checks/fuzz.py $(ARGS)
+
+verifier:
+	$(PYTHON) native/verifier/build.py build/verifier.html
 
 installs: $(VENV)/.package
 	bash .ci/installs $(BIN)/python

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import fuzz
+import outside
+import remote
 import scan
 from builds import (
     ADDRESS,
@@ -17,27 +19,29 @@ from builds import (
     CLANG,
     EMULATED,
     EMULATED_TIERS,
+    FUZZ,
     GCC,
     HOST,
+    MACOS,
+    MINGW,
+    MINGW_CLANG,
+    MUSL,
     NATIVE,
     THREAD,
+    WASM,
+    WORK,
     X86,
     Build,
     CheckFailed,
+    Skipped,
+    ToolMissing,
     run,
 )
+from whole_models import same_as_python
 
 from intattn import _native
 
 HOST_TIERS = ("amx", *EMULATED_TIERS, "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon", "scalar")
-
-
-class Skipped(Exception):
-    """The CPU lacks something."""
-
-
-class ToolMissing(Skipped):
-    pass
 
 
 class Leg(NamedTuple):
@@ -56,25 +60,13 @@ LEGS = (
     *(Leg(ARM, tier, cpu="cortex-a53", features=("neon",)) for tier in ("auto", "scalar")),
     *(Leg(ADDRESS, tier, 3) for tier in ADDRESS.tiers),
     Leg(THREAD, "auto", 4),
+    Leg(MUSL, "auto", 3),
+    *(Leg(MINGW, tier, threads) for tier, threads in (("auto", 5), ("avx2", 2), ("sse2", 3), ("scalar", 1))),
+    Leg(MINGW_CLANG, "avx2", 3),
+    *(Leg(WASM, tier, 1) for tier in ("wasm", "scalar")),
 )
+_HOSTS = {"Windows": " under wine", "WASI": " under Node"}
 Check = tuple[str, Callable[[], str]]  # its name, and what gives its line of the table
-
-
-def _launcher(build: Build, cpu: str | None = None) -> tuple[str, ...]:
-    if cpu is None:
-        # Older sanitizer runtimes crash at start-up under the address randomisation of newer kernels.
-        return ("setarch", "-R") if build.sanitized and _can_run("setarch", "-R", "true") else ()
-    if not shutil.which(qemu := f"qemu-{build.arch}"):
-        raise ToolMissing(f"no {qemu}")
-    return qemu, "-cpu", cpu, *(() if build.arch == HOST else ("-L", f"/usr/{build.arch}-linux-gnu"))
-
-
-def _can_run(*command: str) -> bool:
-    try:
-        run(*command)
-    except (CheckFailed, OSError):
-        return False
-    return True
 
 
 def _verdict(report: dict) -> str:
@@ -83,26 +75,25 @@ def _verdict(report: dict) -> str:
     return f"{report['global']}  {report['added'][:16]}  {report['tier']}"
 
 
-def _remote_report(leg: Leg, library: Path) -> dict:
-    server = leg.build.program("checks/serve.c")
-    command = (*_launcher(leg.build, leg.cpu), str(server), str(library))
+def _remote_report(leg: Leg, *faults: str | Path) -> dict:
+    server = leg.build.program("checks/serve.c", f"-I{WORK}", *faults, name="faulty" if faults else "serve")
+    command = *leg.build.launcher(leg.cpu), server
     return json.loads(run(sys.executable, NATIVE / "checks/remote.py", leg.tier, str(leg.threads), *command))
 
 
 def _wrong_bit_missed(build: Build) -> list[str]:
-    faulty = build.program("checks/wrong_bit.c", "-shared", "-fPIC", "-Wl,--no-as-needed")
-    report = _remote_report(Leg(build, "auto"), faulty)
+    report = _remote_report(Leg(build, "auto"), NATIVE / "checks/wrong_bit.c", "-Wl,--wrap=intattn_logits")
     sections = report["sections"] | report["added_sections"]
     models = [name for name in sections if name.startswith(("model.", "weights."))]
     return [] if report["differing"] == models else [f"{report['differing']} differ, not {models}"]
 
 
 def _remote_digest(leg: Leg) -> str:
-    report = _remote_report(leg, leg.build.library)
+    report = _remote_report(leg)
     if leg.cpu and tuple(report["features"]) != leg.features:
         raise CheckFailed(f"the library found {report['features']} on {leg.cpu}, not {list(leg.features)}")
     if "global" not in report:
-        if leg.cpu or leg.tier == "scalar" or leg.tier in report["features"]:
+        if leg.cpu or leg.tier in ("scalar", "wasm") or leg.tier in report["features"]:
             raise CheckFailed(f"the build lacks {leg.tier}")
         raise Skipped(f"this CPU lacks {leg.tier}")
     return _verdict(report)
@@ -118,16 +109,16 @@ def _clean(check: Callable[..., list[str]], *arguments: object) -> str:
     return "ok"
 
 
-def _example(build: Build) -> str:
-    printed = run(*_launcher(build), build.program("examples/embed.c")).strip()
-    expected = run(sys.executable, NATIVE / "examples/embed.py").strip()
+def _example(build: Build, name: str) -> str:
+    printed = run(*build.launcher(), build.program(f"examples/{name}.c")).strip()
+    expected = run(sys.executable, NATIVE / f"examples/{name}.py").strip()
     if printed != expected:
         raise CheckFailed(f"C prints {printed!r}, and Python {expected!r}")
     return f"ok, {printed}"
 
 
 def _refusals(build: Build) -> str:
-    return "ok, " + run(*_launcher(build), build.program("checks/refusals.c")).strip()
+    return "ok, " + run(*build.launcher(), build.program("checks/refusals.c")).strip()
 
 
 def _stale_constants() -> list[str]:
@@ -143,17 +134,29 @@ def _package_checks() -> Iterator[Check]:
 
 def _build_checks(build: Build) -> Iterator[Check]:
     for leg in (leg for leg in LEGS if leg.build == build):
-        yield f"digest, {leg.tier}" + (f" on qemu {leg.cpu}" if leg.cpu else ""), partial(_remote_digest, leg)
+        where = f" on qemu {leg.cpu}" if leg.cpu else _HOSTS.get(build.system, "")
+        yield f"digest, {leg.tier}{where}", partial(_remote_digest, leg)
     if not build.sanitized and not build.emulate:
-        yield "no floating point", partial(_clean, scan.floating_point, build, build.library)
+        yield "no floating point", partial(_clean, scan.floating_point, build, scan.own_code(build))
         yield "tiers keep to their objects", partial(_clean, scan.stray_instructions, build)
-        yield "only intattn_* exported", partial(_clean, scan.stray_exports, build, build.library)
+        yield "only intattn_* exported", partial(_clean, scan.stray_exports, build, build.library, build.static_library)
         yield "planted faults are found", partial(_clean, scan.planted_faults_missed, build)
+    if build == FUZZ:
+        yield "models; states", fuzz.short_run
+    if build == MACOS:
+        yield "the example links; it is not run", partial(_clean, scan.is_not_for_apple_silicon, build)
     if build == GCC:
         yield "a planted wrong bit is found", partial(_clean, _wrong_bit_missed, build)
-    if build in (GCC, ADDRESS):
-        yield "C example equals Python", partial(_example, build)
+        yield "an outside project finds it", partial(outside.finds_the_installed_library, build)
+    if build in (GCC, ADDRESS, MINGW, WASM):
+        yield from ((f"{name}.c equals Python", partial(_example, build, name)) for name in ("embed", "paged"))
         yield "bad arguments are refused", partial(_refusals, build)
+    if build in (GCC, CLANG, ADDRESS, THREAD, MUSL, MINGW, MINGW_CLANG, WASM):
+        yield "every family equals Python", partial(same_as_python, build, False)
+    if build == ARM and ARM.arch != HOST:
+        yield "every family equals Python on qemu", partial(same_as_python, build, False, "neoverse-n1")
+    if build in (GCC, MINGW, WASM):
+        yield "SmolLM2-135M equals Python", partial(same_as_python, build, True)
 
 
 def _make(build: Build) -> str:
@@ -185,11 +188,13 @@ def _rows(build: Build | None, strict: bool) -> Iterator[tuple[str, str, str]]:
 
 
 def main() -> int:
-    builds = {"package": None} | {leg.build.name: leg.build for leg in LEGS}
+    builds = {"package": None} | {build.name: build for build in (*(leg.build for leg in LEGS), MACOS, FUZZ)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=builds, default=builds, help="the builds to run (default: all)")
     parser.add_argument("--strict", action="store_true", help="fail, instead of skipping, where a tool is missing")
     args = parser.parse_args()
+    WORK.mkdir(parents=True, exist_ok=True)
+    (WORK / "calls.h").write_text(remote.calls_header())
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
     print(f"{'build':<12} {'check':<35} GLOBAL, the start of ADDED and the tier, or result", flush=True)
     for build_name in args.only:

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include <intattn.h>
+#include <intattn_model.h>
 
 enum { N = 16 };
 
@@ -147,10 +147,47 @@ static void attention(void) {
     EXPECT(BAD_ARGUMENT, intattn_store_attend(tier, &s.store, NULL, &s.request));
 }
 
+/* tests/native has those that need a model. */
+static void models(void) {
+    intattn_model *model;
+    intattn_sequence *sequence;
+    intattn_sampler *sampler;
+    const intattn_settings settings = intattn_default_settings(NULL);
+    const char other[64] = "not a model", *bytes;
+    const int32_t *logits;
+    int32_t token = 0;
+    size_t size;
+    int done;
+    EXPECT(CANNOT_READ, intattn_model_open("/no such file", NULL, &model));
+    EXPECT(BAD_ARGUMENT, intattn_model_open(NULL, NULL, &model));
+    EXPECT(BAD_ARGUMENT, intattn_model_open("/no such file", NULL, NULL));
+    EXPECT(WRONG_FORMAT, intattn_model_open_memory(other, sizeof other, NULL, &model));
+    EXPECT(TRUNCATED, intattn_model_open_memory(other, 0, NULL, &model));
+    EXPECT(BAD_ARGUMENT, intattn_model_open_memory(NULL, sizeof other, NULL, &model));
+    EXPECT(BAD_ARGUMENT, intattn_model_open_memory(other, 1, &(intattn_model_options){.threads = -1}, &model));
+    EXPECT(UNKNOWN_TIER, intattn_model_open_memory(other, 1, &(intattn_model_options){.tier = "numba"}, &model));
+    EXPECT(BAD_ARGUMENT, intattn_model_open_reader(NULL, NULL, 1, NULL, &model));
+    EXPECT(BAD_ARGUMENT, intattn_token_bytes(model, 0, 0, &bytes, &size));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_new(model, 0, &sequence));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_restore(model, other, sizeof other, &sequence));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_feed(sequence, &token, 1));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_feed_rows(sequence, &token, 1, &token));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_step(sequence, 1, 1, &done));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_rewind(sequence, 0));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_logits(sequence, &logits));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_save(sequence, &size, sizeof size));
+    EXPECT(BAD_ARGUMENT, intattn_sampler_new(model, &settings, &token, 1, &sampler));
+    EXPECT(BAD_ARGUMENT, intattn_sampler_next(sampler, &token, NULL, &token));
+    intattn_sampler_free(sampler);
+    intattn_sequence_free(sequence);
+    intattn_model_close(model);
+}
+
 int main(void) {
     tiers();
     row_kernels();
     attention();
+    models();
     printf("%d calls\n", cases);
     return failures > 0;
 }

@@ -3,6 +3,7 @@
 The package runs as usual, but every call into C goes to that process with all the buffers that its arguments reach,
 and continues with what comes back. The local extension lends its type declarations and computes nothing.
 
+That process first says how large its pointers are, since structs must be laid out again for narrower ones.
 A request is the function's name in 64 bytes, then 64-bit words: whether it returns text; the number of buffers; each
 buffer's size, alignment and bytes (the first holds the arguments); the number of links; and for each link the buffer
 and place of a pointer, and the buffer and offset that it points to. A reply is the result, any text, and the buffers.
@@ -30,6 +31,13 @@ class Buffer(NamedTuple):
     start: int
     size: int
     pointers: tuple[int, ...] = ()  # where it holds addresses of other buffers
+    item: Any = None  # its type, where that is a struct
+
+
+class Layout(NamedTuple):
+    size: int
+    alignment: int
+    scalars: tuple[tuple[int, int, int], ...]  # the place of each here and there, and its size there
 
 
 _buffers: dict[int, Buffer] = {}  # by the address that C is given
@@ -50,6 +58,49 @@ def _pointer_places(ctype: Any) -> tuple[int, ...]:
     return (0,) if ctype.kind == "pointer" and ctype is not HANDLE else ()
 
 
+@cache
+def _layout(ctype: Any, pointer_bytes: int) -> Layout:
+    if ctype.kind != "struct":
+        size = pointer_bytes if ctype.kind == "pointer" else ffi.sizeof(ctype)
+        return Layout(size, size, ((0, 0, size),))
+    end, alignment, scalars = 0, 1, []
+    for _, field in ctype.fields:
+        inner = _layout(field.type, pointer_bytes)
+        start = end + -end % inner.alignment
+        scalars += [(field.offset + here, start + there, size) for here, there, size in inner.scalars]
+        end, alignment = start + inner.size, max(alignment, inner.alignment)
+    return Layout(end + -end % alignment, alignment, tuple(scalars))
+
+
+def _laid_out(buffer: Buffer, pointer_bytes: int) -> tuple[bytes, dict[int, int]]:
+    """Its bytes for the other process, and where its fields have moved."""
+    data = ctypes.string_at(buffer.start, buffer.size)
+    if pointer_bytes == ffi.sizeof("void *") or not (buffer.item and buffer.pointers):
+        return data, {}
+    layout, stride = _layout(buffer.item, pointer_bytes), ffi.sizeof(buffer.item)
+    narrow, moves = bytearray(buffer.size // stride * layout.size), {}
+    for index in range(buffer.size // stride):
+        for here, there, size in layout.scalars:
+            source, target = index * stride + here, index * layout.size + there
+            narrow[target : target + size], moves[source] = data[source : source + size], target
+    return bytes(narrow), moves
+
+
+def calls_header() -> str:
+    """The calls.h of serve.c."""
+    lines, names = [], [name for name in dir(lib) if callable(getattr(lib, name))]
+    names = [name for name in names if ffi.typeof(getattr(lib, name)).result.kind != "struct"]
+    for name in names:
+        signature = ffi.typeof(getattr(lib, name))
+        types = [{"pointer": "any_pointer", "function": "any_pointer"}.get(t.kind, t.cname) for t in signature.args]
+        call = f"{name}({', '.join(f'ARGUMENT({ctype}, {index})' for index, ctype in enumerate(types))})"
+        value = {"void": f"({call}, 0)", "pointer": f"(intptr_t){call}"}.get(signature.result.kind, call)
+        lines.append(f"static int64_t call_{name}(const char *words) {{ (void)words; return {value}; }}")
+    table = ", ".join(f'{{"{name}", call_{name}}}' for name in names)
+    listing = f"static const struct {{ const char *name; any_call *call; }} CALLS[] = {{{table}}};"
+    return "\n".join(["typedef void *any_pointer;", *lines, listing, ""])
+
+
 class NotingFFI:
     """cffi, but it notes the extent of what it allocates."""
 
@@ -60,7 +111,7 @@ class NotingFFI:
         data = ffi.new(ctype, value)
         item, size = ffi.typeof(data).item, len(ffi.buffer(data))
         places = tuple(first + at for first in range(0, size, ffi.sizeof(item)) for at in _pointer_places(item))
-        _buffers[_address(data)] = Buffer(_address(data), size, places)
+        _buffers[_address(data)] = Buffer(_address(data), size, places, item if item.kind == "struct" else None)
         return data
 
 
@@ -86,6 +137,7 @@ def _links(buffers: list[Buffer]) -> Iterator[tuple[int, int, int, int]]:
 class RemoteLibrary:
     def __init__(self, process: Any) -> None:
         self._process = process
+        (self._pointer_bytes,) = struct.unpack("<q", self._receive(8))
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(lib, name)
@@ -104,18 +156,19 @@ class RemoteLibrary:
             ffi.cast(ffi.getctype(ctype, "*"), words + index)[0] = value
             places += [8 * index + at for at in _pointer_places(ctype)]
         buffers = [Buffer(_address(words), ffi.sizeof(words), tuple(places))]
-        links = list(_links(buffers))
-        sent = [ctypes.string_at(buffer.start, buffer.size) for buffer in buffers]
+        links: list[tuple[int, ...]] = list(_links(buffers))
+        sent, moves = zip(*(_laid_out(buffer, self._pointer_bytes) for buffer in buffers), strict=True)
+        links = [(holder, moves[holder].get(at, at), *target) for holder, at, *target in links]
         message = [name.encode().ljust(NAME_BYTES, b"\0"), _words(signature.result is TEXT, len(buffers))]
         for buffer, data in zip(buffers, sent, strict=True):
-            message += [_words(buffer.size, 16 if buffer.start % 64 else 64), data]
+            message += [_words(len(data), 16 if buffer.start % 64 else 64), data]
         self._process.stdin.write(b"".join([*message, _words(len(links)), *(_words(*link) for link in links)]))
         self._process.stdin.flush()
 
         (result,) = struct.unpack("<q", self._receive(8))
         text = self._receive(result) if signature.result is TEXT else None
         for buffer, before in zip(buffers, sent, strict=True):
-            after = self._receive(buffer.size)
+            after = self._receive(len(before))
             if after != before and not buffer.pointers:  # C writes to no struct that holds pointers
                 ctypes.memmove(buffer.start, after, buffer.size)
         if text is not None:

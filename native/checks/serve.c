@@ -1,27 +1,23 @@
 /* Runs calls into a build of the library for remote.py, which describes the messages. Each buffer gets an allocation
  * of its own exact size, so that a sanitizer sees an access past its end. */
-#include <dlfcn.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-enum { NAME_BYTES = 64, ARGUMENTS = 10 };
+#include <intattn_internal.h>
 
-/* Every argument of the API is an integer, a pointer or a pair of int32. Linux on x86-64 and on AArch64 passes each
- * as one 64-bit word and ignores spare ones, so this type serves for all of the functions. */
-typedef int64_t any_function(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
+#include "portable.h"
+
+enum { NAME_BYTES = 64 };
+
+/* Each argument starts a 64-bit word. All of these systems are little-endian. */
+#define ARGUMENT(type, index) (*(const type *)(words + 8 * index))
+typedef int64_t any_call(const char *words);
+
+#include <calls.h> /* which remote.py writes: an any_call for each function, and CALLS, which names them */
 
 typedef struct {
     char *data;
     int64_t size;
 } buffer;
-
-static void require(int condition, const char *failure) {
-    if (condition) return;
-    fprintf(stderr, "serve: %s\n", failure);
-    exit(1);
-}
 
 static void receive(void *data, size_t size) { require(fread(data, 1, size, stdin) == size, "a message ends early"); }
 static void reply(const void *data, size_t size) { require(fwrite(data, 1, size, stdout) == size, "cannot reply"); }
@@ -34,13 +30,13 @@ static int64_t receive_word(void) {
 
 static buffer receive_buffer(void) {
     int64_t size = receive_word(), alignment = receive_word();
-    void *data;
-    require(!posix_memalign(&data, alignment, size), "out of memory");
+    void *data = allocate_aligned(size, alignment);
+    require(data || !size, "out of memory");
     receive(data, size);
     return (buffer){data, size};
 }
 
-static void serve(any_function *function) {
+static void serve(any_call *call) {
     int64_t returns_text = receive_word(), count = receive_word();
     buffer *buffers = calloc(count, sizeof *buffers);
     require(buffers != NULL, "out of memory");
@@ -50,29 +46,27 @@ static void serve(any_function *function) {
         char *address = buffers[target].data + offset;
         memcpy(buffers[holder].data + at, &address, sizeof address);
     }
-    int64_t a[ARGUMENTS];
-    memcpy(a, buffers[0].data, sizeof a);
-    int64_t result = function(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9]);
+    int64_t result = call(buffers[0].data);
     const char *text = returns_text ? (const char *)(intptr_t)result : NULL;
     if (text) result = (int64_t)strlen(text);
     reply(&result, sizeof result);
     if (text) reply(text, result);
     for (int64_t i = 0; i < count; i++) {
         reply(buffers[i].data, buffers[i].size);
-        free(buffers[i].data);
+        free_aligned(buffers[i].data);
     }
     free(buffers);
     fflush(stdout);
 }
 
-int main(int argc, char **argv) {
-    require(argc == 2, "usage: serve LIBRARY");
-    void *library = dlopen(argv[1], RTLD_NOW);
-    require(library != NULL, dlerror());
+int main(void) {
+    use_binary_streams();
+    reply(&(int64_t){sizeof(void *)}, 8);
+    fflush(stdout);
     for (char name[NAME_BYTES + 1] = {0}; fread(name, NAME_BYTES, 1, stdin);) {
-        any_function *function = (any_function *)dlsym(library, name);
-        require(function != NULL, "the library lacks a function");
-        serve(function);
+        size_t i = 0;
+        while (strcmp(CALLS[i].name, name)) require(++i < sizeof CALLS / sizeof *CALLS, "the library lacks a function");
+        serve(CALLS[i].call);
     }
     return 0;
 }

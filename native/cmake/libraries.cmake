@@ -22,6 +22,7 @@ if(WIN32) # which knows no visibility, so the exports are listed: every function
   set(exports EXPORTS)
   foreach(header ${headers})
     file(READ ${header} text)
+    string(REGEX REPLACE "typedef [^(;]*\\(" "" text "${text}")
     string(REGEX MATCHALL "intattn_[a-z0-9_]+\\(" calls "${text}")
     list(TRANSFORM calls REPLACE "\\(" "")
     list(APPEND exports ${calls})
@@ -39,6 +40,12 @@ endforeach()
 add_executable(intattn-generate examples/generate.c)
 target_link_libraries(intattn-generate PRIVATE settings intattn_static)
 target_link_options(intattn-generate PRIVATE ${self_contained})
+
+if(CMAKE_SYSTEM_NAME STREQUAL WASI) # the module inside the page that verifier/build.py makes
+  add_executable(verifier EXCLUDE_FROM_ALL verifier/bridge.c)
+  target_link_libraries(verifier PRIVATE settings intattn_static)
+  target_link_options(verifier PRIVATE -mexec-model=reactor -Wl,--strip-all)
+endif()
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/intattn)
 install(TARGETS ${libraries} EXPORT intattn)

@@ -1,7 +1,7 @@
 """What embed.c computes, through Python."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -39,8 +39,12 @@ def results() -> Iterator[np.ndarray]:
     yield np.array([joined.scale.mantissa, joined.scale.exponent], np.int32)
 
 
-if __name__ == "__main__":
+def print_digest(arrays: Iterable[np.ndarray]) -> None:
     digest = 0xCBF29CE484222325  # FNV-1a
-    for byte in b"".join(array.tobytes() for array in results()):
+    for byte in b"".join(array.tobytes() for array in arrays):
         digest = (digest ^ byte) * 0x100000001B3 % 2**64
     print(f"digest {digest:016x}")
+
+
+if __name__ == "__main__":
+    print_digest(results())

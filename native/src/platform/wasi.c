@@ -19,7 +19,7 @@ void yield_core(void) {}
 void watch_forks(void) {}
 
 int64_t now_nanoseconds(void) {
-    struct timespec now;
+    struct timespec now = {0}; /* a host may have no clock */
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000ll + now.tv_nsec;
 }

@@ -61,8 +61,8 @@ static bool save_vector(const stored_vector *v) {
     for (int64_t channel = 0; channel < v->head.width; channel++) {
         const uint8_t *place = code_place(v, channel);
         int32_t code = 0;
-        for (int plane = 0; plane < v->head.planes; plane++)
-            code += (int8_t)(place[plane * v->head.plane_bytes] ^ v->flip) * (1 << 8 * plane);
+        for (int plane = v->head.planes - 1; plane >= 0; plane--)
+            code = 256 * code + (int8_t)(place[plane * v->head.plane_bytes] ^ v->flip);
         if (v->store->wide)
             memcpy(v->saved_codes + 4 * channel, &code, 4);
         else

@@ -1,0 +1,85 @@
+"""Fuzzes the C readers of models and of saved states, with libFuzzer under ASan and UBSan."""
+
+import argparse
+import re
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from blake3 import blake3
+from builds import FUZZ, CheckFailed, run
+
+import intattn
+from intattn.golden.models import export_small_model
+from intattn.runtime.config import Weights
+
+READERS = ("model", "state")
+SHORT_RUN = ("-seed=1", "-runs=20000")
+_TINY = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1, head_dim=6)
+# Between them: biases, a wide layer, ratios, softcaps, windows, two RoPEs and each width of weight.
+_SEEDS: tuple[tuple[str, Weights], ...] = (
+    ("llama", "fit6"), ("qwen2", "int8"), ("qwen3", "int8"), ("gemma2", "fit4"), ("gemma3_text", "fit8"),
+)  # fmt: skip
+_ZEROS = b"0" * 64  # every SHA-256, inside fuzz.c
+_RUNS_A_MODEL = "intattn_sampler_next"
+
+
+def write_seeds() -> None:
+    for reader in READERS:
+        for folder in (_seeds(reader), _finds(reader)):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+    for family, weights in _SEEDS:
+        path = export_small_model(_seeds("model") / family, family, weights, max_position_embeddings=32, **_TINY)
+        sequence = intattn.load(path).sequence()
+        for tokens in ([1], [2, 3, 4] * 6):
+            sequence.feed(tokens)
+            state = sequence.save()
+            (_seeds("state") / f"{family}-{len(tokens)}").write_bytes(state[:16] + blake3(_ZEROS).digest() + state[48:])
+        path.write_bytes(re.sub(rb'(?<=\\")[0-9a-f]{64}(?=\\")', _ZEROS, path.read_bytes()))
+
+
+def _seeds(reader: str) -> Path:
+    return FUZZ.folder / "seeds" / reader
+
+
+def _finds(reader: str) -> Path:
+    return FUZZ.folder / "finds" / reader
+
+
+def fuzz(reader: str, *limits: str) -> str:
+    """An input that fails is left in the build's folder."""
+    target = ("-DFUZZ_STATES",) if reader == "state" else ()
+    program = FUZZ.program("checks/fuzz.c", "-fsanitize=fuzzer", *target, name=reader)
+    models = [f"--model={path}" for path in sorted(_seeds("model").iterdir())]
+    options = "-timeout=20", "-max_len=40000", "-print_coverage=1", f"-artifact_prefix={FUZZ.folder}/{reader}-"
+    command = *FUZZ.launcher(), program, *models, *options, *limits, _finds(reader), _seeds(reader)
+    log = run("sh", "-c", '"$@" 2>&1', "sh", *command, seconds=None)
+    if not re.search(rf"^COVERED_FUNC.* {_RUNS_A_MODEL} ", log, re.MULTILINE):
+        raise CheckFailed(f"no {reader} got past the reader, so its seeds are stale")
+    runs, edges = re.findall(r"#(\d+)\s+DONE\s+cov: (\d+)", log)[-1]
+    return f"ok, {int(runs):,} inputs reach {int(edges):,} edges"
+
+
+def short_run() -> str:
+    write_seeds()
+    return "; ".join(fuzz(reader, *SHORT_RUN) for reader in READERS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=600, help="for each reader; they run side by side")
+    limit = f"-max_total_time={parser.parse_args().seconds}"
+    try:
+        FUZZ.make()
+        write_seeds()
+        with ThreadPoolExecutor() as pool:
+            for reader, outcome in zip(READERS, pool.map(lambda reader: fuzz(reader, limit), READERS), strict=True):
+                print(f"{reader}: {outcome}")
+    except CheckFailed as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

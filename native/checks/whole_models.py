@@ -1,0 +1,85 @@
+"""A build's whole-model API against Python: the same replies and digests, and each other's saved states."""
+
+import threading
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from builds import WORK, Build, CheckFailed, ToolMissing, run
+
+import intattn
+from intattn.golden.models import export_small_model
+from intattn.runtime.config import WEIGHTS
+from intattn.runtime.export import export_to_file
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_REPLY_TOKENS, _SEED = 24, 2**63 + 7
+_PYTHONS_TURN = threading.Lock()
+
+
+class Case(NamedTuple):
+    """What Python makes of one exported file."""
+
+    path: Path
+    prompt: list[int]
+    replies: dict[float, tuple[str, str]]  # the text and the digest, by temperature
+    later_state: bytes
+
+    @property
+    def state_path(self) -> Path:
+        return self.path.with_suffix(".state")
+
+
+def _case(path: Path, text: str = "") -> Case:
+    model = intattn.load(path)
+    prompt = model.encode(text) if text else list(range(3, 144, 4))
+    results = {t: model.generate(prompt, max_tokens=_REPLY_TOKENS, temperature=t, seed=_SEED) for t in (0.0, 0.9)}
+    sequence = model.sequence()
+    sequence.feed(prompt)
+    path.with_suffix(".state").write_bytes(sequence.save())
+    sequence = model.sequence()
+    sequence.feed(prompt[:-1] + prompt)
+    return Case(path, prompt, {t: (out.text, out.digest) for t, out in results.items()}, sequence.save())
+
+
+@cache
+def _cases(real: bool) -> list[Case]:
+    (folder := WORK / "models").mkdir(parents=True, exist_ok=True)
+    return list(_real_cases(folder) if real else _small_cases(folder))
+
+
+def _small_cases(folder: Path) -> Iterator[Case]:
+    for family, fitted in zip(FAMILIES, WEIGHTS[1:] * 2, strict=True):
+        for weights in ("int8", fitted):
+            path = folder / f"{family} é {weights}.safetensors"
+            yield _case(export_small_model(path, family, weights, max_position_embeddings=80))
+
+
+def _real_cases(folder: Path) -> Iterator[Case]:
+    for weights in ("int8", "fit4"):
+        path = folder / f"smol-{weights}.safetensors"
+        try:
+            export_to_file(REAL_MODEL, path, revision=None, weights=weights, tier=None, threads=None)
+        except (OSError, ValueError) as error:
+            raise ToolMissing(f"no {REAL_MODEL}: {error}") from None
+        yield _case(path, "Three words for water, in Greek: ύδωρ,")
+
+
+def same_as_python(build: Build, real: bool, cpu: str | None = None) -> str:
+    launcher, resume = build.launcher(cpu), build.program("checks/resume.c")
+    with _PYTHONS_TURN:
+        cases = _cases(real)
+    for case in cases:
+        ids = [str(token) for token in case.prompt]
+        for temperature, (text, digest) in case.replies.items():
+            settings = map(str, (_REPLY_TOKENS, temperature, _SEED))
+            printed = run(*launcher, build.executable("intattn-generate"), case.path, *settings, *ids)
+            if printed != f"{text}\n{digest}\n":
+                raise CheckFailed(f"{case.path.name} at {temperature}: C prints {printed!r}, not {text!r} and {digest}")
+        saved = build.folder / case.state_path.name
+        run(*launcher, resume, case.path, case.state_path, saved, *ids)
+        if saved.read_bytes() != case.later_state:
+            raise CheckFailed(f"{case.path.name}: C saves another state than Python")
+    return f"ok, {len(cases)} files"
