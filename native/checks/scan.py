@@ -127,7 +127,7 @@ def stray_exports(build: Build, *paths: Path) -> list[str]:
 
 
 def is_not_for_apple_silicon(build: Build) -> list[str]:
-    header = run(build.tool("objdump"), "--file-headers", build.executable("intattn-generate"))
+    header = run(build.tool("objdump"), "--section-headers", build.executable("intattn-generate"))
     return [] if "mach-o arm64" in header else [header]
 
 

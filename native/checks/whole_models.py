@@ -45,7 +45,7 @@ def _case(path: Path, text: str = "") -> Case:
 
 
 @cache
-def _cases(real: bool) -> list[Case]:
+def cases(real: bool) -> list[Case]:
     (folder := WORK / "models").mkdir(parents=True, exist_ok=True)
     return list(_real_cases(folder) if real else _small_cases(folder))
 
@@ -70,8 +70,8 @@ def _real_cases(folder: Path) -> Iterator[Case]:
 def same_as_python(build: Build, real: bool, cpu: str | None = None) -> str:
     launcher, resume = build.launcher(cpu), build.program("checks/resume.c")
     with _PYTHONS_TURN:
-        cases = _cases(real)
-    for case in cases:
+        files = cases(real)
+    for case in files:
         ids = [str(token) for token in case.prompt]
         for temperature, (text, digest) in case.replies.items():
             settings = map(str, (_REPLY_TOKENS, temperature, _SEED))
@@ -82,4 +82,4 @@ def same_as_python(build: Build, real: bool, cpu: str | None = None) -> str:
         run(*launcher, resume, case.path, case.state_path, saved, *ids)
         if saved.read_bytes() != case.later_state:
             raise CheckFailed(f"{case.path.name}: C saves another state than Python")
-    return f"ok, {len(cases)} files"
+    return f"ok, {len(files)} files"

@@ -8,6 +8,8 @@
 
 #include <intattn_model.h>
 
+#define MAX_DRAFTS 15
+
 static void fail(const char *subject, const char *cause) {
     fprintf(stderr, "intattn-generate: %s: %s\n", subject, cause);
     exit(1);
@@ -51,6 +53,46 @@ static void print_token(const intattn_model *model, int32_t token) {
     fflush(stdout);
 }
 
+/* Guesses that `next` is followed as it was last time: the longer the match before it, the further. */
+static int look_up(const intattn_sequence *sequence, int32_t next, int64_t room, int32_t *drafts) {
+    const int32_t *text = intattn_sequence_tokens(sequence);
+    const int64_t length = intattn_sequence_length(sequence);
+    int count = 0;
+    for (int64_t at = length - 1; at >= 0 && count < MAX_DRAFTS; at--) {
+        if (text[at] != next) continue;
+        int matched = 1;
+        while (matched < 2 * MAX_DRAFTS && matched <= at && text[at - matched] == text[length - matched]) matched++;
+        if (matched / 2 <= count) continue;
+        count = matched / 2;
+        for (int64_t i = 0, from = at + 1; i < count; i++, from++)
+            drafts[i] = from < length ? text[from] : from == length ? next : drafts[from - length - 1];
+    }
+    return count < room ? count : (int)room;
+}
+
+/* Each pass takes the latest token and some drafts. A draft stays only if the sampler picks it, so no result changes.
+ */
+static void reply(const intattn_model *model, intattn_sequence *sequence, intattn_sampler *sampler, int64_t end) {
+    const size_t vocab = (size_t)intattn_model_describe(model)->vocab;
+    int32_t fed[1 + MAX_DRAFTS], token, *rows = malloc((1 + MAX_DRAFTS) * vocab * sizeof *rows);
+    if (!rows) check("reply", INTATTN_NO_MEMORY);
+    const int32_t *logits;
+    check("prompt", intattn_sequence_logits(sequence, &logits));
+    for (int row = 0, count = 1; !intattn_sampler_finish(sampler);) {
+        check("reply", intattn_sampler_next(sampler, logits + row * vocab, NULL, &token));
+        if (intattn_sampler_finish(sampler) != INTATTN_FINISHED_BY_STOP) print_token(model, token);
+        if (intattn_sampler_finish(sampler) || (++row < count && token == fed[row])) continue;
+        const int64_t kept = intattn_sequence_length(sequence) - (count - row);
+        check("reply", intattn_sequence_rewind(sequence, kept));
+        fed[0] = token;
+        count = 1 + look_up(sequence, token, end - kept - 2, fed + 1);
+        check("reply", intattn_sequence_feed_rows(sequence, fed, count, rows));
+        logits = rows;
+        row = 0;
+    }
+    free(rows);
+}
+
 static int generate(int count, char **arguments) {
     if (count < 6) {
         fputs("usage: intattn-generate FILE MAX_TOKENS TEMPERATURE SEED TOKEN_ID...\n", stderr);
@@ -72,14 +114,8 @@ static int generate(int count, char **arguments) {
     check("prompt", intattn_sampler_new(model, &settings, prompt, length, &sampler));
     check("prompt", intattn_sequence_new(model, 0, &sequence));
     check("prompt", intattn_sequence_feed(sequence, prompt, length));
-    while (!intattn_sampler_finish(sampler)) {
-        const int32_t *logits;
-        int32_t token;
-        check("reply", intattn_sequence_logits(sequence, &logits));
-        check("reply", intattn_sampler_next(sampler, logits, NULL, &token));
-        if (intattn_sampler_finish(sampler) != INTATTN_FINISHED_BY_STOP) print_token(model, token);
-        if (!intattn_sampler_finish(sampler)) check("reply", intattn_sequence_feed(sequence, &token, 1));
-    }
+    const int64_t context = intattn_model_describe(model)->context;
+    reply(model, sequence, sampler, settings.max_tokens < context - length ? length + settings.max_tokens : context);
     printf("\n%s\n", intattn_sampler_digest(sampler));
     if (fflush(stdout) || ferror(stdout)) fail("standard output", "cannot be written");
 

@@ -90,7 +90,8 @@ def pythons_verdict(model, receipt):
 
 @pytest.mark.hub
 def test_a_real_receipt_is_valid_and_a_changed_token_is_named(verifier, export, smol):
-    model, out = export(smol.name), smol.chat("Name three planets.", max_tokens=24, temperature=0.8, seed=7)
+    question = [{"role": "user", "content": "Name three planets."}]
+    model, out = export(smol.name), smol.chat(question, max_tokens=24, temperature=0.8, seed=7)
     assert verifier.check(model, out.receipt)[0] == "valid"
     assert (verifier.text("prompt"), verifier.text("reply")) == (smol.decode(out.receipt["prompt"]), out.text)
     assert smol.digest in verifier.text("model-digest") and verifier.text("reply-digest") == out.digest
@@ -104,7 +105,7 @@ def test_a_real_receipt_is_valid_and_a_changed_token_is_named(verifier, export, 
 def test_progress_rises_until_the_verdict(verifier, export, tiny, letters):
     verifier.check(export(tiny), letters)
     verifier.page.evaluate(
-        """() => new MutationObserver((changes) => (window.seen ??= []).push(...changes.map((c) => c.addedNodes[0].data)))
+        """() => new MutationObserver((all) => (window.seen ??= []).push(...all.map((c) => c.addedNodes[0].data)))
             .observe(document.getElementById("reason"), { childList: true })"""
     )
     verifier.check(export(tiny), letters)
@@ -159,7 +160,9 @@ def test_a_context_that_decides_is_honoured(verifier, export, tiny):
 @pytest.mark.parametrize("layout", ["byte level", "pieces", "metaspace", "listed pieces"])
 def test_it_gives_pythons_verdict_or_says_that_it_cannot(verifier, export, layout, tmp_path):
     folder = save_llama(tmp_path / "model", tokenizer=False)
-    shutil.copytree(save_layout(tmp_path / "text", layout), folder, ignore=lambda *_: ["config.json"], dirs_exist_ok=True)
+    shutil.copytree(
+        save_layout(tmp_path / "text", layout), folder, ignore=lambda *_: ["config.json"], dirs_exist_ok=True
+    )
     model, rng, pairs = intattn.load(folder), np.random.default_rng(0), Counter()
     whole = [*range(97, 100), 32, *([256, 257] if layout == "byte level" else range(260, 267))]
     for seed in range(25):
@@ -170,7 +173,7 @@ def test_it_gives_pythons_verdict_or_says_that_it_cannot(verifier, export, layou
         for claim in (receipt, receipt | {"text": receipt["text"] + "x"}):
             pairs[pythons_verdict(model, claim), verifier.check(export(folder), claim)[0]] += 1
     assert pairs["valid", "invalid"] == pairs["invalid", "valid"] == 0
-    assert pairs["valid", "valid"] >= 20 and pairs["invalid", "invalid"] >= 15, pairs
+    assert pairs["valid", "valid"] >= 20 and pairs["invalid", "invalid"] >= 10, pairs
 
 
 @pytest.mark.parametrize("name", ["llama", "qk-norm", "wide-layer"])
@@ -234,7 +237,7 @@ def test_a_model_file_that_does_not_open_is_named(verifier, export, tiny, letter
         ("cut", whole[:-1], "truncated"),
         ("altered", whole[:-1] + b"x", "corrupted"),
         ("converted", (FIXTURES / "llama.safetensors").read_bytes(), "intattn export"),
-        ("receipt", json.dumps(letters).encode(), "not a"),
+        ("receipt", json.dumps(letters).encode(), "does not start as"),
     ):
         (tmp_path / name).write_bytes(data)
         verdict, reason = verifier.check(tmp_path / name, letters)

@@ -73,6 +73,11 @@ def test_an_install_goes_on_without_a_library_that_cannot_be_built(quirk, config
     assert worked and "numba tier" in printed and not configured_tiers(tmp_path)
 
 
+def test_an_install_names_a_compiler_of_another_family(configure, tmp_path):
+    worked, printed = configure("scalar", INSTALL, quirk='set -- -D__TINYC__ "$@"')  # by which CMake tells the family
+    assert worked and "neither GCC nor Clang" in printed and "numba tier" in printed and not configured_tiers(tmp_path)
+
+
 def test_the_plain_library_has_nothing_to_fall_back_on(configure):
     worked, printed = configure("scalar", quirk=NO_INT128)
     assert not worked and "cannot build any tier" in printed
