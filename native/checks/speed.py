@@ -1,4 +1,4 @@
-"""Races `intattn-generate` against Python's `stream`, from a reply's first text to its end."""
+"""Races `intattn-generate` against Python's `generate`, from a reply's first text to its end."""
 
 import argparse
 import subprocess
@@ -30,7 +30,7 @@ def _c_seconds(build: Build, path: Path, prompt: list[int], temperature: float, 
 
 
 def _python_seconds(model: intattn.Model, prompt: list[int], temperature: float) -> float:
-    stream = model.stream(prompt, max_tokens=TOKENS, temperature=temperature, seed=SEED)
+    stream = model.generate(prompt, stream=True, max_tokens=TOKENS, temperature=temperature, seed=SEED)
     next(iter(stream))
     start = time.perf_counter()
     stream.wait()
