@@ -80,7 +80,7 @@ def test_an_install_names_a_compiler_of_another_family(configure, tmp_path):
 
 def test_the_plain_library_has_nothing_to_fall_back_on(configure):
     worked, printed = configure("scalar", quirk=NO_INT128)
-    assert not worked and "cannot build any tier" in printed
+    assert not worked and "cannot build the C library" in printed
 
 
 @on_x86
