@@ -10,7 +10,7 @@ from ..attend.formula import operands
 
 binding = pytest.importorskip("intattn.tiers.binding")
 native = pytest.importorskip("intattn.tiers.native")
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs the x86 tiers in the build")
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs the x86 tiers in the build")
 
 # CPUID of a CPU that has everything: leaf 1 ECX, leaf 7 EBX, ECX and EDX, and leaf 7.1 EAX.
 FULL = {"leaf1": 3 << 27, "leaf7_ebx": 1 << 5 | 3 << 16 | 1 << 28 | 3 << 30, "leaf7_ecx": 1 << 11}

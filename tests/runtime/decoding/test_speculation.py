@@ -245,7 +245,7 @@ def test_lookup_prefers_the_longest_match_and_then_the_latest():
 
 def test_another_vocabulary_is_refused_by_name(tiny, tmp_path):
     other = shutil.copytree(tiny, tmp_path / "stranger")
-    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    tokenizer = json.loads((other / "tokenizer.json").read_bytes())
     (other / "tokenizer.json").write_text(json.dumps(tokenizer, indent=1))
     assert intattn.load(tiny, draft=other).draft.name == str(other)
     vocabulary = tokenizer["model"]["vocab"]

@@ -45,7 +45,7 @@ def refusal(path, data):
     path.write_bytes(data)
     with pytest.raises(ValueError) as caught:
         intattn.load(path)
-    assert str(path) in str(caught.value) and "\n" not in str(caught.value)
+    assert path.name in str(caught.value) and "\n" not in str(caught.value)
     return str(caught.value)
 
 

@@ -15,6 +15,7 @@ from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.formats import model_file
 from intattn.runtime.formats.model_file import ModelReader, write_model
 from tests.checkpoints import save_llama, token_ids
+from tests.platforms import needs_posix
 from tests.runtime.converted import engine_logits, tensors_of
 from tests.runtime.formats.test_model_file import joined
 
@@ -68,6 +69,7 @@ def test_only_the_threads_that_were_asked_for_run_and_none_stays(path, threads):
     assert set(threading.enumerate()) <= before
 
 
+@needs_posix("preadv")
 def test_short_reads_are_continued(path, tensors, monkeypatch):
     preadv = os.preadv
     monkeypatch.setattr(os, "preadv", lambda file, buffers, offset: preadv(file, [buffers[0][:999]], offset))
@@ -75,7 +77,7 @@ def test_short_reads_are_continued(path, tensors, monkeypatch):
 
 
 def test_a_system_without_preadv(path, tensors, monkeypatch):
-    monkeypatch.delattr(os, "preadv")
+    monkeypatch.delattr(os, "preadv", raising=False)
     np.testing.assert_equal(read(path, joined, 3), tensors)
 
 
@@ -127,6 +129,7 @@ def interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+@needs_posix("pthread_kill")
 def test_an_interrupt_does_not_wait_for_the_rest_of_a_matrix(path, monkeypatch, interruptible):
     waiting, taken, shutdown = threading.Event(), [], ThreadPoolExecutor.shutdown
     monkeypatch.setattr(ThreadPoolExecutor, "shutdown", lambda pool, **how: waiting.set() or shutdown(pool, **how))
