@@ -62,9 +62,14 @@ def fuzz(reader: str, *limits: str) -> str:
     return f"ok, {int(runs):,} inputs reach {int(edges):,} edges"
 
 
-def short_run() -> str:
+def fuzz_each(*limits: str) -> list[str]:
     write_seeds()
-    return "; ".join(fuzz(reader, *SHORT_RUN) for reader in READERS)
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda reader: fuzz(reader, *limits), READERS))
+
+
+def short_run() -> str:
+    return "; ".join(fuzz_each(*SHORT_RUN))
 
 
 def main() -> None:
@@ -73,10 +78,8 @@ def main() -> None:
     limit = f"-max_total_time={parser.parse_args().seconds}"
     try:
         FUZZ.make()
-        write_seeds()
-        with ThreadPoolExecutor() as pool:
-            for reader, outcome in zip(READERS, pool.map(lambda reader: fuzz(reader, limit), READERS), strict=True):
-                print(f"{reader}: {outcome}")
+        for reader, outcome in zip(READERS, fuzz_each(limit), strict=True):
+            print(f"{reader}: {outcome}")
     except CheckFailed as error:
         sys.exit(str(error))
 

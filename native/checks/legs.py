@@ -159,7 +159,9 @@ def _build_checks(build: Build) -> Iterator[Check]:
         yield "SmolLM2-135M equals Python", partial(same_as_python, build, True)
 
 
-def _make(build: Build) -> str:
+def _make(build: Build | None) -> str:
+    if not build:
+        return "installed"
     if missing := build.missing():
         raise ToolMissing(f"no {missing}")
     build.make()
@@ -175,10 +177,10 @@ def _attempt(check: Callable[[], str], strict: bool) -> tuple[str, str]:
         return "failed", str(error)
 
 
-def _rows(build: Build | None, strict: bool) -> Iterator[tuple[str, str, str]]:
+def _rows(build: Build | None, made: tuple[str, str], strict: bool) -> Iterator[tuple[str, str, str]]:
     """The name, outcome and text of each check of a build, or of the installed package."""
     checks = dict(_build_checks(build) if build else _package_checks())
-    outcome, text = _attempt(partial(_make, build), strict) if build else ("passed", "")
+    outcome, text = made
     if outcome != "passed":
         yield from ((name, outcome, text) for name in (checks if outcome == "skipped" else ["build"]))
         return
@@ -197,11 +199,13 @@ def main() -> int:
     (WORK / "calls.h").write_text(remote.calls_header())
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
     print(f"{'build':<12} {'check':<35} GLOBAL, the start of ADDED and the tier, or result", flush=True)
-    for build_name in args.only:
-        for name, outcome, text in _rows(builds[build_name], args.strict):
-            counts[outcome] += 1
-            label = {"passed": "", "failed": "FAILED: ", "skipped": "skipped: "}[outcome]
-            print(f"{build_name:<12} {name:<35} {label}{text}", flush=True)
+    with ThreadPoolExecutor(1) as compiler:  # it runs ahead, on the cores that checks leave idle
+        making = compiler.map(lambda name: _attempt(partial(_make, builds[name]), args.strict), args.only)
+        for build_name, made in zip(args.only, making, strict=True):
+            for name, outcome, text in _rows(builds[build_name], made, args.strict):
+                counts[outcome] += 1
+                label = {"passed": "", "failed": "FAILED: ", "skipped": "skipped: "}[outcome]
+                print(f"{build_name:<12} {name:<35} {label}{text}", flush=True)
     print("legs: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     return int(counts["failed"] > 0)
 
