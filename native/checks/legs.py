@@ -199,13 +199,16 @@ def main() -> int:
     (WORK / "calls.h").write_text(remote.calls_header())
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
     print(f"{'build':<12} {'check':<35} GLOBAL, the start of ADDED and the tier, or result", flush=True)
-    with ThreadPoolExecutor(1) as compiler:  # it runs ahead, on the cores that checks leave idle
+    compiler = ThreadPoolExecutor(1)  # it runs ahead, on the cores that checks leave idle
+    try:
         making = compiler.map(lambda name: _attempt(partial(_make, builds[name]), args.strict), args.only)
         for build_name, made in zip(args.only, making, strict=True):
             for name, outcome, text in _rows(builds[build_name], made, args.strict):
                 counts[outcome] += 1
                 label = {"passed": "", "failed": "FAILED: ", "skipped": "skipped: "}[outcome]
                 print(f"{build_name:<12} {name:<35} {label}{text}", flush=True)
+    finally:
+        compiler.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the builds still queued
     print("legs: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     return int(counts["failed"] > 0)
 
