@@ -41,6 +41,17 @@ def decode_text(data: bytes, name: str) -> str:
     return text
 
 
+def checked_text(value: object, name: str) -> str:
+    """A value from JSON, whose escapes can spell half a character."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {'null' if value is None else type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: lone surrogate {value[error.start]!r}") from None
+    return value
+
+
 def read_to_end(file: BinaryIO, name: str) -> bytes:
     data = bytearray()
     while block := file.read(1 << 20):  # in blocks, since a pipe has no size to check first

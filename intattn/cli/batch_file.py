@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 Options = dict[str, Any]
 
+ARRAY_REMEDY = "an object on each line: jq -c '.[]' writes that"
+
 _RUNNING = 16
 _CHAT_KINDS: dict[str, Any] = {"template_args": dict, "continue_last": bool, "control_tokens": bool}
 _CHAT_KINDS |= {"tools": list, "tool_choice": str | dict, "parallel_tool_calls": bool}
@@ -36,9 +38,7 @@ def numbered_lines(data: bytes, name: str) -> list[tuple[int, bytes]]:
     if not filled:
         raise ValueError(f"{name} is empty")
     if filled[0][1].lstrip().startswith(b"[") and _is_json(data):
-        raise ValueError(
-            f"{name} is one JSON array, but a batch file has an object on each line: jq -c '.[]' writes that"
-        )
+        raise ValueError(f"{name} is one JSON array, but a batch file has {ARRAY_REMEDY}")
     return filled
 
 
@@ -98,7 +98,7 @@ class _Line:
     def _request(self) -> dict[str, Any]:
         """The line's keys, less those that only shape its outcome."""
         given = json_object(decode_text(self._data, "the line"), "the line")
-        request = {name: _whole(value) for name, value in given.items() if value is not None}
+        request = {name: whole_number(value) for name, value in given.items() if value is not None}
         if isinstance(request.get("id"), str | int):  # first, so that an error carries it too
             self._labels["id"] = request.pop("id")
         if unknown := request.keys() - {"prompt", "messages", *_KINDS, *NAMES}:
@@ -112,7 +112,7 @@ class _Line:
         return request
 
 
-def _whole(value: Any) -> Any:
+def whole_number(value: Any) -> Any:
     """Data frames write 2 as 2.0 once a column has a gap. From 2^53 on, digits may have been lost."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 

@@ -18,7 +18,10 @@ def _say(line: str) -> None:
 
 @contextmanager
 def progress(description: str, *, is_long: bool = False) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function that takes the parts done and their total. Only long work gets more than one line."""
+    """Gives a function that takes the parts done and their total, which is 0 if it is not known.
+
+    Only long work gets more than one line.
+    """
     description = printable(description)  # it may hold a name from a receipt
     if not (sys.stderr and sys.stderr.isatty()):
         _say(description)
@@ -28,7 +31,7 @@ def progress(description: str, *, is_long: bool = False) -> Iterator[Callable[[i
             nonlocal last_said
             if is_long and time.monotonic() - last_said >= _SECONDS_A_LINE:
                 last_said = time.monotonic()
-                _say(f"{description}: {100 * done // total}%")
+                _say(f"{description}: {100 * done // total}%" if total else f"{description}: {done} so far")
 
         yield advance
         return
@@ -38,4 +41,11 @@ def progress(description: str, *, is_long: bool = False) -> Iterator[Callable[[i
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(description), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+        def draw(done: int, total: int) -> None:
+            if total:
+                bar.update(task, completed=done, total=total)
+            else:
+                bar.update(task, description=escape(f"{description}: {done} so far"))
+
+        yield draw
