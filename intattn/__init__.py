@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from .runtime.decoding.scheduler import Batch
     from .runtime.decoding.sequence import Sequence
     from .runtime.decoding.stream import Stream
+    from .runtime.encoder import Encoder
+    from .runtime.encoder_loading import DEFAULT_ENCODER, load_encoder
+    from .runtime.encoding.text import Tokenized
     from .runtime.formats.receipt import ReceiptError, UncheckedReceiptError
     from .runtime.loading import DEFAULT_MODEL, load
     from .runtime.model import Model
@@ -23,7 +26,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "ARITHMETIC_VERSION": "fixed",
     "Batch": "runtime.decoding.scheduler",
+    "DEFAULT_ENCODER": "runtime.encoder_loading",
     "DEFAULT_MODEL": "runtime.loading",
+    "Encoder": "runtime.encoder",
     "Generation": "runtime.decoding.generation",
     "KVCache": "cache",
     "Model": "runtime.model",
@@ -32,17 +37,21 @@ _HOMES = {
     "Scored": "runtime.decoding.generation",
     "Sequence": "runtime.decoding.sequence",
     "Stream": "runtime.decoding.stream",
+    "Tokenized": "runtime.encoding.text",
     "UncheckedReceiptError": "runtime.formats.receipt",
     "attention": "attend",
     "available_tiers": "tiers",
     "explain": "tiers",
     "load": "runtime.loading",
+    "load_encoder": "runtime.encoder_loading",
 }
 
 __all__ = [
     "ARITHMETIC_VERSION",
+    "DEFAULT_ENCODER",
     "DEFAULT_MODEL",
     "Batch",
+    "Encoder",
     "Generation",
     "KVCache",
     "Model",
@@ -51,11 +60,13 @@ __all__ = [
     "Scored",
     "Sequence",
     "Stream",
+    "Tokenized",
     "UncheckedReceiptError",
     "attention",
     "available_tiers",
     "explain",
     "load",
+    "load_encoder",
     "rows",
 ]
 

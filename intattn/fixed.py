@@ -84,6 +84,11 @@ LN2_Q31 = rnd(2**31 * LN2)
 # How far 2^-x falls over one step of the table below, as a Q16 share of the entry.
 EXP_DROP_Q16 = rnd(2**16 * (1 - exp(-LN2 / 16)))
 
+# Magnitudes c of c0 - t(c1 + t(c2 - t(c3 + t c4))), whose eighth power is the normal distribution's tail at 8t. The
+# first is Q16 and the others Q14. They are fitted to GELU's error, with the roundings of 16-bit lanes.
+GELU_ROOT = (60076, 11728, 37723, 22071, 35002)
+GELU_REACH = 5 << 13  # in Q13; the tail is 0 from here on
+
 
 @cache
 def exp_table() -> tuple[int, ...]:

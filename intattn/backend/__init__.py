@@ -1,9 +1,10 @@
 """What the checked Python layer hands to a tier, and what every tier answers to. Nothing here checks sizes."""
 
 from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
+from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
 from .memory import aligned_zeros, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
-from .protocol import Backend, Forward
+from .protocol import Backend, EncoderForward, Forward
 from .store import Store, Stored, StoreShape
 from .types import (
     BAD_KEY,
@@ -54,8 +55,12 @@ __all__ = [
     "Backend",
     "Codebook",
     "DrawRule",
+    "EncoderForward",
+    "EncoderLayer",
+    "EncoderNetwork",
     "Forward",
     "Layer",
+    "LayerNorm",
     "Layout",
     "Matrix",
     "Network",
@@ -69,7 +74,9 @@ __all__ = [
     "Store",
     "StoreShape",
     "Stored",
+    "Texts",
     "Vector",
+    "Words",
     "aligned_zeros",
     "entry_spans",
     "pack_rows",

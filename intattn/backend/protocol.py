@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from .encoder import EncoderNetwork, Texts
 from .network import Network, Packed, Placement
 from .store import Store, StoreShape
 from .types import Array, Attended, DrawRule, Options, Pair, Rows, Spans
@@ -19,6 +20,14 @@ class Forward(Protocol):
     def logits(self, hidden: Rows, threads: int) -> Array: ...
     def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
         """The other three in turn, through every layer."""
+
+
+class EncoderForward(Protocol):
+    def pool(self, texts: Texts, unpooled: int, threads: int) -> Rows:
+        """Each text's vector or score, on a grid. A mean leaves out the first `unpooled` tokens, but never the last."""
+
+    def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
+        """One layer, in place, with `taps` as for a decoder. Layer 0 starts from the tokens."""
 
 
 class Backend(Protocol):
@@ -76,6 +85,7 @@ class Backend(Protocol):
         """int16 weights to int8 codes of a codebook, with error feedback through that factor."""
 
     def forward(self, network: Network) -> Forward: ...
+    def encoder(self, network: EncoderNetwork) -> EncoderForward: ...
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         """exp((logits - max) * scale) as int32 in Q30, and the sum."""

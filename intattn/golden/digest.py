@@ -11,7 +11,8 @@ from typing import Any
 from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
-from . import attention, lanes, models, sites
+from ..runtime.encoder_config import ENCODER_FAMILIES
+from . import attention, encoders, lanes, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
@@ -40,6 +41,7 @@ ADDED_SECTIONS: dict[str, Section] = {
     "weights.fit8": partial(models.fitted_model, "fit8", "llama"),
     "weights.fit6": partial(models.fitted_model, "fit6", "gemma3_text"),
     "weights.fit4": partial(models.fitted_model, "fit4", "mistral"),
+    **{f"encoder.{family}": partial(encoders.small_encoder, family) for family in ENCODER_FAMILIES},
 }
 
 # A wheel carries the pins; a checkout has them at its top.

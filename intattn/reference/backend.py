@@ -11,6 +11,7 @@ from ..backend import (
     Array,
     Attended,
     DrawRule,
+    EncoderNetwork,
     Layout,
     Network,
     Options,
@@ -25,6 +26,7 @@ from ..fixed import scale_pair
 from . import choice, feedback
 from .base import Row, land, power_of_two
 from .decoder import ReferenceForward, row_at, stack
+from .encoder import ReferenceEncoder
 from .precision import Choice, Keys
 from .prob_v import prob_v
 from .requant import requant
@@ -144,6 +146,9 @@ class ReferenceBackend:
 
     def forward(self, network: Network) -> ReferenceForward:
         return ReferenceForward(network)
+
+    def encoder(self, network: EncoderNetwork) -> ReferenceEncoder:
+        return ReferenceEncoder(network)
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         weights = choice.token_weights(logits, scale)

@@ -21,15 +21,19 @@ def stack(rows: list[Row], dtype: type) -> Rows:
     return Rows(np.array([codes for codes, _ in rows], dtype), np.array([scale for _, scale in rows], np.int32))
 
 
-def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
+def multiply(x: Row, matrix: Matrix, fine: bool) -> Row:
     """A fine input has twelve bits, or as many as keep a sum within int32."""
     stored, bits = matrix.packed.codes[: len(matrix.row_scales)], matrix.packed.bits
     limit = min(2047, (2**31 - 1) // (127 * (stored.shape[1] * 8 // bits))) if fine else 127
-    y = linear(*x, stored, bits, matrix.row_scales, matrix.exponent, limit)
+    return linear(*x, stored, bits, matrix.row_scales, matrix.exponent, limit)
+
+
+def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
+    y = multiply(x, matrix, fine)
     return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
 
 
-def _join(heads: list[Row]) -> Row:
+def join(heads: list[Row]) -> Row:
     """The heads side by side, on the grid of the largest."""
     tops = [bit_length(peak_of(codes) * scale[0]) + scale[1] for codes, scale in heads if codes.any()]
     grid = max(tops, default=0) - 29
@@ -105,7 +109,7 @@ class ReferenceForward:
             output = store.attend_row(queries[place.token][place.head], place, layer.options)
             assert output is not None
             outputs[place.token].append(output)
-        return [_join(output) for output in outputs]
+        return [join(output) for output in outputs]
 
     def _finish_layer(self, layer: Layer, x: Row, joined: Row, fine: bool) -> tuple[Row, list[Row]]:
         """A token's hidden state after the layer, and the inputs of these three products."""

@@ -27,7 +27,7 @@ _MAX_SIZES = {
 _MAX_QUERY_WIDTH = 65536
 
 
-def _settle_numbers(settings: Any, **ranges: tuple[float, float]) -> None:
+def settle_numbers(settings: Any, **ranges: tuple[float, float]) -> None:
     """Range-check real fields and store them as floats, so that 10000 and 1e4 serialise alike."""
     for name, (low, high) in ranges.items():
         value = getattr(settings, name)
@@ -36,7 +36,7 @@ def _settle_numbers(settings: Any, **ranges: tuple[float, float]) -> None:
         object.__setattr__(settings, name, abs(float(value)))
 
 
-def _check_choices(settings: Any) -> None:
+def check_choices(settings: Any) -> None:
     """Check the fields that are declared as bool, str, tuple or one of a few names."""
     for field in fields(settings):
         value, kind = getattr(settings, field.name), get_origin(field.type) or field.type
@@ -62,11 +62,11 @@ class Rope:
     mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_choices(self)
+        check_choices(self)
         blended = self.kind in ("llama3", "yarn")
         turns = (1e-6 if blended else 0, 1e6)
-        _settle_numbers(self, theta=(2, 1e15), factor=(1, 1e6), slow_turns=turns, fast_turns=turns)
-        _settle_numbers(self, attention_factor=(0, 16), mscale=(0, 16), mscale_all_dim=(0, 16))
+        settle_numbers(self, theta=(2, 1e15), factor=(1, 1e6), slow_turns=turns, fast_turns=turns)
+        settle_numbers(self, attention_factor=(0, 16), mscale=(0, 16), mscale_all_dim=(0, 16))
         integer(self.original_context, "original_context", int(blended), MAX_CONTEXT)
         if blended and self.fast_turns < self.slow_turns:
             raise ValueError(f"fast_turns ({self.fast_turns}) must not be below slow_turns ({self.slow_turns})")
@@ -110,12 +110,10 @@ class Config:
     weights: Weights = "int8"  # how conversion chose the codes, and in how many bits
 
     def __post_init__(self) -> None:
-        _check_choices(self)
+        check_choices(self)
         for name, limit in _MAX_SIZES.items():
             integer(getattr(self, name), name, 1, limit)
-        _settle_numbers(
-            self, norm_eps=(0, 1), score_divisor=(1e-3, 1e9), score_softcap=(0, 1e4), logit_softcap=(0, 1e4)
-        )
+        settle_numbers(self, norm_eps=(0, 1), score_divisor=(1e-3, 1e9), score_softcap=(0, 1e4), logit_softcap=(0, 1e4))
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even, not {self.head_dim}")
         if self.heads % self.kv_heads:
@@ -156,14 +154,14 @@ class Config:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Config":
         try:
-            values = _arguments(cls, json.loads(text), FIRST_CONFIG_FIELDS)
-            values["ropes"] = tuple(Rope(**_arguments(Rope, rope, FIRST_ROPE_FIELDS)) for rope in values["ropes"])
+            values = stored_arguments(cls, json.loads(text), FIRST_CONFIG_FIELDS)
+            values["ropes"] = tuple(Rope(**stored_arguments(Rope, rope, FIRST_ROPE_FIELDS)) for rope in values["ropes"])
             return cls(**values)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"invalid model config: {error}") from None
 
 
-def _arguments(kind: type, stored: Any, required: tuple[str, ...]) -> dict[str, Any]:
+def stored_arguments(kind: type, stored: Any, required: tuple[str, ...]) -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise ValueError(f"{kind.__name__} must be a JSON object")
     if missing := set(required) - stored.keys():

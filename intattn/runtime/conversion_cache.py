@@ -3,9 +3,13 @@
 import os
 import re
 import sys
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
+from ..files import replacing
 from ..fixed import ARITHMETIC_VERSION
 from .checkpoint.hub import Folder
 from .checkpoint.lora import LocatedAdapter
@@ -14,11 +18,34 @@ from .checkpoint.reader import fingerprint
 # Raised when the same files convert to a fuller model file. Older entries stay, since pickles refer to them.
 _CONVERTER_VERSION = 2
 
+Loaded = TypeVar("Loaded")
+
 
 def cache_folder() -> Path:
     local = os.environ.get("LOCALAPPDATA") if sys.platform == "win32" else None
     home = os.environ.get("XDG_CACHE_HOME") or local or "~/.cache"
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
+
+
+def read_entry(path: Path, read: Callable[[Path], Loaded]) -> Loaded | None:
+    """None if it is missing or damaged."""
+    try:
+        return read(path) if os.path.isfile(path) else None
+    except ValueError as error:
+        warnings.warn(f"converting again, since the cached {error}", RuntimeWarning, stacklevel=5)
+        return None
+
+
+def write_entry(path: Path, write: Callable[[BinaryIO], str]) -> str | None:
+    """The digest that `write` gives, or None if the cache cannot be written."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            return write(file)
+    except OSError as error:
+        notice = f"the conversion is not cached ({error.strerror}); set INTATTN_CACHE to a folder that can be written"
+        warnings.warn(notice, RuntimeWarning, stacklevel=6)
+        return None
 
 
 class ConversionCache:

@@ -1,15 +1,12 @@
 """A model as the one file that the C API and the verifier page open."""
 
-from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
 
 from .. import tiers
 from ..files import replacing
 from .checkpoint.lora import AdapterChoice
 from .derived import derived_tensors
-from .formats.model_file import export_digest, opened_model, write_model
+from .formats.model_file import export_digest, opened_model, whole_tensor, write_model
 from .identity import Identity
 from .loading import Location, load_parts, replaceable_path
 
@@ -33,13 +30,9 @@ def export_to_file(
         if identity.source is None:
             raise ValueError("the conversion could not be cached: set INTATTN_CACHE, or export a converted file")
         with opened_model(Path(identity.source)) as reader:
-            tensors = reader.read(_whole, tiers.thread_count(threads))
+            tensors = reader.read(whole_tensor, tiers.thread_count(threads))
         config, text = reader.config, reader.text
         derived = derived_tensors(config, text)
         name, revision, merged = identity.name, identity.revision, identity.adapter
         digest = write_model(file, config, tensors | derived, text, name=name, revision=revision, adapter=merged)
     return identity._replace(digest=digest, source=str(path.absolute())), export_digest(digest, derived)
-
-
-def _whole(name: str, pieces: Iterator[np.ndarray]) -> np.ndarray:
-    return np.concatenate([piece.copy() for piece in pieces])  # each piece is overwritten by the next

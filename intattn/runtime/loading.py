@@ -4,6 +4,7 @@ import os
 import warnings
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,10 +17,21 @@ from .checkpoint.outliers import int8_trouble
 from .checkpoint.reader import GGUF_REMEDY, Checkpoint, declared_config
 from .checkpoint.weights import WeightSource
 from .config import WEIGHTS, Config, Weights
-from .conversion_cache import ConversionCache, cache_folder
+from .conversion_cache import ConversionCache, cache_folder, read_entry, write_entry
 from .derived import derived_tensors
+from .encoding.checkpoint import EncoderCheckpoint, declares_encoder
+from .encoding.convert import Converted
 from .engine.engine import Engine
-from .formats.model_file import export_digest, is_model_file, model_digest, opened_model, write_model
+from .formats.model_file import (
+    ModelReader,
+    export_digest,
+    holds_encoder,
+    is_model_file,
+    model_digest,
+    opened_encoder,
+    opened_model,
+    write_model,
+)
 from .formats.tensors import Tensors
 from .identity import AdapterName, Identity
 from .model import Model
@@ -30,6 +42,9 @@ from .text.assets import TextAssets
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Location = str | os.PathLike[str]
+
+_DECODER_FACTS = ("weights", "family", "vocab", "context", "layers", "hidden", "heads", "kv_heads", "head_dim")
+_ENCODER_FACTS = ("family", "vocab", "max_tokens", "layers", "hidden", "heads", "pooling", "output", "dimensions")
 
 
 class Parts(NamedTuple):
@@ -89,8 +104,7 @@ def load_parts(
     tier, threads = tiers.select(tier).name, tiers.thread_count(threads)  # refused before any download
     chosen = _checked_weights(weights)
     if path := converted_file(model):
-        if revision is not None:
-            raise ValueError(f"revision applies to hub models only, and {path} is a file")
+        refuse_revision(path, revision)
         with opened_model(path) as reader:
             reader.config.checked_context(context)
             _check_merged_adapter(path, reader.adapter, adapter)
@@ -133,7 +147,13 @@ def convert_to_file(
         raise ValueError(f"{model} is a file; only a hub name or a checkpoint folder can be converted")
     path = replaceable_path(output)
     with replacing(path) as file:  # opened first, so that a bad path costs no download
-        source = Checkpoint.open(model, revision, adapter)
+        folder = locate(os.fspath(model), revision)
+        if declares_encoder(folder):
+            if recipe.weights != "int8" or adapter:
+                raise ValueError(f"{folder.name!r} is an encoder, which takes neither weights nor an adapter")
+            digest = Converted(EncoderCheckpoint(folder), recipe.tier, recipe.threads).write(file)
+            return Identity(folder.name, folder.commit, digest, os.path.abspath(path))
+        source = Checkpoint(folder, locate_adapter(adapter))
         digest = _write(file, source, recipe.config(source), _convert(source, recipe))
     return _identity(source, recipe, digest, os.path.abspath(path))
 
@@ -150,13 +170,14 @@ def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
     """What a converted file holds. All of it is read, so its digest is checked, but no weights are kept."""
     if (path := converted_file(model)) is None:
         raise ValueError(f"{os.fspath(model)} is not a model file; `intattn convert` writes one from a checkpoint")
-    with opened_model(path) as reader:
+    reader: ModelReader
+    with opened_encoder(path) if holds_encoder(path) else opened_model(path) as reader:
         reader.check(tiers.thread_count(threads))
     config, text = reader.config, reader.text
     if reader.export is not None and reader.export != export_digest(reader.digest, derived_tensors(config, text)):
         raise ValueError(f"{path} holds derived tensors that are not its model's: do not trust it, and export it again")
     facts = {"name": reader.name, "revision": reader.revision, "adapter": reader.adapter and str(reader.adapter)}
-    sizes = ("weights", "family", "vocab", "context", "layers", "hidden", "heads", "kv_heads", "head_dim")
+    sizes = _DECODER_FACTS if isinstance(config, Config) else _ENCODER_FACTS
     return {
         **facts,
         "digest": reader.digest,
@@ -179,6 +200,11 @@ def converted_file(model: Location) -> Path | None:
     if path.endswith(".safetensors") and not os.path.exists(path):
         raise ValueError(f"cannot load model {os.fspath(model)!r}: no such file")
     return Path(path) if os.path.isfile(path) else None
+
+
+def refuse_revision(path: Path, revision: str | None) -> None:
+    if revision is not None:
+        raise ValueError(f"revision applies to hub models only, and {path} is a file")
 
 
 def _checked_weights(weights: object) -> Weights:
@@ -222,15 +248,15 @@ def _read(path: Path, tier: str, threads: int) -> Parts:
 
 
 def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None, recipe: Recipe) -> Parts:
-    weights, tier, threads = recipe
-    cache = ConversionCache(cache_folder(), folder, weights)
+    read = partial(_read, tier=recipe.tier, threads=recipe.threads)
+    cache = ConversionCache(cache_folder(), folder, recipe.weights)
     commit_entry = cache.commit_entry(adapter)
-    parts = _read_entry(commit_entry, tier, threads) if commit_entry else None
+    parts = read_entry(commit_entry, read) if commit_entry else None
     if parts is None:
         declared_config(folder).checked_context(context)
         source = Checkpoint(folder, adapter)
         entry = cache.entry(source.fingerprint)
-        parts = _read_entry(entry, tier, threads) if entry != commit_entry else None
+        parts = read_entry(entry, read) if entry != commit_entry else None
         parts = parts or _write_entry(entry, source, recipe)
         if source.known_without_adapter:
             cache.note_no_adapter()
@@ -239,24 +265,11 @@ def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None,
     return parts._replace(identity=parts.identity._replace(name=folder.name, adapter=merged))
 
 
-def _read_entry(path: Path, tier: str, threads: int) -> Parts | None:
-    try:
-        return _read(path, tier, threads) if os.path.isfile(path) else None
-    except ValueError as error:
-        warnings.warn(f"converting again, since the cached {error}", RuntimeWarning, stacklevel=5)
-        return None
-
-
 def _write_entry(path: Path, source: Checkpoint, recipe: Recipe) -> Parts:
     text, config, tensors = source.text_assets, recipe.config(source), _convert(source, recipe)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            identity = _identity(source, recipe, _write(file, source, config, tensors), str(path))
-    except OSError as error:
-        notice = f"the conversion is not cached ({error.strerror}); set INTATTN_CACHE to a folder that can be written"
-        warnings.warn(notice, RuntimeWarning, stacklevel=5)
-        identity = _identity(source, recipe, model_digest(config, tensors, text), None)
+    written = write_entry(path, lambda file: _write(file, source, config, tensors))
+    digest = written or model_digest(config, tensors, text)
+    identity = _identity(source, recipe, digest, str(path) if written else None)
     return Parts(recipe.consume(config, tensors), text, identity)
 
 

@@ -10,7 +10,7 @@ from .checkpoint.weights import WeightSource
 from .config import Config, Weights
 from .engine.engine import Engine
 from .fitting.fit import fit
-from .formats.tensors import Tensors, check_ranges
+from .formats.tensors import Tensors, bounded
 from .text.assets import TextAssets
 from .text.tokenizer import Tokenizer
 
@@ -29,21 +29,11 @@ class Recipe(NamedTuple):
         self, source: WeightSource, name: str, text: TextAssets, advance: Callable[[int, int], None]
     ) -> Tensors:
         if self.weights == "int8":
-            return _bounded(convert(source, tiers.backend(self.tier), self.threads, advance), name)
-        plain = _bounded(convert(source, tiers.backend(self.tier), self.threads), name)
+            return bounded(convert(source, tiers.backend(self.tier), self.threads, advance), name)
+        plain = bounded(convert(source, tiers.backend(self.tier), self.threads), name)
         opening = () if text.tokenizer_json is None else Tokenizer(text).unamended.opening_tokens
-        return _bounded(fit(source, plain, self.weights, opening, self.tier, self.threads, advance), name)
+        return bounded(fit(source, plain, self.weights, opening, self.tier, self.threads, advance), name)
 
     def consume(self, config: Config, tensors: Tensors) -> Engine:
         """Empties `tensors`, so that each matrix is freed once it is packed."""
         return Engine(config, ((name, tensors.pop(name)) for name in list(tensors)), self.tier, self.threads)
-
-
-def _bounded(tensors: Tensors, name: str) -> Tensors:
-    """What a reader would refuse is neither run nor written."""
-    try:
-        for item in tensors.items():
-            check_ranges(*item)
-    except ValueError as error:
-        raise ValueError(f"model {name!r} is beyond the integer formats: {error}") from None
-    return tensors

@@ -7,7 +7,7 @@ import numpy as np
 
 from intattn._native import ffi, lib
 
-from ..backend import SCORE_KINDS, SITES, Array, Options, Rows
+from ..backend import ROW_MULTIPLE, SCORE_KINDS, SITES, Array, Matrix, Options, Rows, Vector, padded_width
 
 __all__ = ["ffi", "lib"]
 
@@ -48,6 +48,22 @@ def token_tensor(array: Array) -> tuple[Any, ...]:
 
 def rows(x: Rows) -> Any:
     return ffi.new("intattn_rows *", (pointer(x.codes), pointer(x.scales), dtype_code(x.codes.dtype)))
+
+
+def hidden_fields(hidden: Rows) -> tuple[Any, ...]:
+    return pointer(hidden.codes), pointer(hidden.scales), len(hidden.codes)
+
+
+def vector_fields(vector: Vector | None) -> tuple[Any, ...]:
+    return () if vector is None else (pointer(vector.codes), vector.scale)
+
+
+def matrix_fields(matrix: Matrix, kept: list[Array]) -> tuple[Any, ...]:
+    """Its padded row scales join `kept`."""
+    count, (codes, energies, bits) = len(matrix.row_scales), matrix.packed
+    kept.append(np.pad(matrix.row_scales, (0, padded_width(count, ROW_MULTIPLE) - count)))
+    scales = pointer(kept[-1])
+    return pointer(codes), pointer(energies), bits, scales, count, matrix.exponent, vector_fields(matrix.bias)
 
 
 @cache

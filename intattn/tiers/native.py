@@ -9,6 +9,7 @@ from ..backend import (
     Array,
     Attended,
     DrawRule,
+    EncoderNetwork,
     Network,
     Options,
     Packed,
@@ -22,6 +23,7 @@ from ..fixed import scale_pair
 from ..floats import readable
 from .binding import SPANS, attention_form, check, extras, ffi, lib, pointer, rows, token_tensor
 from .native_decoder import NativeForward
+from .native_encoder import NativeEncoder
 from .native_store import NativeStore
 
 _FEATURES = ("sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon", "dotprod", "simd128")
@@ -166,6 +168,9 @@ class NativeBackend:
 
     def forward(self, network: Network) -> NativeForward:
         return NativeForward(self._tier, network)
+
+    def encoder(self, network: EncoderNetwork) -> NativeEncoder:
+        return NativeEncoder(self._tier, network)
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         logits = np.ascontiguousarray(logits, np.int32)

@@ -4,9 +4,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend import ROW_MULTIPLE, STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector, padded_width
+from ..backend import STAGES, Array, Layer, Network, Placement, Rows, Span
 from ..fixed import scale_pair
-from .binding import check, ffi, lib, pointer, site_bits
+from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
 from .native_store import NativeStore
 
 _NORMS = ("attention_norm", "q_norm", "k_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
@@ -14,12 +14,8 @@ _MATRICES = ("qkv", "out", "gate_up", "down")
 _PLACEMENT, _SPANS, _NUMBERS = map(ffi.typeof, ("intattn_placement *", "intattn_span *", "int64_t[]"))
 
 
-def _vector(vector: Vector | None) -> tuple[Any, ...]:
-    return () if vector is None else (pointer(vector.codes), vector.scale)
-
-
 def _hidden(hidden: Rows) -> Any:
-    return ffi.new("intattn_hidden *", (pointer(hidden.codes), pointer(hidden.scales), len(hidden.codes)))
+    return ffi.new("intattn_hidden *", hidden_fields(hidden))
 
 
 class NativeForward:
@@ -34,11 +30,11 @@ class NativeForward:
             "hidden": network.hidden,
             "mlp": network.mlp,
             "heads": network.heads,
-            "embedding": self._matrix(network.embedding),
-            "head": self._matrix(network.head),
+            "embedding": matrix_fields(network.embedding, self._row_scales),
+            "head": matrix_fields(network.head, self._row_scales),
             "embedding_scale": network.embedding_scale,
             "eps": scale_pair(network.eps),
-            "final_norm": _vector(network.final_norm),
+            "final_norm": vector_fields(network.final_norm),
             "layers": self._layers,
             "layer_count": len(network.layers),
             "gelu": network.activation == "gelu_tanh",
@@ -47,19 +43,12 @@ class NativeForward:
         self._struct = ffi.new("intattn_network *", fields)
         self._follow_stores()
 
-    def _matrix(self, matrix: Matrix) -> tuple[Any, ...]:
-        rows = len(matrix.row_scales)
-        self._row_scales.append(np.pad(matrix.row_scales, (0, padded_width(rows, ROW_MULTIPLE) - rows)))
-        codes, energies, bits = matrix.packed
-        scales = pointer(self._row_scales[-1])
-        return pointer(codes), pointer(energies), bits, scales, rows, matrix.exponent, _vector(matrix.bias)
-
     def _layer(self, layer: Layer) -> dict[str, Any]:
         options = layer.options
         fields: dict[str, Any] = {"score_scale": options.scale, "softcap": options.softcap, "window": options.left}
         fields |= {"scalar_sites": site_bits(options.scalar_sites), "rope": layer.rope}
-        fields |= {name: _vector(getattr(layer, name)) for name in _NORMS}
-        return fields | {name: self._matrix(getattr(layer, name)) for name in _MATRICES}
+        fields |= {name: vector_fields(getattr(layer, name)) for name in _NORMS}
+        return fields | {name: matrix_fields(getattr(layer, name), self._row_scales) for name in _MATRICES}
 
     def _follow_stores(self) -> None:
         """A store that grows moves."""

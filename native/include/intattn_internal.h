@@ -164,6 +164,51 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
 intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                               int64_t count, const intattn_placement *placement, int32_t *logits, int32_t threads,
                               int64_t *nanoseconds);
+
+typedef struct {
+    intattn_vector gain, bias;
+} intattn_layer_norm;
+
+typedef struct {
+    intattn_matrix qkv, out, up, down;
+    intattn_layer_norm attention_norm, mlp_norm;
+} intattn_encoder_layer;
+
+typedef struct {
+    int64_t hidden, mlp, heads, layer_count;
+    const int8_t *words; /* rotated rows, not packed */
+    const int32_t *word_scales;
+    int32_t word_exponent;
+    intattn_vector positions, types; /* rows of `hidden`, end to end */
+    intattn_layer_norm embedding_norm;
+    const intattn_encoder_layer *layers;
+    intattn_scale eps;
+    double score_scale;
+    uint32_t scalar_sites;
+    int32_t pools_first; /* else it takes the mean */
+    intattn_vector unit_gain; /* with which RMSNorm gives a vector the length 1 */
+    intattn_matrix pooler, scorer; /* a cross-encoder's */
+} intattn_encoder;
+
+typedef struct {
+    int32_t word, position, type;
+} intattn_token;
+
+/* Texts of one token or more, on their way through some layers. Layer 0 starts from the tokens, not from `hidden`. */
+typedef struct {
+    const intattn_token *tokens;
+    const int64_t *lengths;
+    int64_t texts, first_layer, end_layer;
+    intattn_hidden hidden;
+    int32_t *taps; /* as for intattn_run_layers */
+    intattn_hidden pooled; /* without codes, or for a run to the last layer: each text's vector or score */
+    int64_t pooled_width;
+    int64_t unpooled; /* the first tokens of each text, which a mean leaves out */
+} intattn_encoding;
+
+intattn_status intattn_encode(const intattn_tier *tier, const intattn_encoder *encoder, const intattn_encoding *job,
+                              int32_t threads);
+
 /* exp((logits - max) * scale) in Q30; `weights` has room for `length` rounded up to 32. Returns their sum. */
 int64_t intattn_token_weights(const intattn_tier *tier, const int32_t *logits, int64_t length, intattn_scale scale,
                               int32_t *weights);

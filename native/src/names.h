@@ -10,6 +10,7 @@
 #define build_model intattn__build_model
 #define carve_schedule intattn__carve_schedule
 #define current_worker intattn__current_worker
+#define encode_texts intattn__encode_texts
 #define fill_input intattn__fill_input
 #define fill_store intattn__fill_store
 #define find_tensor intattn__find_tensor

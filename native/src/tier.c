@@ -1,5 +1,6 @@
 /* Compiled once for each tier, with its instruction set's flags. Everything but the table is static. */
 #include "kernels/attention.h"
+#include "kernels/encoder_rows.h"
 #include "kernels/feedback.h"
 #include "kernels/linear.h"
 #include "kernels/logit_rows.h"
@@ -14,6 +15,7 @@ const intattn_tier TIER_SYMBOL = {
     .features = TIER_FEATURES,
     .flip = CODE_FLIP,
     .strip = STRIP,
+    .lanes = LANES,
     .owned_tokens = OWNED_TOKENS,
     .counters = counters,
     .score = score_row,
@@ -43,6 +45,9 @@ const intattn_tier TIER_SYMBOL = {
     .token_weights = token_weights,
     .best_token = best_token,
     .compress_nodes = compress_nodes,
+    .add_bias = add_bias,
+    .layer_norm = layer_norm,
+    .gelu = gelu,
     .land = land,
     .normalise = normalise,
     .add_squares = add_squares,

@@ -16,6 +16,7 @@ typedef struct {
 } row;
 
 INLINE row int32_row(const int32_t *codes, scale unit) { return (row){codes, unit, false}; }
+INLINE row vector_row(intattn_vector vector) { return int32_row(vector.codes, vector.scale); }
 
 /* A quad of operands that byte_dot.h adds on its own, and where its weights are in a panel. */
 typedef struct {
@@ -73,6 +74,7 @@ struct intattn_tier {
     const char *name;
     uint32_t features, flip;
     int strip; /* panels: see layout.h */
+    int lanes;
     int owned_tokens; /* the fewest with which a thread does not wait for the weights, if it reads them all */
     counter_stripe *counters;
 
@@ -113,6 +115,11 @@ struct intattn_tier {
     int64_t (*token_weights)(const int32_t *logits, int64_t length, scale unit, int32_t *weights);
     int64_t (*best_token)(const int32_t *logits, int64_t length);
     void (*compress_nodes)(hash_words *out, hash_nodes nodes);
+
+    /* An encoder's: see encoder_rows.h. */
+    scale (*add_bias)(int32_t *out, row y, row bias, row stream, int64_t width);
+    scale (*layer_norm)(int32_t *out, row x, row gain, row bias, scale eps, int64_t width);
+    scale (*gelu)(int32_t *out, row y, row bias, int64_t width);
 
     /* The fit: see feedback.h. */
     int (*land)(int32_t *out, row x, int64_t width, int64_t padded, int bits);

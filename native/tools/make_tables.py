@@ -54,6 +54,8 @@ def header() -> str:
         f"#define LOG2E_Q30 {fixed.LOG2E_Q30}",
         f"#define LN2_Q31 {fixed.LN2_Q31}",
         f"#define EXP_DROP_Q16 {fixed.EXP_DROP_Q16}",
+        f"#define GELU_REACH {fixed.GELU_REACH}",
+        array("uint16_t GELU_ROOT", fixed.GELU_ROOT),
         array("uint16_t EXP_WORDS", fixed.exp_table()),
         array("uint8_t EXP_LOW_BYTES", (entry & 255 for entry in fixed.exp_table())),
         array("uint8_t EXP_HIGH_BYTES", (entry >> 8 for entry in fixed.exp_table())),

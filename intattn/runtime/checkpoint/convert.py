@@ -1,7 +1,7 @@
 """From float weights to integer tensors, with no calibration and no floating-point arithmetic."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from .weights import WeightSource
 RATIO_STEPS = 256  # 8 bits of the largest ratio, so that q * ratio fits one 16-bit piece
 INT8_NOISE = Fraction(1, 100)  # of a score, relative to |q| |k| / sqrt(head_dim)
 WIDE_ABOVE_NATS = Fraction(1, 20)
-_VANISHING = -100  # the exponent of a packed matrix of zeros, since a codebook may lack that code
+VANISHING = -100  # the exponent of a packed matrix of zeros, since a codebook may lack that code
 _RUN = 2048  # rows quantised at a time, which bounds the numba tier's memory
 
 Reals = list[Fraction]
@@ -55,15 +55,29 @@ def matrix_tensors(name: str, matrix: Quantised) -> Tensors:
     """Each row has its own scale, kept relative to the matrix's largest."""
     stored, mantissas, exponents = matrix
     is_packed, tops = stored.dtype == np.uint8, (floats.bit_lengths(mantissas) + exponents)[mantissas > 0]
-    for_zeros = _VANISHING if is_packed else 0
+    for_zeros = VANISHING if is_packed else 0
     exponent = int(tops.max()) - 30 if len(tops) else for_zeros
     row_scales = np.maximum(floats.rnd_shift(mantissas, exponent - exponents), 1).astype(np.int32)
     parts = {"indices" if is_packed else "codes": stored, "row_scales": row_scales}
     return {f"{name}.{part}": tensor for part, tensor in (parts | {"exponent": np.array([exponent], np.int32)}).items()}
 
 
+def quantised_rows(backend: Backend, parts: Iterable[tuple[str, np.ndarray]], threads: int) -> Quantised:
+    """Float matrices, one under the other. Each comes with what to call it in a message."""
+    runs = []
+    for description, weights in parts:
+        try:
+            for start in range(0, len(weights), _RUN):
+                runs.append(backend.quantise_weights(weights[start : start + _RUN], threads))
+        except ValueError:
+            raise ValueError(f"{description} holds NaN or infinity") from None
+    codes = np.concatenate([run.codes for run in runs])
+    mantissas, exponents = np.concatenate([run.scales for run in runs]).astype(np.int64).T
+    return Quantised(codes, mantissas * codes.any(axis=1), exponents)
+
+
 def reals_of(source: WeightSource, role: str, layer: int | None) -> Reals:
-    return floats.to_fractions(source.tensor(role, layer), _describe(role, layer))
+    return floats.to_fractions(source.tensor(role, layer), describe_tensor(role, layer))
 
 
 def gains_of(source: WeightSource, role: str, layer: int | None) -> Reals:
@@ -136,18 +150,9 @@ class _Conversion:
         return tensors
 
     def _matrix(self, name: str, roles: tuple[str, ...], layer: int | None) -> Tensors:
-        runs = []
-        for role in roles:
-            weights = self._source.tensor(role, layer)
-            try:
-                for start in range(0, len(weights), _RUN):
-                    runs.append(self._backend.quantise_weights(weights[start : start + _RUN], self._threads))
-            except ValueError:
-                raise ValueError(f"{_describe(role, layer)} holds NaN or infinity") from None
-        codes = np.concatenate([run.codes for run in runs])
-        mantissas, exponents = np.concatenate([run.scales for run in runs]).astype(np.int64).T
-        return matrix_tensors(name, Quantised(codes, mantissas * codes.any(axis=1), exponents))
+        parts = ((describe_tensor(role, layer), self._source.tensor(role, layer)) for role in roles)
+        return matrix_tensors(name, quantised_rows(self._backend, parts, self._threads))
 
 
-def _describe(role: str, layer: int | None) -> str:
+def describe_tensor(role: str, layer: int | None) -> str:
     return f"the checkpoint's {role} tensor" + ("" if layer is None else f" in layer {layer}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...checks import integer
 from ..config import MAX_CONTEXT, MAX_LAYERS, Config, Rope
+from ..encoder_config import ENCODER_FAMILIES, IS_ENCODER
 
 Settings = dict[str, Any]
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -184,6 +185,8 @@ def _choose(what: str, name: Any, choices: dict[str, Any]) -> Any:
 def _family(config: Settings) -> Family:
     if not isinstance(config, dict):
         raise TypeError(f"config must be a dict, not {type(config).__name__}")
+    if config.get("model_type") in ENCODER_FAMILIES:
+        raise ValueError(f"model_type {config['model_type']!r} is {IS_ENCODER}")
     family: Family = _choose("architecture: model_type", config.get("model_type"), FAMILIES)
     named = config.get("architectures")
     # A model saved without its head names the bare class. Early checkpoints spell theirs LLaMA.

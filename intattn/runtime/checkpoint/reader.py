@@ -39,7 +39,7 @@ _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 def declared_config(folder: Folder) -> Config:
     """What the config files say. It fetches nothing large, so an unsupported model is refused at little cost."""
-    settings, generation = read_json_object(_require(folder, _CONFIG)), folder.find(_GENERATION)
+    settings, generation = read_json_object(required_file(folder, _CONFIG)), folder.find(_GENERATION)
     try:
         return read_config(settings, read_json_object(generation) if generation else None)
     except ValueError as error:
@@ -59,14 +59,14 @@ class Checkpoint:
         self.name, self.revision = folder.name, folder.commit
         self.known_without_adapter = False
         config = declared_config(folder)
-        self._text_files = _found(folder, TEXT_FILES)
+        self._text_files = found_files(folder, TEXT_FILES)
         chosen = self._adapter_beside(folder) if adapter is None else adapter
         self._adapter = Adapter(chosen, config) if chosen else None  # before the base weights are fetched
         self.adapter = AdapterName(chosen.name, chosen.commit) if chosen else None
-        shard_names = _shard_names(folder)
-        shards = Shards(f"model {self.name!r}", (_require(folder, name) for name in shard_names))
+        files = shard_names(folder)
+        shards = Shards(f"model {self.name!r}", (required_file(folder, name) for name in files))
         self._stored = _StoredWeights(self.name, config, shards)
-        self.fingerprint = fingerprint(folder.stamp([_CONFIG, _GENERATION, *TEXT_FILES, *shard_names]), chosen)
+        self.fingerprint = fingerprint(folder.stamp([_CONFIG, _GENERATION, *TEXT_FILES, *files]), chosen)
 
     @classmethod
     def open(
@@ -158,17 +158,17 @@ def _warn(notice: str) -> None:
     warnings.warn(notice, RuntimeWarning, stacklevel=2)
 
 
-def _found(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
+def found_files(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
     return {name: path for name in filenames if (path := folder.find(name))}
 
 
 def _chat_template(folder: Folder) -> str | None:
     with suppress(ValueError):  # it decides only a warning
-        return TextAssets.from_files(_found(folder, _TEMPLATE_FILES)).chat_template
+        return TextAssets.from_files(found_files(folder, _TEMPLATE_FILES)).chat_template
     return None
 
 
-def _require(folder: Folder, filename: str) -> Path:
+def required_file(folder: Folder, filename: str) -> Path:
     """If the file is missing, those that are there may say why."""
     if path := folder.find(filename):
         return path
@@ -185,7 +185,7 @@ def _require(folder: Folder, filename: str) -> Path:
     raise ValueError(f"model {folder.name!r} has no {filename}{note}")
 
 
-def _shard_names(folder: Folder) -> list[str]:
+def shard_names(folder: Folder) -> list[str]:
     # What is at hand is looked at first, so that a cached model needs no request for the other layout.
     index = None if folder.at_hand(_WHOLE) else folder.find(_INDEX)
     if index is None:

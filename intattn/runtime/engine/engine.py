@@ -2,32 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from ... import tiers
 from ...backend import (
-    ROW_MULTIPLE,
     STAGES,
     Array,
     Layer,
-    Matrix,
     Network,
     Options,
-    Packed,
     Pair,
     Placement,
     StoreShape,
-    Vector,
-    aligned_zeros,
-    packed_width,
-    padded_width,
 )
 from ...fixed import Scale, scale_pair, square_root
 from ..config import Config, Rope
 from ..formats.model_file import ModelReader
-from ..formats.tensors import MATRICES, codes_name, layer_norms, matrix_bits, matrix_shapes
+from ..formats.tensors import MATRICES, layer_norms, matrix_bits, matrix_shapes
+from .packing import PackedTensors
 from .rope import RopeTable, attention_factor
 
 PAGE_SIZE = 16
@@ -48,32 +41,28 @@ class Engine:
         tier: str | None,
         threads: int | None,
     ) -> None:
-        """`tensors` follow `schema(config)`. Matrices are packed as they come, so that none is held twice."""
+        """`tensors` follow `schema(config)`."""
         self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
         self.backend = tiers.backend(self.tier.name)
         self.pages = 0
-        self._rooms = _rooms(config)
-        if isinstance(tensors, ModelReader):
-            self._tensors = tensors.read(self._keep, self.threads)
-        else:
-            self._tensors = {name: self._keep(name, [tensor]) for name, tensor in tensors}
-        # What each token reads.
-        unread = 0 if config.tied_head else self._rooms[codes_name(config, "embedding")].codes.nbytes
-        self.weight_bytes = sum(room.codes.nbytes for room in self._rooms.values()) - unread
+        shapes = {name: (*shape, matrix_bits(config, name)) for name, shape in matrix_shapes(config).items()}
+        self._tensors = PackedTensors(self.backend, shapes, tensors, self.threads)
+        unread = 0 if config.tied_head else self._tensors.matrix("embedding").packed.codes.nbytes
+        self.weight_bytes = self._tensors.weight_bytes - unread  # what each token reads
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
         layers = tuple(self._layer(index) for index in range(config.layers))
         self.stores = [layer.store for layer in layers]
         self.token_bytes = sum(store.shape.token_bytes for store in self.stores)  # of keys and values
-        self.final_norm = self._vector("final_norm")
+        self.final_norm = self._tensors.vector("final_norm")
         network = Network(
             hidden=config.hidden,
             mlp=config.mlp,
             heads=config.heads,
-            embedding=self._matrix("embedding"),
+            embedding=self._tensors.matrix("embedding"),
             embedding_scale=embedding_scale(config),
             layers=layers,
             final_norm=self.final_norm,
-            head=self._matrix("embedding" if config.tied_head else "head"),
+            head=self._tensors.matrix("embedding" if config.tied_head else "head"),
             eps=config.norm_eps,
             activation=config.activation,
             logit_softcap=config.logit_softcap,
@@ -113,26 +102,6 @@ class Engine:
         """Where the C kernels' wall time has gone so far."""
         return dict(zip(STAGES, self.forward.nanoseconds.tolist(), strict=True))
 
-    def _keep(self, name: str, pieces: Iterable[Array]) -> Any:
-        """A tensor as the tier reads it. Threads may bring different tensors at once."""
-        if name not in self._rooms:
-            (tensor,) = pieces
-            return tensor
-        packed, rows = self._rooms[name], 0
-        for codes in pieces:
-            self.backend.pack(codes, packed, rows)
-            rows += len(codes)
-        return packed
-
-    def _vector(self, name: str) -> Vector:
-        return Vector(self._tensors[f"{name}.codes"], (2**30, int(self._tensors[f"{name}.exponent"][0]) - 30))
-
-    def _matrix(self, name: str) -> Matrix:
-        packed = self._tensors[codes_name(self.config, name)]
-        row_scales, exponent = (self._tensors[f"{name}.{part}"] for part in ("row_scales", "exponent"))
-        bias = self._vector(f"{name}_bias") if f"{name}_bias.codes" in self._tensors else None
-        return Matrix(packed, row_scales, int(exponent[0]), bias)
-
     def _layer(self, index: int) -> Layer:
         config, prefix = self.config, f"layers.{index}."
         # In an int8 model, ratios overrule the flag.
@@ -144,8 +113,8 @@ class Engine:
         precision = "wide" if wide else "q31" if config.qk_norm else "int8"
         request = tiers.Request("float32", precision, config.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
         return Layer(
-            **{name: self._matrix(prefix + name) for name in MATRICES},  # type: ignore[arg-type]
-            **{name: self._vector(prefix + name) for name in layer_norms(config)},  # type: ignore[arg-type]
+            **{name: self._tensors.matrix(prefix + name) for name in MATRICES},  # type: ignore[arg-type]
+            **{name: self._tensors.vector(prefix + name) for name in layer_norms(config)},  # type: ignore[arg-type]
             store=self.backend.store(StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide, ratios)),
             options=Options(
                 score_scale(config, config.ropes[rope]),
@@ -165,18 +134,6 @@ def embedding_scale(config: Config) -> Pair:
 def score_scale(config: Config, rope: Rope) -> float:
     """A scale, which the float holds exactly."""
     return float(Scale.from_float(attention_factor(rope) ** 2 / square_root(Fraction(config.score_divisor))))
-
-
-def _rooms(config: Config) -> dict[str, Packed]:
-    """For each matrix's codes, in a pass's order, so that the CPU's prefetch runs on into the next matrix."""
-    shapes = matrix_shapes(config)
-    row_bytes = {name: packed_width(width, matrix_bits(config, name)) for name, (_, width) in shapes.items()}
-    runs = aligned_zeros([padded_width(rows, ROW_MULTIPLE) * row_bytes[name] for name, (rows, _) in shapes.items()])
-    rooms = {}
-    for (name, (_, width)), run in zip(shapes.items(), runs, strict=True):
-        codes, energies = run.view(np.int8).reshape(-1, row_bytes[name]), np.zeros(width // 16, np.int32)
-        rooms[codes_name(config, name)] = Packed(codes, energies, matrix_bits(config, name))
-    return rooms
 
 
 def _joined(arrays: list[Array]) -> Array:

@@ -13,7 +13,7 @@ from ..checkpoint.weights import WeightSource
 from ..config import Config, Weights
 from ..engine.engine import Engine
 from ..formats.tensors import MATRICES, Tensors, biased_matrices, matrix_bits, matrix_shapes
-from .matrix import Balance, MatrixFitter
+from .matrix import Balance, MatrixFitter, stacked
 from .samples import layer_inputs, sample_length, sample_text
 
 _SAMPLING_SHARE = 3  # the fit proper takes about twice as long as sampling, which is thus one part in this many
@@ -37,7 +37,7 @@ def fit(
     positions, parts = sample_length(engine), config.layers + 1
     total, drawn = _SAMPLING_SHARE * positions * parts, iter(range(1, positions))
     samples = sample_text(engine, opening, lambda: progress(next(drawn) * parts, total))
-    fitter = _Fitter(source, config, MatrixFitter(backend, threads, positions), tensors)
+    fitter = _Fitter(source, config, MatrixFitter(backend, threads, slice(0, None, positions)), tensors)
     for layer, inputs in enumerate(layer_inputs(engine, samples)):
         if layer < config.layers:
             fitter.fit_layer(layer, inputs)
@@ -59,7 +59,7 @@ class _Fitter:
         fitted: dict[str, Quantised] = {}
         balances: dict[str, Balance] = {}
         for (name, roles), inputs in zip(MATRICES.items(), np.split(taps, ends, axis=1), strict=True):
-            weights = _stacked([source.tensor(role, layer) for role in roles])
+            weights = stacked([source.tensor(role, layer) for role in roles])
             energies = map(self._fitter.column_energies, (inputs, weights))
             if name == "out":  # its inputs are values, which a group of heads shares
                 balances[name] = Balance.between(*(self._by_group(part).sum(axis=1).ravel() for part in energies))
@@ -107,9 +107,3 @@ class _Fitter:
         self._tensors[f"layers.{layer}.ratios"][:] = 1 << 31
         for norm in ("q_norm", "k_norm"):
             self._set_vector(f"layers.{layer}.{norm}", gains_of(self._source, norm, layer))
-
-
-def _stacked(matrices: list[Array]) -> Array:
-    """float32 holds each of the other float types exactly."""
-    alike = all(matrix.dtype == matrices[0].dtype for matrix in matrices)
-    return np.concatenate(matrices, dtype=matrices[0].dtype if alike else np.float32)

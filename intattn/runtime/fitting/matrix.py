@@ -56,6 +56,12 @@ class Balance(NamedTuple):
         matrix.exponents[rows] += self.shift - 31
 
 
+def stacked(matrices: list[Array]) -> Array:
+    """float32 holds each of the other float types exactly."""
+    alike = all(matrix.dtype == matrices[0].dtype for matrix in matrices)
+    return np.concatenate(matrices, dtype=matrices[0].dtype if alike else np.float32)
+
+
 def _median(values: list[int]) -> int:
     return sorted(values)[len(values) // 2]
 
@@ -74,8 +80,9 @@ def _spans(width: int) -> list[slice]:
 
 
 class MatrixFitter:
-    def __init__(self, backend: Backend, threads: int, sample_length: int) -> None:
-        self._backend, self._threads, self._sample_length = backend, threads, sample_length
+    def __init__(self, backend: Backend, threads: int, first_tokens: slice) -> None:
+        """`first_tokens` are the inputs that count for more."""
+        self._backend, self._threads, self._first_tokens = backend, threads, first_tokens
 
     def column_energies(self, rows: Array) -> Array:
         """int64: each column's sum of squares, once every row is as large as every other."""
@@ -109,7 +116,7 @@ class MatrixFitter:
         """For each span of rotated columns, the factor of their damped covariance."""
         sizes = _SPREAD // FIRST_TOKEN_GAIN, _REACH // FIRST_TOKEN_GAIN
         rotated = self._backend.normalise_rows(inputs, balance.input_factors, *sizes, self._threads).codes
-        rotated[:: self._sample_length] *= FIRST_TOKEN_GAIN
+        rotated[self._first_tokens] *= FIRST_TOKEN_GAIN
         energies = _energies(rotated)
         damping = math.floor(DAMPING * int(energies.sum()) / len(energies))
         shift = max((int(energies.max()) + damping).bit_length() - _ENERGY_BITS + 1, 0) // 2

@@ -9,20 +9,22 @@ import json
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import numpy as np
 
 from ...backend import ROW_MULTIPLE, padded_width
 from ...fixed import ARITHMETIC_VERSION
 from ..config import Config
+from ..encoder_config import IS_DECODER, IS_ENCODER, EncoderConfig, is_encoder_config
 from ..identity import AdapterName
 from ..text.assets import TextAssets
+from .encoder_tensors import encoder_schema
 from .tensors import DERIVED, Tensors, check_ranges, derived_schema, schema
 from .versions import (
     FIRST_CONFIG_FIELDS,
@@ -38,6 +40,8 @@ PIECE_BYTES = 1 << 20  # stays in cache from reading to packing, and is work eno
 
 # Takes a tensor's name and all its pieces, and gives what is to be kept of it.
 Keeper = Callable[[str, Iterator[np.ndarray]], Any]
+AnyConfig = Config | EncoderConfig
+Kind = TypeVar("Kind", Config, EncoderConfig)
 
 _SIGNATURE = b'{"__metadata__":{"intattn":'  # follows the header's length
 _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}  # in file order, which aligns every tensor
@@ -60,6 +64,10 @@ class DamagedFileError(ValueError):
     """The file is not what its writer wrote, or not what the format allows."""
 
 
+class OtherKindError(ValueError):
+    """The file holds an encoder where a language model is wanted, or the reverse."""
+
+
 def _sha256(data: Any) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -68,10 +76,11 @@ def _stored(tensor: np.ndarray) -> memoryview:
     return np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data
 
 
-def _table(config: Config, text_bytes: int, token_bytes: int) -> dict[str, dict[str, Any]]:
+def _table(config: AnyConfig, text_bytes: int, token_bytes: int) -> dict[str, dict[str, Any]]:
     """The safetensors entry of each tensor, in file order. Only an exported file has token bytes."""
-    tensors = schema(config) | {_TEXT: ("uint8", (text_bytes,))}
-    if token_bytes:
+    tensors = schema(config) if isinstance(config, Config) else encoder_schema(config)
+    tensors[_TEXT] = "uint8", (text_bytes,)
+    if token_bytes and isinstance(config, Config):
         tensors |= derived_schema(config, token_bytes)
     table, end = {}, 0
     for name in sorted(tensors, key=lambda name: (list(_DTYPES).index(tensors[name][0]), name)):
@@ -110,7 +119,7 @@ def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
     return tensors | {_TEXT: np.frombuffer(text.to_bytes(), np.uint8)}
 
 
-def model_digest(config: Config, tensors: Tensors, text: TextAssets) -> str:
+def model_digest(config: AnyConfig, tensors: Tensors, text: TextAssets) -> str:
     """Covers all that decides what token ids give. The model's name and the text's amendments do not."""
     return _digest(config.to_stored(), _hashes(_with_text(tensors, text)))
 
@@ -122,6 +131,8 @@ def export_digest(digest: str, derived: Tensors) -> str:
 
 def _lowest_version(fields: dict[str, Any]) -> int:
     config = fields["config"]
+    if is_encoder_config(config):
+        return 2
     parts = [(fields, _FIRST_FIELDS), (config, FIRST_CONFIG_FIELDS)]
     parts += [(rope, FIRST_ROPE_FIELDS) for rope in config["ropes"]]
     return 2 if any(later_fields(stored, first) for stored, first in parts) else 1
@@ -129,7 +140,7 @@ def _lowest_version(fields: dict[str, Any]) -> int:
 
 def write_model(
     file: BinaryIO,
-    config: Config,
+    config: AnyConfig,
     tensors: Tensors,
     text: TextAssets,
     *,
@@ -161,21 +172,42 @@ def is_model_file(path: Path) -> bool:
         return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
 
 
+def holds_encoder(path: Path) -> bool:
+    with suppress(OtherKindError), opened_encoder(path):
+        return True
+    return False
+
+
+def whole_tensor(name: str, pieces: Iterable[np.ndarray]) -> np.ndarray:
+    """A `Keeper`. Each piece of a matrix is overwritten by the next."""
+    kept = [piece.copy() if piece.ndim > 1 else piece for piece in pieces]
+    return kept[0] if len(kept) == 1 else np.concatenate(kept)
+
+
+def opened_model(path: Path) -> AbstractContextManager["ModelReader[Config]"]:
+    return _opened(path, Config)
+
+
+def opened_encoder(path: Path) -> AbstractContextManager["ModelReader[EncoderConfig]"]:
+    return _opened(path, EncoderConfig)
+
+
 @contextmanager
-def opened_model(path: Path) -> Iterator["ModelReader"]:
+def _opened(path: Path, kind: type[Kind]) -> Iterator["ModelReader[Kind]"]:
     try:
         with path.open("rb") as file:
-            yield ModelReader(file, str(path))
+            yield ModelReader(file, str(path), kind)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
 
-class ModelReader:
+class ModelReader(Generic[Kind]):
     """Checks the header on creation, and the rest as `read` streams it. `text` is set once that has ended."""
 
+    config: Kind
     text: TextAssets
 
-    def __init__(self, file: BinaryIO, path: str) -> None:
+    def __init__(self, file: BinaryIO, path: str, kind: type[Kind]) -> None:
         self._file, self._path = file, path
         self._seeking = threading.Lock()
         self._size = os.fstat(file.fileno()).st_size
@@ -190,11 +222,15 @@ class ModelReader:
         self.version: int = fields["format"]
         self._stored_config = fields["config"]
         self._amendments = fields.get("text_amendments", {})
+        if is_encoder_config(self._stored_config) != (kind is EncoderConfig):
+            raise OtherKindError(f"{path} holds {IS_ENCODER if kind is Config else IS_DECODER}")
         try:
-            self.config = Config.from_json(json.dumps(self._stored_config))
+            self.config = kind.from_json(json.dumps(self._stored_config))
             self.adapter = AdapterName.from_stored(fields["adapter"]) if "adapter" in fields else None
         except ValueError as error:
             raise self._corrupted(error) from None
+        if kind is EncoderConfig and (self.export is not None or self.adapter):
+            raise self._corrupted("an encoder has neither an export nor an adapter")
         if fields["format"] != _lowest_version(fields):
             raise self._corrupted(f"its fields are not those of format version {fields['format']}")
         self._table, self._data_start = self._checked(table), len(header)

@@ -6,6 +6,7 @@ from ...backend import packed_width, padded_width
 from ..config import Config
 
 Tensors = dict[str, np.ndarray]
+Schema = dict[str, tuple[str, tuple[int, ...]]]  # by name: a dtype and a shape
 
 DERIVED = "derived."  # starts the names of what an export adds, outside the model's digest
 # The checkpoint's matrices that each of ours stacks.
@@ -50,11 +51,11 @@ def biased_matrices(config: Config) -> list[str]:
     return [name for name, there in present.items() if there]
 
 
-def schema(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
+def schema(config: Config) -> Schema:
     """Every tensor's dtype and shape."""
     matrices = matrix_shapes(config)
     vectors = {"final_norm": config.hidden}
-    tensors: dict[str, tuple[str, tuple[int, ...]]] = {"wide_layers": ("int8", (config.layers,))}
+    tensors: Schema = {"wide_layers": ("int8", (config.layers,))}
     for layer in (f"layers.{i}" for i in range(config.layers)):
         vectors |= {f"{layer}.{name}": width for name, width in layer_norms(config).items()}
         vectors |= {f"{layer}.{name}_bias": matrices[f"{layer}.{name}"][0] for name in biased_matrices(config)}
@@ -64,12 +65,17 @@ def schema(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
         bits = matrix_bits(config, name)
         tensors[codes_name(config, name)] = "int8" if bits == 8 else "uint8", (rows, packed_width(width, bits))
         tensors |= {f"{name}.row_scales": ("int32", (rows,)), f"{name}.exponent": ("int32", (1,))}
-    for name, width in vectors.items():
+    return tensors | vector_schema(vectors)
+
+
+def vector_schema(widths: dict[str, int]) -> Schema:
+    tensors: Schema = {}
+    for name, width in widths.items():
         tensors |= {f"{name}.codes": ("int32", (width,)), f"{name}.exponent": ("int32", (1,))}
     return tensors
 
 
-def derived_schema(config: Config, token_bytes: int) -> dict[str, tuple[str, tuple[int, ...]]]:
+def derived_schema(config: Config, token_bytes: int) -> Schema:
     """The further tensors of an exported file."""
     lengths = {
         "frequencies": ("int64", len(config.ropes) * config.head_dim // 2),
@@ -96,3 +102,13 @@ def check_ranges(name: str, tensor: np.ndarray) -> None:
     type_bounds_it = tensor.dtype == np.int8 and high == 127  # which spares the weights a second pass
     if tensor.min() < low or (not type_bounds_it and tensor.max() > high):
         raise ValueError(f"tensor {name} has values outside {low} to {high}")
+
+
+def bounded(tensors: Tensors, name: str) -> Tensors:
+    """What a reader would refuse is neither run nor written."""
+    try:
+        for item in tensors.items():
+            check_ranges(*item)
+    except ValueError as error:
+        raise ValueError(f"model {name!r} is beyond the integer formats: {error}") from None
+    return tensors

@@ -22,6 +22,10 @@ FIRST_ROPE_FIELDS = (
     "theta", "kind", "factor", "original_context", "slow_turns", "fast_turns", "truncate", "attention_factor",
     "mscale", "mscale_all_dim",
 )  # fmt: skip
+FIRST_ENCODER_FIELDS = (  # encoders start with version 2 of the model file
+    "family", "vocab", "hidden", "mlp", "layers", "heads", "positions", "types", "norm_eps", "pad_token", "max_tokens",
+    "lower_case", "prompts", "default_prompt", "pooling", "output", "dimensions",
+)  # fmt: skip
 FIRST_SETTINGS = (
     "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_tokens",
 )  # fmt: skip

@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+from ..encoder_config import ENCODER_FAMILIES
+
 PIPELINE_PARTS = ("normalizer", "pre_tokenizer", "decoder")
 
 _FAMILY_CLASSES = {
@@ -11,6 +13,13 @@ _FAMILY_CLASSES = {
     "gemma2": "GemmaTokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+}
+_BERT_SETTINGS = {
+    "lowercase": ("do_lower_case", True),
+    "strip_accents": ("strip_accents", None),
+    "handle_chinese_chars": ("tokenize_chinese_chars", True),
 }
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
@@ -36,6 +45,8 @@ def tokenizer_class(file: dict[str, Any], settings: dict[str, Any], model_config
     declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _FAMILY_CLASSES.get(family)
     name = str(declared).removesuffix("Fast")
     byte_level = '"ByteLevel"' in json.dumps([file.get(part) for part in PIPELINE_PARTS])
+    if family in ENCODER_FAMILIES:
+        return TokenizerClass(_changed(_encoder_pipeline(name, file, settings), file), {})
     if family == "mistral" or file["model"].get("type", "BPE") != "BPE":  # transformers trusts Mistral's files
         return TokenizerClass({}, {})
     if name == "LlamaTokenizer" and not byte_level:
@@ -46,8 +57,22 @@ def tokenizer_class(file: dict[str, Any], settings: dict[str, Any], model_config
         pipeline, tokens = _qwen_pipeline(settings), _QWEN_TOKENS
     else:
         return TokenizerClass({}, {})
-    changed = {part: value for part, value in pipeline.items() if _effect(value) != _effect(file.get(part))}
-    return TokenizerClass(changed, tokens)
+    return TokenizerClass(_changed(pipeline, file), tokens)
+
+
+def _changed(pipeline: dict[str, Any], file: dict[str, Any]) -> dict[str, Any]:
+    return {part: value for part, value in pipeline.items() if _effect(value) != _effect(file.get(part))}
+
+
+def _encoder_pipeline(name: str, file: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The config's settings overrule the file's."""
+    normalizer, words = (file.get(part) or {} for part in ("normalizer", "pre_tokenizer"))
+    if name == "BertTokenizer" and normalizer.get("type") == "BertNormalizer":
+        chosen = {field: settings.get(key, default) for field, (key, default) in _BERT_SETTINGS.items()}
+        return {"normalizer": normalizer | chosen}
+    if name == "RobertaTokenizer" and words.get("type") == "ByteLevel":
+        return {"pre_tokenizer": words | {"add_prefix_space": bool(settings.get("add_prefix_space"))}}
+    return {}
 
 
 def _llama_pipeline(settings: dict[str, Any]) -> dict[str, Any]:

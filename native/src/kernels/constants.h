@@ -6,6 +6,9 @@
 #define LOG2E_Q30 1549082005
 #define LN2_Q31 1488522236
 #define EXP_DROP_Q16 2779
+#define GELU_REACH 40960
+static const uint16_t GELU_ROOT[] = {
+    60076, 11728, 37723, 22071, 35002};
 static const uint16_t EXP_WORDS[] = {
     16384, 15689, 15024, 14387, 13777, 13193, 12634, 12098, 11585, 11094, 10624, 10173, 9742, 9329, 8933, 8555};
 static const uint8_t EXP_LOW_BYTES[] = {

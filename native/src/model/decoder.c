@@ -60,7 +60,6 @@ static int64_t query_width(const intattn_network *network) { return network->hea
 static int64_t tap_width(const intattn_network *network) {
     return 2 * network->hidden + query_width(network) + network->mlp;
 }
-static row vector_row(intattn_vector vector) { return int32_row(vector.codes, vector.scale); }
 static int32_t *hidden_at(const pass *p, int64_t token) { return p->hidden->codes + token * p->network->hidden; }
 static row hidden_row(const pass *p, int64_t token) { return int32_row(hidden_at(p, token), p->hidden->scales[token]); }
 static int32_t *output_at(const pass *p, int64_t token) { return p->linear.output + token * p->linear.output_stride; }
@@ -80,11 +79,8 @@ static row normed(const pass *p, int32_t *out, row x, intattn_vector gain, int64
 }
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
-    const operand *input = &p->linear.input;
     if (p->taps) memcpy(p->taps + token * tap_width(p->network), x.codes, width * sizeof *x.codes);
-    row rotated = int32_row(scratch, p->tier->rotate(scratch, x, width));
-    input->scales[token] = p->tier->requant(scratch, rotated, input->width, limit_of(input, token));
-    p->tier->set_operand(input, token, scratch);
+    quantise_input(p->tier, &p->linear.input, token, x, width, scratch);
 }
 
 static void set_normed_input(pass *p, int64_t token, intattn_vector gain, int32_t *scratch) {

@@ -2,7 +2,7 @@
 #pragma once
 #include "../tier.h"
 
-typedef struct pass pass; /* decoder.c's, and only handed back to it */
+typedef struct pass pass; /* the decoder's or the encoder's, and only handed back to it */
 typedef void token_function(pass *p, int64_t token, int32_t *scratch);
 typedef void run_function(pass *p, int64_t first_token, int64_t end_token, int32_t *scratch);
 
@@ -34,3 +34,15 @@ void for_each_token(const team *crew, token_function *function);
 void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width,
                 token_function *function);
 void multiply_input(const team *crew, projection *buffers, const intattn_matrix *matrix);
+
+/* Makes x a token's row of `input`, in two padded rows of scratch. */
+static inline void quantise_input(const intattn_tier *tier, const operand *input, int64_t token, row x, int64_t width,
+                                  int32_t *scratch) {
+    row rotated = int32_row(scratch, tier->rotate(scratch, x, width));
+    input->scales[token] = tier->requant(scratch, rotated, input->width, limit_of(input, token));
+    tier->set_operand(input, token, scratch);
+}
+
+/* One pass of an encoder. */
+intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding job,
+                            int threads);

@@ -11,6 +11,7 @@ from safetensors import safe_open
 import intattn
 from intattn.files import replacing
 from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.runtime.config import Config
 from intattn.runtime.formats import model_file
 from intattn.runtime.formats.model_file import ModelReader, model_digest, write_model
 from intattn.runtime.identity import AdapterName
@@ -52,7 +53,7 @@ def refusal(path, data):
 def test_round_trip(parts, path):
     path.write_bytes(encoded(parts, name="modèle \udcff"))
     with path.open("rb") as file:
-        reader = ModelReader(file, str(path))
+        reader = ModelReader(file, str(path), Config)
         np.testing.assert_equal(reader.read(joined, 1), parts["tensors"])
     assert (reader.name, reader.revision, reader.digest) == ("modèle \udcff", "abc", model_digest(**parts))
     assert (reader.config, reader.text) == (parts["config"], parts["text"])
@@ -124,7 +125,7 @@ def test_an_adapter_s_name_takes_version_2_and_leaves_the_digest(parts, path):
     with safe_open(path, framework="numpy") as file:
         assert json.loads(file.metadata()["intattn"])["format"] == 2
     with path.open("rb") as file:
-        assert ModelReader(file, str(path)).adapter == ("tuned", "abc")
+        assert ModelReader(file, str(path), Config).adapter == ("tuned", "abc")
     assert digest == model_digest(**parts) == intattn.load(path).digest
 
 

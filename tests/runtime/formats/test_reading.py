@@ -12,6 +12,7 @@ import pytest
 
 import intattn
 from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.runtime.config import Config
 from intattn.runtime.formats import model_file
 from intattn.runtime.formats.model_file import ModelReader, write_model
 from tests.checkpoints import save_llama, token_ids
@@ -50,7 +51,7 @@ def path(tmp_path, source, tensors):
 
 def read(path, keep, threads):
     with path.open("rb") as file:
-        return ModelReader(file, str(path)).read(keep, threads)
+        return ModelReader(file, str(path), Config).read(keep, threads)
 
 
 @any_threads
@@ -107,7 +108,7 @@ def clear_the_end(path):
 )
 def test_a_file_that_changes_once_it_is_open(path, threads, change, cause):
     with path.open("rb") as file:
-        reader = ModelReader(file, str(path))
+        reader = ModelReader(file, str(path), Config)
         change(path)
         with pytest.raises(ValueError, match=cause):
             reader.read(joined, threads)

@@ -1,0 +1,108 @@
+"""An encoder's pass, one text and one token at a time."""
+
+import numpy as np
+
+from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Layout, Matrix, Rows, StoreShape, Texts, Vector
+from ..fixed import scale_pair
+from .base import Row, land, make_scale, power_of_two, to_q16
+from .decoder import join, multiply, row_at, stack
+from .encoder_rows import NO_GRID, add_bias, add_stream, coarsened, gelu, layer_norm
+from .rotate import unrotate
+from .softmax import softcap
+from .store import ReferenceStore, places
+from .tables import residual, rmsnorm
+
+SHORT_TEXT = 6  # tokens, which are too few to average their noise
+
+
+def _row(vector: Vector | None) -> Row:
+    assert vector is not None
+    return vector.codes.astype(np.int64), vector.scale
+
+
+def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
+    return add_bias(*multiply(x, matrix, fine), *_row(matrix.bias), NO_GRID)
+
+
+def _spans(texts: Texts) -> list[range]:
+    ends = np.cumsum(texts.lengths).tolist()
+    return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+class ReferenceEncoder:
+    def __init__(self, network: EncoderNetwork) -> None:
+        self._network = network
+        self._eps = scale_pair(network.eps)
+
+    def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
+        for span in _spans(texts):
+            rows = [row_at(hidden, token) if layer else self._embed(*texts.tokens[token]) for token in span]
+            for token, (x, inputs) in zip(span, self._layer(self._network.layers[layer], rows, False), strict=True):
+                hidden.codes[token], hidden.scales[token] = x
+                taps[token] = np.concatenate([codes for codes, _ in inputs])
+
+    def pool(self, texts: Texts, unpooled: int, threads: int) -> Rows:
+        network, results = self._network, []
+        for span in _spans(texts):
+            rows = [self._embed(*texts.tokens[token]) for token in span]
+            for layer in network.layers:
+                first_alone = network.pools_first and layer is network.layers[-1]
+                rows = [x for x, _ in self._layer(layer, rows, first_alone)]
+            pooled = rows[min(unpooled, len(rows) - 1) :]
+            results.append(self._score(rows[0]) if network.scorer else self._vector(pooled))
+        return stack(results, np.int32)
+
+    def _embed(self, word: int, position: int, kind: int) -> Row:
+        network, (codes, row_scales, exponent) = self._network, self._network.words
+        x = unrotate(codes[word].astype(np.int64))[: network.hidden], make_scale(int(row_scales[word]), exponent - 6)
+        for table, index in ((network.types, kind), (network.positions, position)):
+            x = residual(*x, table.codes.reshape(-1, network.hidden)[index].astype(np.int64), table.scale)
+        return self._norm(x, network.embedding_norm)
+
+    def _norm(self, x: Row, norm: LayerNorm) -> Row:
+        return layer_norm(*x, *_row(norm.gain), *_row(norm.bias), self._eps)
+
+    def _add_product(self, stream: Row, x: Row, matrix: Matrix, fine: bool) -> Row:
+        return add_stream(*multiply(x, matrix, fine), *_row(matrix.bias), *stream)
+
+    def _layer(self, layer: EncoderLayer, rows: list[Row], first_alone: bool) -> list[tuple[Row, list[Row]]]:
+        """Each token's row after the layer, and the inputs of its four products."""
+        is_short, results = len(rows) <= SHORT_TEXT, []
+        attended = self._attend([_project(x, layer.qkv, is_short) for x in rows], 1 if first_alone else len(rows))
+        fine = is_short or first_alone
+        for x, joined in zip(rows, attended, strict=False):
+            middle = self._norm(self._add_product(x, joined, layer.out, fine), layer.attention_norm)
+            active = gelu(*_project(middle, layer.up, fine))
+            after = self._norm(self._add_product(middle, active, layer.down, fine), layer.mlp_norm)
+            results.append((after, [x, joined, middle, active]))
+        return results
+
+    def _attend(self, qkv: list[Row], queries: int) -> list[Row]:
+        heads, dim, keys = self._network.heads, self._network.hidden // self._network.heads, len(qkv)
+        store = ReferenceStore(StoreShape(heads, dim, dim, wide=False))
+        store.grow(keys)
+        parts = [(codes.reshape(3, heads, dim), scale) for codes, scale in qkv]
+        for slot, ((_, k, v), scale) in enumerate(parts):
+            for head in range(heads):
+                store.put(slot, head, (k[head], scale), (v[head], scale))
+        outputs: list[list[Row]] = [[] for _ in range(queries)]
+        for place in places(Layout([(0, 0, queries, keys, 0, 0)], np.arange(1), keys), heads, heads):
+            (q, _, _), scale = parts[place.token]
+            output = store.attend_row((q[place.head], scale), place, self._network.options)
+            assert output is not None
+            outputs[place.token].append(output)
+        return [join(output) for output in outputs]
+
+    def _vector(self, rows: list[Row]) -> Row:
+        top = max(exponent for _, (_, exponent) in rows)
+        total = np.sum([coarsened(codes, exponent, top) for codes, (_, exponent) in rows], axis=0)
+        mean = np.sign(total) * (np.abs(total) // len(rows)), (1 << 30, top)
+        if self._network.unit_gain is not None:
+            mean = rmsnorm(*mean, *_row(self._network.unit_gain), (0, 0))
+        codes, grid = land(*mean, 30)
+        return codes, power_of_two(grid)
+
+    def _score(self, x: Row) -> Row:
+        assert self._network.pooler and self._network.scorer
+        tanh = softcap(to_q16(*_project(x, self._network.pooler, True), 1 << 30), 1 << 16)
+        return _project((tanh, power_of_two(-16)), self._network.scorer, True)

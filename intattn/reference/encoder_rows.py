@@ -1,0 +1,80 @@
+"""An encoder's steps between products: a bias, LayerNorm and GELU. Each gives a row within 2^30, on a grid."""
+
+import numpy as np
+
+from ..fixed import GELU_REACH, GELU_ROOT
+from .base import (
+    Array,
+    Pair,
+    bit_length,
+    kernel,
+    make_scale,
+    peak_of,
+    power_of_two,
+    scale_add,
+    scale_div,
+    scale_sqrt,
+)
+
+NO_GRID = -(1 << 20)
+
+
+@kernel
+def grid_of(power: Pair) -> int:
+    return power[1] + 30
+
+
+@kernel
+def coarsened(x: Array, grid: int, coarser: int) -> Array:
+    return x >> min(coarser - grid, 31)
+
+
+@kernel
+def add_bias(y: Array, scale: Pair, bias: Array, bias_scale: Pair, finest_grid: int) -> tuple[Array, Pair]:
+    y_grid = scale[1] + 32
+    grid = max(y_grid, grid_of(bias_scale) + 2, finest_grid)
+    return coarsened(y * scale[0] >> 32, y_grid, grid) + coarsened(bias, grid_of(bias_scale), grid), power_of_two(grid)
+
+
+@kernel
+def add_stream(y: Array, scale: Pair, bias: Array, bias_scale: Pair, x: Array, x_scale: Pair) -> tuple[Array, Pair]:
+    total, unit = add_bias(y, scale, bias, bias_scale, grid_of(x_scale) + 2)
+    return total + coarsened(x, grid_of(x_scale), grid_of(unit)), unit
+
+
+@kernel
+def layer_norm(
+    x: Array, scale: Pair, gain: Array, gain_scale: Pair, bias: Array, bias_scale: Pair, eps: Pair
+) -> tuple[Array, Pair]:
+    """An epsilon of zero has the mantissa 0."""
+    if x.min() == x.max():
+        return bias.copy(), bias_scale
+    centred = x - x.sum() // len(x)
+    lift = 31 - bit_length(peak_of(centred))
+    centred, centred_grid = centred << lift, grid_of(scale) - lift
+    variance = scale_div(make_scale(((centred >> 8) ** 2).sum(), 2 * centred_grid + 16), make_scale(len(x), 0))
+    if eps[0] != 0:
+        variance = scale_add(variance, eps)
+    mantissa, exponent = scale_div(power_of_two(0), scale_sqrt(variance))
+    gained, gained_grid = (centred * mantissa >> 32) * gain >> 32, centred_grid + exponent + grid_of(gain_scale) + 64
+    grid = max(gained_grid, grid_of(bias_scale) + 1)
+    return coarsened(gained, gained_grid, grid) + coarsened(bias, grid_of(bias_scale), grid), power_of_two(grid)
+
+
+@kernel
+def normal_tail(size: Array) -> Array:
+    """In Q16, at sizes in Q13."""
+    x = GELU_ROOT[3] + (size * GELU_ROOT[4] >> 16)
+    x = GELU_ROOT[2] - (size * x >> 16)
+    x = GELU_ROOT[1] + (size * x >> 16)
+    x = GELU_ROOT[0] - 2 * (size * 2 * x >> 16)
+    for _ in range(3):
+        x = x * x >> 16
+    return x
+
+
+@kernel
+def gelu(x: Array, scale: Pair) -> tuple[Array, Pair]:
+    grid, size = grid_of(scale), np.abs(x)
+    in_q13 = coarsened(size, grid, -13) if grid <= -13 else size << min(grid + 13, 15)
+    return np.maximum(x, 0) - (size * normal_tail(np.minimum(in_q13, GELU_REACH)) >> 16), scale

@@ -1,0 +1,1 @@
+"""Encoders: from a checkpoint to integers, and from texts to their vectors or scores."""

@@ -1,0 +1,102 @@
+"""A converted encoder on one tier: its packed weights, and the tier's pass over them."""
+
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from itertools import chain
+
+import numpy as np
+
+from ... import tiers
+from ...backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Options, Rows, Texts, Vector, Words, padded_width
+from ...fixed import Scale, scale_pair, square_root
+from ..encoder_config import EncoderConfig
+from ..engine.packing import PackedTensors
+from ..formats.encoder_tensors import LAYER_MATRICES, LAYER_NORMS, product_shapes
+from ..formats.model_file import ModelReader
+from .text import Tokenized
+
+_CALL_WORK = 1 << 36  # multiply-adds of one thread in one call, which Ctrl-C has to wait for
+_LEAST_CALL_TOKENS = 1024
+
+
+class EncoderEngine:
+    def __init__(
+        self, config: EncoderConfig, tensors: Iterable[tuple[str, Array]] | ModelReader, tier: str, threads: int
+    ) -> None:
+        """`tensors` follow `encoder_schema(config)`."""
+        self.config, self.tier, self.threads = config, tiers.select(tier), threads
+        self.backend = tiers.backend(tier)
+        shapes = {name: (rows, padded_width(width, 64), 8) for name, (rows, width) in product_shapes(config).items()}
+        packed = PackedTensors(self.backend, shapes, tensors, threads)
+        self.forward = self.backend.encoder(_network(config, packed, self.tier))
+        self._call_tokens = threads * max(_CALL_WORK // packed.weight_bytes, _LEAST_CALL_TOKENS)
+
+    def pool(self, texts: Sequence[Tokenized], unpooled: int) -> Rows:
+        """Each text's vector or score, as int32 codes on a grid. There is at least one text."""
+        width = 1 if self.config.ranks else self.config.hidden
+        pooled = Rows(np.empty((len(texts), width), np.int32), np.empty((len(texts), 2), np.int32))
+        calls: list[list[int]] = []
+        room = 0
+        # The longest go first, so that the short ones even out the threads.
+        for index in sorted(range(len(texts)), key=lambda index: -len(texts[index].tokens)):
+            if room <= 0:
+                calls.append([])
+                room = self._call_tokens
+            calls[-1].append(index)
+            room -= len(texts[index].tokens)
+        for call in calls:
+            joined = self.joined([texts[index] for index in call])
+            pooled.codes[call], pooled.scales[call] = self.forward.pool(joined, unpooled, self.threads)
+        return pooled
+
+    def joined(self, texts: Sequence[Tokenized]) -> Texts:
+        """Checked against the tables' sizes."""
+        config, lengths = self.config, [len(text.tokens) for text in texts]
+        if not 1 <= min(lengths) <= max(lengths) <= config.max_tokens:
+            raise ValueError(f"a text must have 1 to {config.max_tokens} tokens")
+        tokens = np.empty((sum(lengths), 3), np.int32)
+        tokens[:, 0] = list(chain.from_iterable(text.tokens for text in texts))
+        tokens[:, 1] = list(chain.from_iterable(_positions(text.tokens, config.pad_token) for text in texts))
+        tokens[:, 2] = list(chain.from_iterable(text.types for text in texts))
+        word, _, kind = tokens.view(np.uint32).max(axis=0).tolist()
+        if word >= config.vocab or kind >= config.types:
+            cause = f"token {word}" if word >= config.vocab else f"token type {kind}"
+            raise ValueError(f"the tokenizer gives {cause}, for which the model has no embedding")
+        return Texts(tokens, np.array(lengths, np.int64))
+
+
+def _positions(tokens: list[int], pad: int) -> Iterable[int]:
+    counting = range(pad + 1, pad + 1 + len(tokens))
+    if pad not in tokens:
+        return counting
+    later = iter(counting)
+    return [pad if token == pad else next(later) for token in tokens]
+
+
+def _network(config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier) -> EncoderNetwork:
+    def norm(name: str) -> LayerNorm:
+        return LayerNorm(packed.vector(name), packed.vector(f"{name}_bias"))
+
+    def layer(prefix: str) -> EncoderLayer:
+        matrices = {name: packed.matrix(prefix + name) for name in LAYER_MATRICES}
+        return EncoderLayer(**matrices, **{name: norm(prefix + name) for name in LAYER_NORMS})  # type: ignore[arg-type]
+
+    request = tiers.Request("float32", "int8", config.head_dim, 16, frozenset())
+    score_scale = float(Scale.from_float(square_root(Fraction(1, config.head_dim))))
+    unit_gain = Vector(np.ones(config.hidden, np.int32), scale_pair(square_root(Fraction(1, config.hidden))))
+    return EncoderNetwork(
+        hidden=config.hidden,
+        mlp=config.mlp,
+        heads=config.heads,
+        words=Words(packed["words.codes"], packed["words.row_scales"], int(packed["words.exponent"][0])),
+        positions=packed.vector("positions"),
+        types=packed.vector("types"),
+        embedding_norm=norm("embedding_norm"),
+        layers=tuple(layer(f"layers.{index}.") for index in range(config.layers)),
+        eps=config.norm_eps,
+        options=Options(score_scale, scalar_sites=frozenset(tier.refusals(request))),
+        pools_first=config.pooling == "first",
+        unit_gain=unit_gain if config.output == "unit_vector" else None,
+        pooler=packed.matrix("pooler") if config.ranks else None,
+        scorer=packed.matrix("scorer") if config.ranks else None,
+    )

@@ -1,0 +1,98 @@
+"""From texts to an encoder's tokens, framed and cut as sentence-transformers does it."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from ..encoder_config import EncoderConfig
+from ..text.assets import TextAssets
+from ..text.long_text import first_tokens
+from ..text.tokenizer import Tokenizer
+
+_LONG_TEXT = 4096  # characters, past which only a text's start is tokenized
+
+
+class Tokenized(NamedTuple):
+    """A text as an encoder reads it."""
+
+    tokens: list[int]
+    types: list[int]
+    truncated: bool
+
+
+class Slot(NamedTuple):
+    source: int | None  # which text goes here; None for a token that the tokenizer adds
+    token: int
+    type: int
+
+
+class Frame(NamedTuple):
+    """Where a text, or a pair, stands among the tokens that the tokenizer adds."""
+
+    slots: tuple[Slot, ...]
+
+    @property
+    def added(self) -> int:
+        return sum(slot.source is None for slot in self.slots)
+
+    def around(self, parts: Sequence[list[int]], truncated: bool = False) -> Tokenized:
+        tokens: list[int] = []
+        types: list[int] = []
+        for source, token, kind in self.slots:
+            run = [token] if source is None else parts[source]
+            tokens += run
+            types += [kind] * len(run)
+        return Tokenized(tokens, types, truncated)
+
+
+def _frame(backend: Any, parts: int) -> Frame:
+    sample = backend.encode(*["a"] * parts)
+    runs = groupby(map(Slot, sample.sequence_ids, sample.ids, sample.type_ids), lambda slot: slot.source)
+    frame = Frame(tuple(slot for source, run in runs for slot in list(run)[: None if source is None else 1]))
+    if not frame.added or len(frame.slots) != frame.added + parts:
+        raise ValueError("tokenizer.json does not put special tokens around a text, as an encoder's must")
+    return frame
+
+
+def _shares(first: int, second: int, room: int) -> tuple[int, int]:
+    """The tokens that each of a pair keeps. The longer is cut first, and has the odd token if both are."""
+    shorter = min(first, second, room // 2)
+    return (room - shorter, shorter) if first > second else (shorter, room - shorter)
+
+
+class EncoderText:
+    """A cross-encoder's reads pairs, and any other's single texts."""
+
+    def __init__(self, assets: TextAssets, config: EncoderConfig) -> None:
+        self._backend = backend = Tokenizer(assets).backend
+        if config.lower_case:
+            from tokenizers import normalizers
+
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        self.frame = _frame(backend, 2 if config.ranks else 1)
+        self._room = config.max_tokens - self.frame.added
+        if self._room < 1:
+            raise ValueError(f"a maximum length of {config.max_tokens} tokens leaves no room for text")
+
+    def singles(self, texts: list[str]) -> list[Tokenized]:
+        room = self._room
+        return [self.frame.around([ids[:room]], len(ids) > room) for ids in self._starts(texts, room + 1)]
+
+    def pairs(self, query: str, texts: list[str]) -> list[Tokenized]:
+        first, results = self._backend.encode(query, add_special_tokens=False).ids, []
+        for second in self._starts(texts, max(len(first), self._room) + 1):
+            ours, theirs = _shares(len(first), len(second), self._room)
+            results.append(self.frame.around([first[:ours], second[:theirs]], len(first) + len(second) > self._room))
+        return results
+
+    def prompt_tokens(self, prompt: str) -> int:
+        """With those before it."""
+        return len(self.singles([prompt])[0].tokens) - (self.frame.slots[-1].source is None) if prompt else 0
+
+    def _starts(self, texts: list[str], count: int) -> list[list[int]]:
+        """Each text's ids: the first `count` at least."""
+        backend = self._backend
+        known = [first_tokens(backend, text, count) if len(text) > _LONG_TEXT else None for text in texts]
+        others = [text for text, ids in zip(texts, known, strict=True) if ids is None]
+        wholes = iter(backend.encode_batch_fast(others, add_special_tokens=False))
+        return [next(wholes).ids if ids is None else ids for ids in known]

@@ -1,0 +1,325 @@
+/* An encoder's pass: whole texts, end to end, through the decoder's products and attention. */
+#include "schedule.h"
+
+#define ROW_SCRATCH_ROWS 3
+#define SHORT_TEXT 6 /* tokens, which are too few to average their noise */
+#define ONE_Q16 65536
+
+/* One layer's keys and values. Each text starts a block. */
+typedef struct {
+    intattn_store store;
+    intattn_page_table table;
+    intattn_span *spans; /* [texts] */
+    int64_t *pages; /* [blocks], which count up */
+    int64_t *block_texts; /* [blocks] */
+    scale *query_scales, *output_scales; /* [tokens, heads] */
+    int32_t *output; /* [tokens, hidden] */
+} attention_buffers;
+
+struct pass {
+    const intattn_tier *tier;
+    const intattn_encoder *encoder;
+    intattn_encoding job;
+    const intattn_encoder_layer *layer;
+    const intattn_encoder_layer *unfinished; /* the layer whose MLP output has yet to join the stream */
+    int64_t tap; /* where a token's input to the next product goes in its row of taps */
+    team crew;
+    projection linear;
+    attention_buffers attention;
+    int64_t *sums; /* [threads, hidden] */
+};
+
+/* ---- One token's rows ---- */
+
+static int32_t *hidden_at(const pass *p, int64_t token) { return p->job.hidden.codes + token * p->encoder->hidden; }
+static row hidden_row(const pass *p, int64_t token) {
+    return int32_row(hidden_at(p, token), p->job.hidden.scales[token]);
+}
+static int32_t *output_at(const pass *p, int64_t token) { return p->linear.output + token * p->linear.output_stride; }
+static row output_row(const pass *p, int64_t token) {
+    return int32_row(output_at(p, token), p->linear.output_scales[token]);
+}
+
+/* The last product's row with its bias, in place; and with `stream`, if that has codes. */
+static row biased_output(const pass *p, int64_t token, row stream) {
+    const intattn_matrix *matrix = p->linear.matrix;
+    int32_t *codes = output_at(p, token);
+    return int32_row(codes,
+                     p->tier->add_bias(codes, output_row(p, token), vector_row(matrix->bias), stream, matrix->rows));
+}
+
+static void set_hidden(pass *p, int64_t token, row x, const intattn_layer_norm *norm) {
+    const intattn_encoder *e = p->encoder;
+    p->job.hidden.scales[token] =
+        p->tier->layer_norm(hidden_at(p, token), x, vector_row(norm->gain), vector_row(norm->bias), e->eps, e->hidden);
+}
+
+static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
+    const int64_t tap_width = 3 * p->encoder->hidden + p->encoder->mlp;
+    if (p->job.taps) memcpy(p->job.taps + token * tap_width + p->tap, x.codes, width * sizeof *x.codes);
+    quantise_input(p->tier, &p->linear.input, token, x, width, scratch);
+}
+
+/* A product, after `make_input` has given each token its `width` codes. */
+static void project(pass *p, token_function *make_input, int64_t width, const intattn_matrix *matrix) {
+    fill_input(&p->crew, &p->linear.input, matrix, width, make_input);
+    p->tap += width;
+    multiply_input(&p->crew, &p->linear, matrix);
+}
+
+/* ---- A layer, in order ---- */
+
+static row table_row(intattn_vector table, int64_t index, int64_t width) {
+    return int32_row(table.codes + index * width, table.scale);
+}
+
+static void embed_token(pass *p, int64_t token, int32_t *scratch) {
+    const intattn_encoder *e = p->encoder;
+    const intattn_token *of = &p->job.tokens[token];
+    const int64_t padded = round_up(e->hidden, 64);
+    p->tier->widen(scratch + padded, e->words + of->word * padded, padded);
+    p->tier->unrotate(scratch, e->hidden);
+    row x = int32_row(scratch, make_scale(e->word_scales[of->word], e->word_exponent - 6));
+    x.scale = p->tier->residual(scratch, x, table_row(e->types, of->type, e->hidden), e->hidden);
+    x.scale = p->tier->residual(scratch, x, table_row(e->positions, of->position, e->hidden), e->hidden);
+    set_hidden(p, token, x, &e->embedding_norm);
+}
+
+static void finish_layer(pass *p, int64_t token, int32_t *scratch) {
+    (void)scratch;
+    set_hidden(p, token, biased_output(p, token, hidden_row(p, token)), &p->unfinished->mlp_norm);
+}
+
+/* Finishing what came before here saves a parallel region. */
+static void enter_layer(pass *p, int64_t token, int32_t *scratch) {
+    if (p->layer == p->encoder->layers) embed_token(p, token, scratch);
+    if (p->unfinished) finish_layer(p, token, scratch);
+    set_input(p, token, hidden_row(p, token), p->encoder->hidden, scratch);
+}
+
+/* Queries stay in the product's output. A text's last token also fills the rest of its block, which no query sees,
+ * since whole sets of lanes are the quickest to store. */
+static void place_block(void *context, int64_t block, int worker) {
+    pass *p = context;
+    attention_buffers *a = &p->attention;
+    const intattn_span *span = &a->spans[a->block_texts[block]];
+    const int64_t heads = p->encoder->heads, hidden = p->encoder->hidden, dim = a->store.head_dim;
+    const int64_t done = (block - span->first_page) * BLOCK, first = span->first_query + done;
+    const int64_t count = min64(span->keys - done, BLOCK), filled = round_up(count, p->tier->lanes);
+    scale units[BLOCK];
+    for (int64_t i = 0; i < count; i++) {
+        units[i] = biased_output(p, first + i, (row){0}).scale;
+        for (int64_t head = 0; head < heads; head++) a->query_scales[(first + i) * heads + head] = units[i];
+    }
+    int32_t *scratch = p->crew.scratch + worker * p->crew.scratch_words;
+    head_batch batch;
+    start_batch(&batch, INTATTN_INT32, INTATTN_INT32);
+    for (int64_t head = 0; head < heads; head++) {
+        for (int64_t slot = 0; slot < filled; slot++) {
+            const int64_t i = min64(slot, count - 1);
+            const int32_t *key = output_at(p, first + i) + hidden + head * dim;
+            batch.keys.data[batch.count] = (const char *)key;
+            batch.values.data[batch.count] = (const char *)(key + hidden);
+            batch.keys.scales[batch.count] = batch.values.scales[batch.count] = units[i];
+            batch.places[batch.count++] = head * a->store.slots + block * BLOCK + slot;
+            if (batch.count == MAX_HEAD_BATCH) store_batch(p->tier, &a->store, &batch, scratch);
+        }
+    }
+    store_batch(p->tier, &a->store, &batch, scratch);
+}
+
+static intattn_status attend(pass *p) {
+    const attention_buffers *a = &p->attention;
+    const int64_t heads = p->encoder->heads, head_bytes = a->store.head_dim * (int64_t)sizeof(int32_t);
+    const int64_t qkv_bytes = p->linear.output_stride * (int64_t)sizeof(int32_t);
+    intattn_request request = {.q = {p->linear.output, INTATTN_INT32, 0, head_bytes, qkv_bytes},
+                               .y = {a->output, INTATTN_INT32, 0, head_bytes, heads * head_bytes},
+                               .batch = 1,
+                               .heads = heads,
+                               .queries = p->crew.tokens,
+                               .spans = a->spans,
+                               .span_count = p->job.texts,
+                               .left = -1,
+                               .right = -1,
+                               .scale = p->encoder->score_scale,
+                               .scalar_sites = p->encoder->scalar_sites,
+                               .threads = p->crew.threads};
+    return run_attention(p->tier, (attention_call){.request = &request,
+                                                   .store = &a->store,
+                                                   .table = &a->table,
+                                                   .q_scales = a->query_scales,
+                                                   .y_scales = a->output_scales});
+}
+
+static void join_heads(pass *p, int64_t token, int32_t *scratch) {
+    const int64_t heads = p->encoder->heads, hidden = p->encoder->hidden;
+    int32_t *codes = p->attention.output + token * hidden;
+    scale unit = p->tier->join_heads(codes, p->attention.output_scales + token * heads, heads, hidden / heads);
+    set_input(p, token, int32_row(codes, unit), hidden, scratch);
+}
+
+static void enter_mlp(pass *p, int64_t token, int32_t *scratch) {
+    set_hidden(p, token, biased_output(p, token, hidden_row(p, token)), &p->layer->attention_norm);
+    set_input(p, token, hidden_row(p, token), p->encoder->hidden, scratch);
+}
+
+static void activate(pass *p, int64_t token, int32_t *scratch) {
+    int32_t *codes = output_at(p, token);
+    scale unit = p->tier->gelu(codes, output_row(p, token), vector_row(p->layer->up.bias), p->encoder->mlp);
+    set_input(p, token, int32_row(codes, unit), p->encoder->mlp, scratch);
+}
+
+/* Where only first tokens are pooled, the last layer goes on with those alone, as token i of text i. */
+static void keep_firsts(pass *p) {
+    const int64_t heads = p->encoder->heads, bytes = p->encoder->hidden * sizeof(int32_t);
+    attention_buffers *a = &p->attention;
+    for (int64_t text = 0; text < p->job.texts; text++) {
+        const int64_t first = a->spans[text].first_query;
+        memmove(hidden_at(p, text), hidden_at(p, first), bytes);
+        p->job.hidden.scales[text] = p->job.hidden.scales[first];
+        memmove(output_at(p, text), output_at(p, first), bytes);
+        memmove(a->query_scales + text * heads, a->query_scales + first * heads, heads * sizeof(scale));
+        a->spans[text].first_query = text;
+        a->spans[text].queries = 1;
+        p->linear.input.fine[text] = true;
+    }
+    p->crew.tokens = p->job.texts;
+}
+
+static intattn_status run_layer(pass *p, int64_t index) {
+    const intattn_encoder *e = p->encoder;
+    p->layer = &e->layers[index];
+    project(p, enter_layer, e->hidden, &p->layer->qkv);
+    parallel_ranges(p->crew.threads, p->attention.table.count, place_block, p);
+    if (e->pools_first && p->job.pooled.codes && index == e->layer_count - 1) keep_firsts(p);
+    intattn_status status = attend(p);
+    if (status) return status;
+    project(p, join_heads, e->hidden, &p->layer->out);
+    project(p, enter_mlp, e->hidden, &p->layer->up);
+    project(p, activate, e->mlp, &p->layer->down);
+    p->unfinished = p->layer;
+    return INTATTN_OK;
+}
+
+/* ---- From a text's rows to its vector, or its score ---- */
+
+static int32_t *pooled_at(const pass *p, int64_t text) { return p->job.pooled.codes + text * p->job.pooled_width; }
+
+static void pool_text(void *context, int64_t text, int worker) {
+    const pass *p = context;
+    const intattn_span *span = &p->attention.spans[text];
+    const int64_t width = p->encoder->hidden, end = span->first_query + span->queries;
+    const int64_t first = span->first_query + min64(p->job.unpooled, span->queries - 1);
+    const scale *scales = p->job.hidden.scales;
+    scale unit = scales[first];
+    for (int64_t token = first; token < end; token++)
+        unit.exponent = (int32_t)max64(unit.exponent, scales[token].exponent);
+    int64_t *sums = memset(p->sums + worker * width, 0, width * sizeof *sums);
+    for (int64_t token = first; token < end; token++) {
+        const int32_t *codes = hidden_at(p, token);
+        const int drop = (int)min64(unit.exponent - scales[token].exponent, 31);
+        for (int64_t i = 0; i < width; i++) sums[i] += codes[i] >> drop;
+    }
+    int32_t *mean = pooled_at(p, text);
+    for (int64_t i = 0; i < width; i++) mean[i] = (int32_t)(sums[i] / (end - first));
+    const intattn_vector gain = p->encoder->unit_gain;
+    if (gain.codes) unit = p->tier->rmsnorm(mean, int32_row(mean, unit), vector_row(gain), (scale){0}, width);
+    p->job.pooled.scales[text] = power_of_two(p->tier->land(mean, int32_row(mean, unit), width, width, 30));
+}
+
+static void enter_pooler(pass *p, int64_t text, int32_t *scratch) {
+    set_input(p, text, hidden_row(p, text), p->encoder->hidden, scratch);
+}
+
+static void enter_scorer(pass *p, int64_t text, int32_t *scratch) {
+    row y = biased_output(p, text, (row){0});
+    p->tier->to_logits(output_at(p, text), y, p->encoder->hidden, ONE_Q16); /* a softcap of 1 is tanh */
+    set_input(p, text, int32_row(y.codes, power_of_two(-16)), p->encoder->hidden, scratch);
+}
+
+static void score_texts(pass *p) {
+    project(p, enter_pooler, p->encoder->hidden, &p->encoder->pooler);
+    project(p, enter_scorer, p->encoder->hidden, &p->encoder->scorer);
+    for (int64_t text = 0; text < p->job.texts; text++) {
+        row y = biased_output(p, text, (row){0});
+        *pooled_at(p, text) = y.codes[0];
+        p->job.pooled.scales[text] = y.scale;
+    }
+}
+
+/* ---- A whole pass ---- */
+
+static void carve_buffers(arena *memory, pass *p, int64_t blocks) {
+    const intattn_encoder *e = p->encoder;
+    const int64_t tokens = p->crew.tokens, dim = e->hidden / e->heads, vectors = e->heads * blocks * BLOCK;
+    attention_buffers *a = &p->attention;
+    carve_schedule(memory, &p->crew, &p->linear, max64(3 * e->hidden, e->mlp));
+    a->spans = carve(memory, p->job.texts, sizeof *a->spans);
+    a->pages = carve(memory, blocks, sizeof *a->pages);
+    a->table = (intattn_page_table){a->pages, blocks, BLOCK};
+    a->block_texts = carve(memory, blocks, sizeof *a->block_texts);
+    a->query_scales = carve(memory, tokens * e->heads, sizeof *a->query_scales);
+    a->output_scales = carve(memory, tokens * e->heads, sizeof *a->output_scales);
+    a->output = carve(memory, tokens * e->hidden, sizeof *a->output);
+    p->sums = carve(memory, p->crew.threads * e->hidden, sizeof *p->sums);
+
+    const int64_t store_start = memory->used;
+    a->store = (intattn_store){.slots = blocks * BLOCK, .kv_heads = e->heads, .head_dim = dim, .v_head_dim = dim};
+    a->store.keys = carve(memory, vectors, round_up(dim, BLOCK));
+    a->store.values = carve(memory, vectors, round_up(dim, BLOCK));
+    a->store.key_steps = carve(memory, vectors, sizeof(int32_t));
+    a->store.value_steps = carve(memory, vectors, sizeof(int32_t));
+    if (memory->base) memset(a->store.keys, 0, memory->used - store_start);
+}
+
+static void place_texts(pass *p) {
+    attention_buffers *a = &p->attention;
+    for (int64_t text = 0, token = 0, block = 0; text < p->job.texts; token += p->job.lengths[text++]) {
+        const int64_t length = p->job.lengths[text];
+        a->spans[text] = (intattn_span){.first_query = token, .queries = length, .keys = length, .first_page = block};
+        memset(p->linear.input.fine + token, length <= SHORT_TEXT, length);
+        for (int64_t end = block + ceil_div(length, BLOCK); block < end; block++) {
+            a->pages[block] = block;
+            a->block_texts[block] = text;
+        }
+    }
+}
+
+/* Sets up the threads and the buffers. Returns what to release, or null. */
+static void *begin_pass(pass *p, int threads) {
+    const intattn_encoder *e = p->encoder;
+    const int64_t max_width = round_up(max64(e->hidden, e->mlp), 64);
+    const int64_t head_width = round_up(e->hidden / e->heads, BLOCK);
+    p->crew = (team){.tier = p->tier,
+                     .pass = p,
+                     .threads = threads,
+                     .tokens = p->job.hidden.tokens,
+                     .scratch_words = max64(ROW_SCRATCH_ROWS * max_width, HEAD_SCRATCH_ROWS * head_width),
+                     .max_width = max_width};
+    int64_t blocks = 0;
+    for (int64_t text = 0; text < p->job.texts; text++) blocks += ceil_div(p->job.lengths[text], BLOCK);
+    arena memory = {0};
+    carve_buffers(&memory, p, blocks);
+    if (!arena_allocate(&memory)) return NULL;
+    carve_buffers(&memory, p, blocks);
+    place_texts(p);
+    return memory.base;
+}
+
+intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding job,
+                            int threads) {
+    pass p = {.tier = tier, .encoder = encoder, .job = job};
+    void *memory = begin_pass(&p, threads);
+    if (!memory) return INTATTN_NO_MEMORY;
+    intattn_status status = INTATTN_OK;
+    for (int64_t index = job.first_layer; !status && index < job.end_layer; index++) status = run_layer(&p, index);
+    if (!status) for_each_token(&p.crew, finish_layer);
+    if (!status && job.pooled.codes) {
+        if (encoder->scorer.rows)
+            score_texts(&p);
+        else
+            parallel_ranges(threads, job.texts, pool_text, &p);
+    }
+    release(memory);
+    return status;
+}
