@@ -17,6 +17,7 @@ from . import stdio
 COMMANDS = {
     "generate": ("generate", "Answer a prompt, or a file of prompts"),
     "chat": ("chat", "Talk with a model"),
+    "embed": ("embed", "Turn each line of a file into a vector"),
     "serve": ("serve", "Answer OpenAI's clients over HTTP"),
     "convert": ("convert", "Write a checkpoint as one integer model file"),
     "export": ("export", "Write a model as the file that C programs and the verifier page open"),

@@ -12,16 +12,19 @@ from ..files import printable
 from ..runtime.config import WEIGHTS
 
 if TYPE_CHECKING:
+    from ..runtime.encoder import Encoder
     from ..runtime.identity import AdapterName
     from ..runtime.model import Model
 
 
-def add_engine_arguments(parser: argparse.ArgumentParser, *, model: bool = True) -> None:
+def add_engine_arguments(
+    parser: argparse.ArgumentParser, *, model: bool = True, default_model: str | None = None
+) -> None:
     group = parser.add_argument_group("engine")
     if model:
         group.add_argument(
             "--model",
-            default=intattn.DEFAULT_MODEL,
+            default=default_model or intattn.DEFAULT_MODEL,
             help="a hub name, a checkpoint folder or a converted file (default: %(default)s)",
         )
         group.add_argument("--revision", help="a branch, tag or commit of a hub model")
@@ -88,6 +91,10 @@ def load_model(args: argparse.Namespace) -> "Model":
         tier=args.tier,
         threads=args.threads,
     )
+
+
+def load_encoder(args: argparse.Namespace) -> "Encoder":
+    return intattn.load_encoder(args.model, revision=args.revision, tier=args.tier, threads=args.threads)
 
 
 def print_json(value: Any) -> None:
