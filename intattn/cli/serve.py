@@ -4,12 +4,19 @@ import argparse
 import ipaddress
 import os
 import signal
+from contextlib import suppress
 from importlib.util import find_spec
 
 from ..checks import integer
+from ..runtime.checkpoint.lora import name_and_revision
 from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
+from ..runtime.encoder import Encoder
+from ..runtime.encoder_loading import is_encoder, load_encoder
+from ..runtime.model import Model
 from .common import add_draft_argument, add_model_arguments, load_model, print_json
 from .stdio import report
+
+_LANGUAGE_MODEL_FLAGS = ("weights", "adapter", "context", "memory", "draft")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-host", action="append", metavar="NAME", help="a name that clients reach it by; repeatable"
     )
     parser.add_argument("--alias", action="append", metavar="NAME", help="a further name of the model; repeatable")
+    parser.add_argument(
+        "--encoder",
+        action="append",
+        metavar="NAME",
+        help="an embedding model or a cross-encoder to serve too, also as NAME@REVISION; repeatable",
+    )
     parser.add_argument(
         "--batch-size", type=int, default=16, metavar="N", help="replies that run at once (default: %(default)s)"
     )
@@ -48,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
         max_queue=integer(args.max_queue, "--max-queue", 1, 1 << 16),
     )
     with listener(args.host, integer(args.port, "--port", 0, 65535)) as listening:  # first: loading may take minutes
-        model = load_model(args)
-        server = create_server(model, policy)
+        models = _load(args)
+        server = create_server(models, policy)
         # uvicorn takes the signal over while it runs, and raises it again once the last request has ended.
         # Windows delivers no SIGTERM: there a service manager asks with Ctrl-Break.
         stop = getattr(signal, "SIGBREAK", signal.SIGTERM)
@@ -58,8 +71,29 @@ def run(args: argparse.Namespace) -> int:
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         if key is None and not ipaddress.ip_address(address).is_loopback:
             report("anyone who can reach this address can use the model: --api-key prevents that")
-        report(f"serving {model.name} at {url}")
+        report(f"serving {', '.join(model.name for model in models)} at {url}")
         if args.json:
-            print_json({"url": url, "model": model.name, "digest": model.digest})
+            first, *others = ({"model": model.name, "digest": model.digest} for model in models)
+            print_json({"url": url} | first | ({"encoders": others} if others else {}))
         server.run([listening])
     return 0
+
+
+def _load(args: argparse.Namespace) -> list[Model | Encoder]:
+    def encoder(name: str, revision: str | None) -> Encoder:
+        return load_encoder(name, revision=revision, tier=args.tier, threads=args.threads)
+
+    # These first, since a wrong name should not wait for a fit.
+    others = [encoder(*name_and_revision(name)) for name in dict.fromkeys(args.encoder or ())]
+    if not _names_encoder(args):
+        return [load_model(args), *others]
+    for flag in _LANGUAGE_MODEL_FLAGS:
+        if getattr(args, flag) not in (None, False):
+            raise ValueError(f"--{flag} is for a language model, and {args.model} is an encoder")
+    return [encoder(args.model, args.revision), *others]
+
+
+def _names_encoder(args: argparse.Namespace) -> bool:
+    with suppress(ValueError):  # a cached conversion loads without its config.json; else `load` gives the cause
+        return is_encoder(args.model, args.revision)
+    return False

@@ -1,1 +1,1 @@
-"""`intattn serve`: OpenAI's routes over one batch. It needs the extra `serve`."""
+"""`intattn serve`: OpenAI's routes over one batch, and over encoders. It needs the extra `serve`."""

@@ -15,6 +15,7 @@ from ..files import decode_text, json_object
 from .errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+_SMALL_BODY_BYTES = 1 << 16  # parsed sooner than a thread would wake
 BODY_SECONDS = 60  # else a client that stalls could keep the server from ever stopping
 
 
@@ -22,9 +23,9 @@ BODY_SECONDS = 60  # else a client that stalls could keep the server from ever s
 class Policy:
     api_key: str | None = None
     hosts: tuple[str, ...] = ()  # names besides localhost
-    aliases: tuple[str, ...] = ()  # further names of the model
+    aliases: tuple[str, ...] = ()  # further names of the first model
     batch_size: int = 16
-    max_queue: int = 256  # choices, running or waiting
+    max_queue: int = 256  # choices, running or waiting; a request to an encoder counts as one
 
     def check_host(self, request: Request) -> None:
         """A web page can reach this machine under its own name, but never under an address or as localhost."""
@@ -57,6 +58,10 @@ async def read_json(request: Request) -> dict[str, Any]:
                     raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
     except (ClientDisconnect, TimeoutError):
         raise ApiError(408, f"the body did not arrive whole within {BODY_SECONDS} seconds") from None
+    return _parsed(data) if len(data) <= _SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, data)
+
+
+def _parsed(data: bytearray) -> dict[str, Any]:
     return json_object(decode_text(bytes(data), "the body"), "the body")
 
 

@@ -11,22 +11,21 @@ from ..runtime import verdicts
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.formats.receipt import ReceiptError
 from ..runtime.model import Model
-from .errors import ApiError, refusal
+from .errors import refusal
 from .exchange import Exchange, Json
 from .guards import json_response
+from .queueing import Queue, departure
 from .worker import News, Order, Worker
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-_GONE = News([], True, ApiError(499, "the client has gone"))
 
 
 class Service:
     """For the event loop's thread."""
 
-    def __init__(self, model: Model, batch_size: int, max_queue: int) -> None:
-        self._model, self._max_queue = model, max_queue
+    def __init__(self, model: Model, batch_size: int, queue: Queue) -> None:
+        self._model, self._queue = model, queue
         self._worker = Worker(model.batch(size=batch_size), asyncio.get_running_loop())
-        self.queued = 0
 
     def close(self) -> None:
         self._worker.close()
@@ -68,26 +67,19 @@ class Service:
     async def _running(
         self, order: Order, weight: int, add_to: Callable[[Batch], None], receive: Receive
     ) -> AsyncIterator[None]:
-        if weight > self._max_queue:
-            raise ApiError(413, f"the request has {weight} choices, past the queue's limit of {self._max_queue}")
-        if self.queued + weight > self._max_queue:
-            raise ApiError(429, f"the queue is full, at {self._max_queue} choices; try again", code="queue_full")
-        self.queued += weight
-        watcher = asyncio.create_task(_watch_client(order, receive))
-        try:
-            await asyncio.to_thread(add_to, self._worker.batch)  # tokenizing and compiling would hold up the others
-            self._worker.watch(order)
-            yield
-        finally:
-            watcher.cancel()
-            self._worker.drop(order)
-            self.queued -= weight
+        with self._queue.places(weight):
+            watcher = asyncio.create_task(_watch_client(order, receive))
+            try:
+                await asyncio.to_thread(add_to, self._worker.batch)  # tokenizing and compiling would hold up the others
+                self._worker.watch(order)
+                yield
+            finally:
+                watcher.cancel()
+                self._worker.drop(order)
 
 
 async def _watch_client(order: Order, receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    order.inbox.put_nowait(_GONE)
+    order.inbox.put_nowait(News([], True, await departure(receive)))
 
 
 class Streamed(Response):

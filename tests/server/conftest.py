@@ -20,7 +20,7 @@ JSON = {"Content-Type": "application/json"}
 
 
 class Running(NamedTuple):
-    model: intattn.Model
+    model: intattn.Model | intattn.Encoder
     port: int
     client: openai.OpenAI
 
@@ -48,8 +48,8 @@ def until(condition):
 
 
 @contextmanager
-def running(model, **policy):
-    server = create_server(model, Policy(**{"aliases": ("m",)} | policy))
+def running(model, *encoders, **policy):
+    server = create_server([model, *encoders], Policy(**{"aliases": ("m",)} | policy))
     with listener("127.0.0.1", 0) as listening:
         port, thread = listening.getsockname()[1], threading.Thread(target=server.run, args=([listening],))
         thread.start()
