@@ -5,9 +5,10 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import ray
 
@@ -15,12 +16,13 @@ from ..files import json_object
 from ..runtime.decoding.generation import Generation, Scored
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.stream import Pending, Stream
+from ..runtime.encoder_loading import load_encoder
 from ..runtime.formats.receipt import UncheckedReceiptError
 from ..runtime.loading import Location, load
 from ..tiers.selection import MAX_THREADS
 from .ray_columns import Row, cell, check_batch, message_of, messages_of, whole, with_columns
 
-__all__ = ["Chat", "Generate", "Score", "Verify"]
+__all__ = ["Chat", "Embed", "Generate", "Score", "Verify"]
 
 _RUNNING = 16
 _ROW_FAULTS = (MemoryError, OverflowError, TypeError, ValueError)
@@ -73,10 +75,51 @@ class _Stage(ABC):
         return with_columns(batch, list(self._rows(batch)), types, self._prefix)
 
     @abstractmethod
-    def _rows(self, table: pa.Table) -> Iterator[Row]: ...
+    def _rows(self, table: pa.Table) -> Iterable[Row]: ...
 
     def _failed(self, error: Exception) -> Row:
         return {self._error_column: message_of(error)}
+
+
+class Embed(_Stage):
+    """`Encoder.embed` on a column of texts. `options` are those of `intattn.load_encoder`."""
+
+    _error_column = "embed_error"
+
+    def __init__(
+        self,
+        model: Location,
+        *,
+        digest: str,
+        column: str = "text",
+        prefix: str = "",
+        dtype: Any = np.float32,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(column, prefix)
+        self._encoder = _load_pinned(load_encoder, model, digest, options)
+        self._dtype, self._prompting = dtype, {"prompt": prompt, "prompt_name": prompt_name}
+        none = self._encoder.embed([], dtype=dtype, **self._prompting)  # a bad setting would fail every row
+        self._types = {"embedding": pa.list_(pa.from_numpy_dtype(none.dtype)), "truncated": pa.bool_()}
+
+    def _rows(self, table: pa.Table) -> list[Row]:
+        rows: dict[int, Row] = {}
+        texts: dict[int, str] = {}
+        for index in range(len(table)):
+            try:
+                text = cell(table, self._column, index)
+                if not isinstance(text, str):
+                    raise TypeError(f"{self._column} must be text, not {type(text).__name__}")
+                (tokenized,) = self._encoder.tokenize([text], **self._prompting)
+                texts[index], rows[index] = text, {"truncated": tokenized.truncated}
+            except _ROW_FAULTS as error:
+                rows[index] = self._failed(error)
+        vectors = self._encoder.embed(list(texts.values()), dtype=self._dtype, **self._prompting)
+        for index, vector in zip(texts, vectors, strict=True):
+            rows[index] = {**rows[index], "embedding": vector}
+        return list(rows.values())
 
 
 class _ModelStage(_Stage):

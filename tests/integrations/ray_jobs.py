@@ -25,7 +25,7 @@ def start():
         usage_lib.get_cluster_config_to_report(os.path.expanduser("~/ray_bootstrap_config.yaml"))
     assert not probe.called
     no_tpu = {"TPU": 0}  # one that is found is looked up in the cloud's metadata
-    ray.init("local", num_cpus=6, num_gpus=0, resources=no_tpu, include_dashboard=False, object_store_memory=200 << 20)
+    ray.init("local", num_cpus=5, num_gpus=0, resources=no_tpu, include_dashboard=False, object_store_memory=200 << 20)
     ray.data.DataContext.get_current().enable_progress_bars = False
 
 
@@ -38,11 +38,11 @@ def listeners(driver):
 
 
 class Watched:
-    """Every stage in one worker, which notes what it does. With `kill`, one dies with its second batch half done."""
+    """Several stages in one worker, which notes what it does. With `kill`, one dies with its second batch half done."""
 
-    def __init__(self, plan, notes, driver, kill):
+    def __init__(self, plan, notes, workers, driver, kill):
         self.stages = [getattr(stages, kind)(**arguments) for kind, arguments in plan]
-        self.notes, self.driver, self.kill, self.batches = Path(notes), driver, kill, 0
+        self.notes, self.workers, self.driver, self.kill, self.batches = notes, workers, driver, kill, 0
 
     def note(self, **facts):
         with open(self.notes / f"{os.getpid()}.jsonl", "a") as file:
@@ -51,7 +51,7 @@ class Watched:
     def __call__(self, batch):
         ids, self.batches = batch["id"].to_pylist(), self.batches + 1
         self.note(began=ids, threads=self.stages[0]._model.threads, listeners=listeners(self.driver))
-        while len(list(self.notes.glob("*.jsonl"))) < 2:  # else the first to start could do all the work
+        while len(list(self.notes.glob("*.jsonl"))) < self.workers:  # else the first to start could do all the work
             time.sleep(0.05)
         for stage in self.stages:
             batch = stage(batch)
@@ -76,16 +76,16 @@ def mapped(data, kind, arguments, workers, **options):
 def run(folder):
     plan, table = json.loads((folder / "plan.json").read_text()), pa.parquet.read_table(folder / "in.parquet")
     blocks = [table.slice(0, 0), *(table.slice(first, 4) for first in range(0, len(table), 4))]
-    data = source = ray.data.from_blocks(blocks)
-    for kind, arguments in plan:
-        data = mapped(data, getattr(stages, kind), arguments, 1)
-    data.write_parquet(folder / "one", concurrency=1)  # each further process costs seconds
-
-    for name, size, cpus in (("two", 3, 2), ("killed", 2, 1)):
+    source = ray.data.from_blocks(blocks)
+    generated = mapped(source, stages.Generate, plan[0][1], 1)  # only one by itself, since a process costs seconds
+    for name, data, steps, workers, options in (
+        ("one", generated, plan[1:], 1, {}),
+        ("two", source, plan, 2, {"batch_size": 3, "num_cpus": 2}),
+        ("killed", source, plan, 2, {"batch_size": 2}),
+    ):
         (notes := folder / f"{name}-notes").mkdir()
-        arguments = {"plan": plan, "notes": str(notes), "driver": os.getpid(), "kill": name == "killed"}
-        data = mapped(source, Watched, arguments, 2, batch_size=size, num_cpus=cpus)
-        data.write_parquet(folder / name, concurrency=1)
+        arguments = {"plan": steps, "notes": notes, "workers": workers, "driver": os.getpid(), "kill": name == "killed"}
+        mapped(data, Watched, arguments, workers, **options).write_parquet(folder / name, concurrency=1)
 
     try:
         mapped(source, stages.Generate, plan[0][1] | {"digest": "0" * 64}, 1).materialize()

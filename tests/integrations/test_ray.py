@@ -4,15 +4,18 @@ import json
 from functools import cache
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+import intattn
 from tests.checkpoints import save_llama
+from tests.encoders import write_encoder
 from tests.runtime.generating import SAMPLED, opened, passes, scripted
 
 ray = pytest.importorskip("ray")
 pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 
-from intattn.integrations.ray import Chat, Generate, Score, Verify  # noqa: E402
+from intattn.integrations.ray import Chat, Embed, Generate, Score, Verify  # noqa: E402
 
 # numpy's strings would lose the final NUL.
 TEXTS = ["Roses are", None, "the end\0", "x" * 600, "", " é\n", "Roses are"]
@@ -20,13 +23,15 @@ HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"name": "add", "parameters": {"type": "object"}}]
 
 
-@cache
-def digest_of(folder):
-    return opened(folder).digest
+opened_encoder = cache(intattn.load_encoder)
+
+
+def digest_of(kind, folder):
+    return (opened_encoder if kind is Embed else opened)(folder).digest
 
 
 def made(kind, folder, **options):
-    return kind(folder, digest=digest_of(folder), **options)
+    return kind(folder, digest=digest_of(kind, folder), **options)
 
 
 def rows(stage, **columns):
@@ -38,8 +43,13 @@ def fields(result):
     return {name: getattr(result, name) for name in names} | {"receipt": json.dumps(result.receipt)}
 
 
-@pytest.fixture(params=[Generate, Chat, Score, Verify])
-def job(request, tiny):
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("bert"), prompts={"query": "q: "})
+
+
+@pytest.fixture(params=[Embed, Generate, Chat, Score, Verify])
+def job(request, tiny, bert):
     """A class, its model, its options, and the cells of a column: the first is good, and the second bad."""
     if request.param is Verify:
         cells = [json.dumps(opened(tiny).generate(text, **SAMPLED).receipt) for text in "ab"]
@@ -49,7 +59,8 @@ def job(request, tiny):
     else:
         cells = TEXTS
     options = SAMPLED | {"top_logprobs": 2} if request.param in (Generate, Chat) else {}
-    return SimpleNamespace(kind=request.param, folder=tiny, options=options | {"column": "in"}, cells=cells)
+    folder = bert if request.param is Embed else tiny
+    return SimpleNamespace(kind=request.param, folder=folder, options=options | {"column": "in"}, cells=cells)
 
 
 def test_a_row_is_the_same_in_any_batch_and_every_block_has_one_schema(job, tmp_path):
@@ -92,9 +103,9 @@ def test_the_digest_is_required_and_checked(job):
         job.kind(job.folder)
     with pytest.raises(ValueError, match="64 hex digits"):
         job.kind(job.folder, digest=None)
-    with pytest.raises(ValueError, match=f"another model .* {digest_of(job.folder)}, not 0{{64}}"):
+    with pytest.raises(ValueError, match=f"another model .* {digest_of(job.kind, job.folder)}, not 0{{64}}"):
         job.kind(job.folder, digest="0" * 64)
-    job.kind(job.folder, digest=digest_of(job.folder).upper())
+    job.kind(job.folder, digest=digest_of(job.kind, job.folder).upper())
 
 
 @pytest.mark.parametrize("kind", [Generate, Chat])
@@ -102,6 +113,25 @@ def test_the_digest_is_required_and_checked(job):
 def test_a_bad_setting_is_raised_before_any_row(tiny, kind, bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         made(kind, tiny, **bad)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": np.int8, "prompt_name": "query"}, {"prompt": "a b c " * 9}])
+def test_embed_equals_the_plain_api(bert, options):
+    encoder, texts = opened_encoder(bert), ["Roses are", "", "a b " * 40]
+    found = made(Embed, bert, **options)(pa.table({"text": [None, *texts]}))
+    assert (
+        found["embedding"].combine_chunks().flatten().to_numpy().tobytes() == encoder.embed(texts, **options).tobytes()
+    )
+    assert found["truncated"].to_pylist() == [None, "prompt" in options, "prompt" in options, True]
+
+
+def test_what_embed_refuses(bert, tmp_path):
+    assert rows(made(Embed, bert), text=[1])[0]["embed_error"] == "text must be text, not int"
+    for bad, cause in (({"dtype": np.int16}, "dtype"), ({"prompt_name": "other"}, "no prompt named")):
+        with pytest.raises(ValueError, match=cause):
+            made(Embed, bert, **bad)
+    with pytest.raises(ValueError, match="cross-encoder"):
+        made(Embed, write_encoder(tmp_path, ranks=True))
 
 
 def test_generate_equals_the_plain_api(tiny):

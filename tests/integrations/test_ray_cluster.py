@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+import intattn
+from tests.encoders import write_encoder
 from tests.runtime.generating import SAMPLED, opened
 
 pytest.importorskip("ray")
@@ -47,13 +49,14 @@ def drive(folder):
     assert driver.returncode == 0, (folder / "log.txt").read_text()[-5000:]
 
 
-def plain(model, row):
+def plain(model, encoder, row):
     """What the job must give for a good row."""
     reply = model.generate(row["prompt"], seed=row["id"], **SETTINGS)
     answer = model.chat(row["messages"], seed=7, **SETTINGS)
     expected = {"text": reply.text, "tokens": reply.tokens, "digest": reply.digest, "generate_error": None}
     expected |= {"receipt": json.dumps(reply.receipt), "verdict": "valid", "verify_error": None}
     expected |= {"chat_text": answer.text, "chat_receipt": json.dumps(answer.receipt), "chat_chat_error": None}
+    expected |= {"embedding": encoder.embed([row["prompt"]])[0].tolist(), "embed_error": None}
     return expected | {"logprobs": model.score(model.encode(row["prompt"])).tolist(), "score_error": None}
 
 
@@ -61,14 +64,16 @@ def notes_of(folder):
     return [json.loads(line) for path in folder.glob("*.jsonl") for line in path.read_text().splitlines()]
 
 
-def test_the_same_bytes_from_any_workers_and_no_other_model(tiny, tmp_path):
-    model = opened(tiny)
+def test_the_same_bytes_from_any_workers_and_no_other_model(tiny, tmp_path, tmp_path_factory):
+    bert = write_encoder(tmp_path_factory.mktemp("bert"))
+    model, encoder = opened(tiny), intattn.load_encoder(bert)
     pinned = {"model": str(tiny), "digest": model.digest}
     plan = [
         ("Generate", pinned | SETTINGS | {"seed_column": "id"}),
         ("Verify", pinned),
         ("Chat", pinned | SETTINGS | {"seed": 7, "prefix": "chat_"}),
         ("Score", pinned | {"column": "prompt"}),
+        ("Embed", {"model": str(bert), "digest": encoder.digest, "column": "prompt"}),
     ]
     chats = [text and [{"role": "user", "content": text}] for text in TEXTS]
     given = pa.table({"id": range(len(TEXTS)), "prompt": TEXTS, "messages": chats})
@@ -83,7 +88,7 @@ def test_the_same_bytes_from_any_workers_and_no_other_model(tiny, tmp_path):
         if row["prompt"] is None:
             assert all(value for name, value in row.items() if name.endswith("_error")) and row["text"] is None
         else:
-            assert row.items() >= plain(model, row).items()
+            assert row.items() >= plain(model, encoder, row).items()
 
     shared, interrupted = notes_of(tmp_path / "two-notes"), notes_of(tmp_path / "killed-notes")
     assert len({note["pid"] for note in shared if "ended" in note}) == 2
