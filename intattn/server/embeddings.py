@@ -15,9 +15,10 @@ from .errors import ApiError
 from .exchange import Count, Fields, Json
 
 MAX_TEXTS = 2048  # in a request, as OpenAI has it
+MAX_TEXT_CHARACTERS = 1 << 18  # one with no break is tokenized whole, which stops every thread
 MAX_SHARED_CHARACTERS = 1 << 14  # of a query or a prompt, whose cost comes again with each text
-# A turn ends at either. Others wait that long, and so does the work of a client that has left.
-TURN_TEXTS, TURN_TOKENS = 64, 2048
+# A turn ends at any of these. Others wait that long, and so does the work of a client that has left.
+TURN_TEXTS, TURN_TOKENS, TURN_CHARACTERS = 64, 2048, 1 << 16
 
 
 class EncoderBody(Fields):
@@ -48,7 +49,7 @@ def embeddings(encoder: Encoder, body: EmbeddingsBody) -> Turns:
     if body.dimensions not in (None, encoder.dimensions):
         message = f"dimensions must be the model's own, {encoder.dimensions}, or be left out"
         raise ApiError(400, message, param="dimensions", code="invalid_value")
-    _check_length(body.prompt or "", "prompt")
+    _text(body.prompt or "", "prompt", MAX_SHARED_CHARACTERS)
     prompt: Json = {"prompt": body.prompt, "prompt_name": body.prompt_name}
     entries: list[str] = []
     tokens = 0
@@ -65,8 +66,7 @@ def embeddings(encoder: Encoder, body: EmbeddingsBody) -> Turns:
 
 
 def rerank(encoder: Encoder, body: RerankBody) -> Turns:
-    query, texts = checked_text(body.query, "query"), _documents(body.documents)
-    _check_length(query, "query")
+    query, texts = _text(body.query, "query", MAX_SHARED_CHARACTERS), _documents(body.documents)
     results: list[Json] = []
     tokens = 0
     for part, cut, count in _parts(encoder, texts, {"query": query}):
@@ -83,19 +83,26 @@ def rerank(encoder: Encoder, body: RerankBody) -> Turns:
 
 def _parts(encoder: Encoder, texts: list[str], options: Json) -> Iterator[tuple[list[str], list[bool], int]]:
     """Each turn's texts, whether each is cut, and the count of their tokens."""
-    for start in range(0, len(texts), TURN_TEXTS):
-        group = texts[start : start + TURN_TEXTS]
-        read, first, tokens = encoder.tokenize(group, **options), 0, 0
-        for end, tokenized in enumerate(read, 1):
-            tokens += len(tokenized.tokens)
-            if tokens >= TURN_TOKENS or end == len(group):
-                yield group[first:end], [each.truncated for each in read[first:end]], tokens
-                first, tokens = end, 0
+    for span, _ in _runs(list(map(len, texts)), TURN_CHARACTERS):
+        group = texts[span]
+        read = encoder.tokenize(group, **options)
+        for part, tokens in _runs([len(each.tokens) for each in read], TURN_TOKENS):
+            yield group[part], [each.truncated for each in read[part]], tokens
+
+
+def _runs(sizes: list[int], enough: int) -> Iterator[tuple[slice, int]]:
+    """Each with its total size."""
+    start, total = 0, 0
+    for end, size in enumerate(sizes, 1):
+        total += size
+        if total >= enough or end in (start + TURN_TEXTS, len(sizes)):
+            yield slice(start, end), total
+            start, total = end, 0
 
 
 def _inputs(given: Any) -> list[str]:
     if isinstance(given, str):
-        return [checked_text(given, "input")]
+        return [_text(given, "input")]
     if not (isinstance(given, list) and given):
         raise ApiError(400, "input must be a text, or a list of at least one", param="input", code="invalid_value")
     if type(given[0]) in (int, list):
@@ -105,7 +112,7 @@ def _inputs(given: Any) -> list[str]:
         )
         raise ApiError(400, message, param="input", code="invalid_value")
     _check_count(given, "input")
-    return [checked_text(text, f"input[{index}]") for index, text in enumerate(given)]
+    return [_text(text, f"input[{index}]") for index, text in enumerate(given)]
 
 
 def _documents(given: Any) -> list[str]:
@@ -114,9 +121,9 @@ def _documents(given: Any) -> list[str]:
         raise ApiError(400, message, param="documents", code="invalid_value")
     _check_count(given, "documents")
     return [
-        checked_text(document.get("text"), f"documents[{index}].text")
+        _text(document.get("text"), f"documents[{index}].text")
         if isinstance(document, dict)
-        else checked_text(document, f"documents[{index}]")
+        else _text(document, f"documents[{index}]")
         for index, document in enumerate(given)
     ]
 
@@ -126,10 +133,11 @@ def _check_count(texts: list[Any], field: str) -> None:
         raise ApiError(413, f"{field} has {len(texts)} texts, past the limit of {MAX_TEXTS}", param=field)
 
 
-def _check_length(text: str, field: str) -> None:
-    if len(text) > MAX_SHARED_CHARACTERS:
-        message = f"{field} has {len(text)} characters, past the limit of {MAX_SHARED_CHARACTERS}"
-        raise ApiError(413, message, param=field)
+def _text(given: Any, field: str, limit: int = MAX_TEXT_CHARACTERS) -> str:
+    text = checked_text(given, field)
+    if len(text) > limit:
+        raise ApiError(413, f"{field} has {len(text)} characters, past the limit of {limit}", param=field)
+    return text
 
 
 def _base64(vector: np.ndarray) -> str:

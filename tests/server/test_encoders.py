@@ -104,6 +104,7 @@ def test_documents_come_by_score_and_then_by_index(served, ranker):
         (EMBED, {"input": ["a"] * 99 + ["\ud800"]}, 400, "input[99] is not valid Unicode"),
         (EMBED, {"input": ["a"] * 2049}, 413, "limit of 2048"),
         (EMBED, {"prompt": "a" * 16385}, 413, "prompt has 16385 characters"),
+        (EMBED, {"input": ["a", "a" * 262145]}, 413, "input[1] has 262145 characters"),
         (EMBED, {"dimensions": 3}, 400, "dimensions"),
         (EMBED, {"encoding_format": "int8"}, 400, "encoding_format"),
         (EMBED, {"prompt_name": "other"}, 400, "other"),
