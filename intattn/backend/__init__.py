@@ -2,7 +2,7 @@
 
 from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
 from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
-from .memory import aligned_zeros, padded_width
+from .memory import aligned_zeros, empty_rows, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
 from .protocol import Backend, EncoderForward, Forward
 from .store import Store, Stored, StoreShape
@@ -78,6 +78,7 @@ __all__ = [
     "Vector",
     "Words",
     "aligned_zeros",
+    "empty_rows",
     "entry_spans",
     "pack_rows",
     "packed_width",

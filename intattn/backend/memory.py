@@ -5,13 +5,18 @@ from itertools import accumulate
 
 import numpy as np
 
-from .types import Array
+from .types import Array, Rows
 
 _HUGE_PAGE = 2 << 20
 
 
 def padded_width(width: int, multiple: int) -> int:
     return -(-width // multiple) * multiple
+
+
+def empty_rows(count: int, width: int) -> Rows:
+    """Room for int32 codes and their scales."""
+    return Rows(np.empty((count, width), np.int32), np.empty((count, 2), np.int32))
 
 
 def aligned_zeros(sizes: Sequence[int]) -> list[Array]:

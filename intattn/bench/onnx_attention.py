@@ -80,12 +80,18 @@ def _session_call(node: _Node, threads: int) -> Callable[[], Any]:
     return partial(session.run, ["Y"], feed)
 
 
-def arrangements(problem: Problem, threads: int) -> Iterator[Arrangement]:
+def quiet_onnxruntime() -> Any:
+    """The module, with its telemetry off."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read as the library starts
     import onnx  # noqa: F401  # without it no operator can be tried, which is said once
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def arrangements(problem: Problem, threads: int) -> Iterator[Arrangement]:
+    quiet_onnxruntime()
     for grouping, form in groupings(problem).items():
         nodes = [_standard(form)]
         if not form.softcap and not is_grouped(form):

@@ -12,6 +12,8 @@ def _cell(column: str, value: object) -> str:
         return "" if value is None else str(value)
     if column.endswith("share"):
         return f"{value:.1%}"
+    if column.endswith(("cosine", "correlation")):
+        return f"{value:.5f}"
     if column.endswith("ratio"):
         return f"{value:.2f}x"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

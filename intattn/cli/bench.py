@@ -28,6 +28,7 @@ _PEERS = {
     "sites": [],
     "scaling": [],
     "server": [],
+    "embed": ["onnxruntime", "ctranslate2"],
 }
 _PARTS = {
     "model": ["speed", "accuracy", "speculation", "serving", "threads"],
@@ -35,6 +36,7 @@ _PARTS = {
     "sites": [],
     "scaling": [],
     "server": ["throughput", "constraint", "soak"],
+    "embed": ["speed", "accuracy"],
 }
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "model": {
@@ -50,6 +52,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
     "scaling": {"shapes": [], "lengths": [1000], "depths": [10000], "seconds": 3.0},
     "server": {"shapes": [], "lengths": [128], "depths": [5000], "seconds": 40.0},
+    "embed": {"shapes": [], "lengths": [], "depths": [], "seconds": 45.0},
 }
 _FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "peers": _PEERS["model"], "seconds": 8.0}
 _FULL |= {"weights": _FITTED, "reply": 128}
@@ -130,6 +133,8 @@ def _settle(args: argparse.Namespace) -> None:
             integer(value, f"--{name}", low, MAX_TOKENS)
     if args.benchmark in ("scaling", "server") and (args.shapes or len(args.lengths) > 1 or len(args.depths) > 1):
         raise ValueError(f"bench {args.benchmark} takes no --shapes, and one number each for --lengths and --depths")
+    if args.benchmark == "embed" and (args.shapes or args.lengths or args.depths):
+        raise ValueError("bench embed takes no --shapes, --lengths or --depths")
     if is_model:
         integer(args.reply, "--reply", 2, MAX_TOKENS)
         if not 0 <= args.temperature <= 10:
@@ -211,6 +216,14 @@ def _server(report: "Report", args: argparse.Namespace) -> None:
             server.soak(report, running, args.depths[0])
 
 
+def _embed(report: "Report", args: argparse.Namespace) -> None:
+    from ..bench import embed
+
+    name = intattn.DEFAULT_ENCODER if args.model == intattn.DEFAULT_MODEL else args.model
+    encoder = intattn.load_encoder(name, revision=args.revision, tier=report.tier, threads=report.threads)
+    embed.run(report, encoder, args.parts, args.peers)
+
+
 def run(args: argparse.Namespace) -> int:
     from .. import tiers
     from ..bench import plot, render
@@ -230,7 +243,7 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         file = stack.enter_context(replacing(args.plot)) if args.plot else None  # a bad path fails before the run
         runs = {"model": _model, "sites": _sites, "attention": _attention, "scaling": _scaling, "server": _server}
-        runs[args.benchmark](report, args)
+        (runs | {"embed": _embed})[args.benchmark](report, args)
         if args.json:
             print_json(report.to_json())
         else:

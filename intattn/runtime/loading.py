@@ -174,7 +174,8 @@ def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
     with opened_encoder(path) if holds_encoder(path) else opened_model(path) as reader:
         reader.check(tiers.thread_count(threads))
     config, text = reader.config, reader.text
-    if reader.export is not None and reader.export != export_digest(reader.digest, derived_tensors(config, text)):
+    derived = derived_tensors(config, text) if isinstance(config, Config) and reader.export is not None else None
+    if derived and reader.export != export_digest(reader.digest, derived):
         raise ValueError(f"{path} holds derived tensors that are not its model's: do not trust it, and export it again")
     facts = {"name": reader.name, "revision": reader.revision, "adapter": reader.adapter and str(reader.adapter)}
     sizes = _DECODER_FACTS if isinstance(config, Config) else _ENCODER_FACTS

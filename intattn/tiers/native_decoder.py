@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend import STAGES, Array, Layer, Network, Placement, Rows, Span
+from ..backend import STAGES, Array, Layer, Network, Placement, Rows, Span, empty_rows
 from ..fixed import scale_pair
 from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
 from .native_store import NativeStore
@@ -69,7 +69,7 @@ class NativeForward:
         return ffi.new(_PLACEMENT, (pointer(turns), ffi.cast(_SPANS, self._spans), span_count, table, ends_only))
 
     def embed(self, tokens: list[int]) -> Rows:
-        hidden = Rows(np.empty((len(tokens), self._network.hidden), np.int32), np.empty((len(tokens), 2), np.int32))
+        hidden = empty_rows(len(tokens), self._network.hidden)
         check(lib.intattn_embed(self._tier, self._struct, ffi.new(_NUMBERS, tokens), _hidden(hidden), self._clocks))
         return hidden
 

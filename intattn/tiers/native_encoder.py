@@ -2,19 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
-from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Rows, Texts
+from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Rows, Texts, empty_rows
 from ..fixed import scale_pair
 from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
 
 
 def _norm(norm: LayerNorm) -> tuple[Any, ...]:
     return vector_fields(norm.gain), vector_fields(norm.bias)
-
-
-def _room(rows: int, width: int) -> Rows:
-    return Rows(np.empty((rows, width), np.int32), np.empty((rows, 2), np.int32))
 
 
 class NativeEncoder:
@@ -54,7 +48,7 @@ class NativeEncoder:
     def pool(self, texts: Texts, unpooled: int, threads: int) -> Rows:
         network = self._network
         width = 1 if network.scorer else network.hidden
-        hidden, pooled = _room(len(texts.tokens), network.hidden), _room(len(texts.lengths), width)
+        hidden, pooled = empty_rows(len(texts.tokens), network.hidden), empty_rows(len(texts.lengths), width)
         pooling = {"pooled": hidden_fields(pooled), "pooled_width": width, "unpooled": unpooled}
         self._encode(texts, hidden, threads, end_layer=len(network.layers), **pooling)
         return pooled

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ... import floats, tiers
-from ...backend import Array, Rows
+from ...backend import Array
 from ..checkpoint.convert import VANISHING, Quantised, describe_tensor, matrix_tensors, quantised_rows
 from ..decoding.sampling import draw
 from ..encoder_config import EncoderConfig
@@ -47,13 +47,8 @@ def convert_encoder(
     config = source.config
     tensors = _Rounding(source, tier, threads).tensors()
     engine = EncoderEngine(config, tensors.items(), tier, threads)
-    samples = engine.joined(sample_texts(config, frame))
-    count = len(samples.tokens)
-    hidden = Rows(np.empty((count, config.hidden), np.int32), np.empty((count, 2), np.int32))
-    taps = np.empty((count, 3 * config.hidden + config.mlp), np.int32)
     fitter = MatrixFitter(engine.backend, threads, first_tokens=slice(0))
-    for layer in range(config.layers):
-        engine.forward.tap(samples, hidden, layer, taps, threads)
+    for layer, taps in enumerate(engine.layer_inputs(sample_texts(config, frame))):
         products = np.split(taps, config.hidden * np.arange(1, 4), axis=1)
         for (name, roles), inputs in zip(LAYER_MATRICES.items(), products, strict=True):
             weights = stacked([source.tensor(role, layer) for role in roles])
@@ -109,11 +104,13 @@ class _Rounding:
         return _matrix(name, quantised_rows(self._backend, parts, self._threads))
 
     def _vector(self, name: str, roles: tuple[str, ...], layer: int | None) -> Tensors:
-        values: Array = stacked([self._source.tensor(role, layer).ravel() for role in roles])
-        codes, exponent, finite = floats.to_codes(values)
+        codes, exponent, finite = floats.to_codes(stacked([self._values(role, layer) for role in roles]))
         if not finite:
             raise ValueError(f"{describe_tensor(' or '.join(roles), layer)} holds NaN or infinity")
-        return {
-            f"{name}.codes": codes,
-            f"{name}.exponent": np.array([exponent if codes.any() else VANISHING], np.int32),
-        }
+        grid = exponent if codes.any() else VANISHING
+        return {f"{name}.codes": codes, f"{name}.exponent": np.array([grid], np.int32)}
+
+    def _values(self, role: str, layer: int | None) -> Array:
+        """The keys' bias moves all of a query's scores alike, which the softmax undoes. It would only coarsen them."""
+        values = self._source.tensor(role, layer).ravel()
+        return np.zeros_like(values) if role == "k_bias" else values

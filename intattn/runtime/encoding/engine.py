@@ -1,13 +1,25 @@
 """A converted encoder on one tier: its packed weights, and the tier's pass over them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain
 
 import numpy as np
 
 from ... import tiers
-from ...backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Options, Rows, Texts, Vector, Words, padded_width
+from ...backend import (
+    Array,
+    EncoderLayer,
+    EncoderNetwork,
+    LayerNorm,
+    Options,
+    Rows,
+    Texts,
+    Vector,
+    Words,
+    empty_rows,
+    padded_width,
+)
 from ...fixed import Scale, scale_pair, square_root
 from ..encoder_config import EncoderConfig
 from ..engine.packing import PackedTensors
@@ -28,13 +40,12 @@ class EncoderEngine:
         self.backend = tiers.backend(tier)
         shapes = {name: (rows, padded_width(width, 64), 8) for name, (rows, width) in product_shapes(config).items()}
         packed = PackedTensors(self.backend, shapes, tensors, threads)
-        self.forward = self.backend.encoder(_network(config, packed, self.tier))
+        self._forward = self.backend.encoder(_network(config, packed, self.tier))
         self._call_tokens = threads * max(_CALL_WORK // packed.weight_bytes, _LEAST_CALL_TOKENS)
 
     def pool(self, texts: Sequence[Tokenized], unpooled: int) -> Rows:
         """Each text's vector or score, as int32 codes on a grid. There is at least one text."""
-        width = 1 if self.config.ranks else self.config.hidden
-        pooled = Rows(np.empty((len(texts), width), np.int32), np.empty((len(texts), 2), np.int32))
+        pooled = empty_rows(len(texts), 1 if self.config.ranks else self.config.hidden)
         calls: list[list[int]] = []
         room = 0
         # The longest go first, so that the short ones even out the threads.
@@ -45,11 +56,20 @@ class EncoderEngine:
             calls[-1].append(index)
             room -= len(texts[index].tokens)
         for call in calls:
-            joined = self.joined([texts[index] for index in call])
-            pooled.codes[call], pooled.scales[call] = self.forward.pool(joined, unpooled, self.threads)
+            joined = self._joined([texts[index] for index in call])
+            pooled.codes[call], pooled.scales[call] = self._forward.pool(joined, unpooled, self.threads)
         return pooled
 
-    def joined(self, texts: Sequence[Tokenized]) -> Texts:
+    def layer_inputs(self, texts: Sequence[Tokenized]) -> Iterator[Array]:
+        """For each layer, int32 [tokens, its four products' inputs side by side]; each is overwritten by the next."""
+        config, joined = self.config, self._joined(texts)
+        hidden = empty_rows(len(joined.tokens), config.hidden)
+        taps = np.empty((len(joined.tokens), 3 * config.hidden + config.mlp), np.int32)
+        for layer in range(config.layers):
+            self._forward.tap(joined, hidden, layer, taps, self.threads)
+            yield taps
+
+    def _joined(self, texts: Sequence[Tokenized]) -> Texts:
         """Checked against the tables' sizes."""
         config, lengths = self.config, [len(text.tokens) for text in texts]
         if not 1 <= min(lengths) <= max(lengths) <= config.max_tokens:

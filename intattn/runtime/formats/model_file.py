@@ -357,7 +357,7 @@ class ModelReader(Generic[Kind]):
 
     def _checked(self, table: dict[str, Any]) -> dict[str, dict[str, Any]]:
         token_bytes = 0 if self.export is None else self._length(table, _TOKEN_BYTES, 1)
-        expected = _table(self.config, self._length(table, _TEXT, 2), token_bytes)
+        expected: dict[str, dict[str, Any]] = _table(self.config, self._length(table, _TEXT, 2), token_bytes)
         for name in (*expected, *table):
             if table.get(name) != expected.get(name):
                 raise self._corrupted(f"tensor {name!r:.60} does not have the type, shape or place its config implies")
