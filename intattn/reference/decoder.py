@@ -5,7 +5,7 @@ import numpy as np
 from ..backend import STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector
 from ..fixed import scale_pair
 from .base import Row, bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
-from .linear import expand, linear
+from .linear import expand, fine_limit, linear
 from .rotate import rope, unrotate
 from .softmax import cap_in_units, softcap
 from .store import ReferenceStore, places
@@ -21,15 +21,10 @@ def stack(rows: list[Row], dtype: type) -> Rows:
     return Rows(np.array([codes for codes, _ in rows], dtype), np.array([scale for _, scale in rows], np.int32))
 
 
-def multiply(x: Row, matrix: Matrix, fine: bool) -> Row:
-    """A fine input has twelve bits, or as many as keep a sum within int32."""
-    stored, bits = matrix.packed.codes[: len(matrix.row_scales)], matrix.packed.bits
-    limit = min(2047, (2**31 - 1) // (127 * (stored.shape[1] * 8 // bits))) if fine else 127
-    return linear(*x, stored, bits, matrix.row_scales, matrix.exponent, limit)
-
-
 def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
-    y = multiply(x, matrix, fine)
+    stored, bits = matrix.packed.codes[: len(matrix.row_scales)], matrix.packed.bits
+    limit = fine_limit(stored.shape[1] * 8 // bits) if fine else 127
+    y = linear(*x, stored, bits, matrix.row_scales, matrix.exponent, limit)
     return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
 
 

@@ -5,14 +5,16 @@ import numpy as np
 from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Layout, Matrix, Rows, StoreShape, Texts, Vector
 from ..fixed import scale_pair
 from .base import Row, land, make_scale, power_of_two, to_q16
-from .decoder import join, multiply, row_at, stack
-from .encoder_rows import NO_GRID, add_bias, add_stream, coarsened, gelu, layer_norm
+from .decoder import join, row_at, stack
+from .encoder_rows import NO_GRID, add_bias, add_stream, coarsened, gelu, layer_norm, quantise_grid
+from .linear import fine_limit, multiply
 from .rotate import unrotate
 from .softmax import softcap
 from .store import ReferenceStore, places
 from .tables import residual, rmsnorm
 
 SHORT_TEXT = 6  # tokens, which are too few to average their noise
+INPUT_LIMIT = 104
 
 
 def _row(vector: Vector | None) -> Row:
@@ -20,8 +22,14 @@ def _row(vector: Vector | None) -> Row:
     return vector.codes.astype(np.int64), vector.scale
 
 
+def _product(x: Row, matrix: Matrix, fine: bool) -> Row:
+    stored = matrix.packed.codes[: len(matrix.row_scales)]
+    limit = fine_limit(stored.shape[1]) if fine else INPUT_LIMIT
+    return multiply(*quantise_grid(*x, limit), stored, 8, matrix.row_scales, matrix.exponent, limit)
+
+
 def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
-    return add_bias(*multiply(x, matrix, fine), *_row(matrix.bias), NO_GRID)
+    return add_bias(*_product(x, matrix, fine), *_row(matrix.bias), NO_GRID)
 
 
 def _spans(texts: Texts) -> list[range]:
@@ -63,7 +71,7 @@ class ReferenceEncoder:
         return layer_norm(*x, *_row(norm.gain), *_row(norm.bias), self._eps)
 
     def _add_product(self, stream: Row, x: Row, matrix: Matrix, fine: bool) -> Row:
-        return add_stream(*multiply(x, matrix, fine), *_row(matrix.bias), *stream)
+        return add_stream(*_product(x, matrix, fine), *_row(matrix.bias), *stream)
 
     def _layer(self, layer: EncoderLayer, rows: list[Row], first_alone: bool) -> list[tuple[Row, list[Row]]]:
         """Each token's row after the layer, and the inputs of its four products."""

@@ -1,4 +1,4 @@
-"""An encoder's steps between products: a bias, LayerNorm and GELU. Each gives a row within 2^30, on a grid."""
+"""An encoder's steps between products: a bias, LayerNorm, GELU and the next input. Rows lie on grids, within 2^30."""
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from .base import (
     scale_div,
     scale_sqrt,
 )
+from .rotate import padded, rotate_landed
 
 NO_GRID = -(1 << 20)
+VANISHING_GRID = -2000  # of a row of zeros, whose product then has no say in the grid of a sum
 
 
 @kernel
@@ -52,7 +54,7 @@ def layer_norm(
     centred = x - x.sum() // len(x)
     lift = 31 - bit_length(peak_of(centred))
     centred, centred_grid = centred << lift, grid_of(scale) - lift
-    variance = scale_div(make_scale(((centred >> 8) ** 2).sum(), 2 * centred_grid + 16), make_scale(len(x), 0))
+    variance = scale_div(make_scale(((centred >> 16) ** 2).sum(), 2 * centred_grid + 32), make_scale(len(x), 0))
     if eps[0] != 0:
         variance = scale_add(variance, eps)
     mantissa, exponent = scale_div(power_of_two(0), scale_sqrt(variance))
@@ -78,3 +80,16 @@ def gelu(x: Array, scale: Pair) -> tuple[Array, Pair]:
     grid, size = grid_of(scale), np.abs(x)
     in_q13 = coarsened(size, grid, -13) if grid <= -13 else size << min(grid + 13, 15)
     return np.maximum(x, 0) - (size * normal_tail(np.minimum(in_q13, GELU_REACH)) >> 16), scale
+
+
+@kernel
+def quantise_grid(x: Array, scale: Pair, limit: int) -> tuple[Array, Pair]:
+    """Rotated, and rounded to codes within +-limit."""
+    if peak_of(x) == 0:
+        return padded(x, 64), power_of_two(VANISHING_GRID)
+    lift = 31 - bit_length(peak_of(x))
+    rotated = rotate_landed(padded(x << lift >> 14, 64))
+    drop, shift = bit_length(peak_of(rotated)) - 15, 29 - bit_length(limit)
+    multiplier = (limit << shift) // ((peak_of(rotated) >> drop) + 1)
+    codes = ((rotated >> drop) * multiplier + (1 << shift - 1)) >> shift
+    return codes, scale_div(power_of_two(0), make_scale(multiplier, lift - 8 - drop - shift - grid_of(scale)))

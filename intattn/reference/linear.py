@@ -30,13 +30,16 @@ def expand(stored: Array, bits: int) -> Array:
     return codes
 
 
+def fine_limit(width: int) -> int:
+    """Twelve bits, or as many as keep a sum within int32."""
+    return min(2047, (2**31 - 1) // (127 * width))
+
+
 @kernel
-def linear(
-    x: Array, scale: Pair, stored: Array, bits: int, row_scales: Array, exponent: int, limit: int
+def multiply(
+    narrow: Array, scale: Pair, stored: Array, bits: int, row_scales: Array, exponent: int, limit: int
 ) -> tuple[Array, Pair]:
-    """Row r of the weights is its codes * row_scales[r] * 2^exponent, rotated. The input is quantised to +-limit."""
-    rotated, rotated_scale = rotate(x, scale)
-    narrow, scale = requant(rotated, rotated_scale, limit)
+    """Of an input that is rotated, and quantised to +-limit."""
     inputs = narrow.astype(np.int16)
     shift = bit_length(127 * limit * len(inputs))  # the largest possible sum, so results stay within 2^30
     out = np.empty(len(stored), np.int64)
@@ -46,3 +49,13 @@ def linear(
             total = np.int32(total + np.int32(inputs[d]) * np.int32(codes[d]))
         out[r] = rnd_shift(np.int64(total) * row_scales[r], shift)
     return out, (scale[0], scale[1] + exponent + shift)
+
+
+@kernel
+def linear(
+    x: Array, scale: Pair, stored: Array, bits: int, row_scales: Array, exponent: int, limit: int
+) -> tuple[Array, Pair]:
+    """Row r of the weights is its codes * row_scales[r] * 2^exponent, rotated. The input is quantised to +-limit."""
+    rotated, rotated_scale = rotate(x, scale)
+    narrow, scale = requant(rotated, rotated_scale, limit)
+    return multiply(narrow, scale, stored, bits, row_scales, exponent, limit)

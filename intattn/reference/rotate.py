@@ -46,11 +46,16 @@ def _sources(width: int) -> Array:
 
 
 @kernel
-def rotate(x: Array, scale: Pair) -> tuple[Array, Pair]:
-    """Two rounds of signs and Hadamard blocks. After the landing it is exact, and 64 times an orthogonal map."""
-    codes, exponent = land(padded(x, 64), scale, 18)
+def rotate_landed(codes: Array) -> Array:
+    """Two rounds of signs and Hadamard blocks. It is exact, and 64 times an orthogonal map."""
     first = hadamard(flip(codes, 0), 64)
-    return hadamard(flip(first[_sources(len(first))], 1), 64), power_of_two(exponent - 6)
+    return hadamard(flip(first[_sources(len(first))], 1), 64)
+
+
+@kernel
+def rotate(x: Array, scale: Pair) -> tuple[Array, Pair]:
+    codes, exponent = land(padded(x, 64), scale, 18)
+    return rotate_landed(codes), power_of_two(exponent - 6)
 
 
 @kernel

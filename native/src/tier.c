@@ -48,6 +48,7 @@ const intattn_tier TIER_SYMBOL = {
     .add_bias = add_bias,
     .layer_norm = layer_norm,
     .gelu = gelu,
+    .quantise_grid = quantise_grid,
     .land = land,
     .normalise = normalise,
     .add_squares = add_squares,

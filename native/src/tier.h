@@ -46,12 +46,13 @@ typedef struct {
     int64_t *block_table; /* [width / 16] where each block of a panel lies in the matrix that they will meet */
     int bits; /* of that matrix. Below 8, packed_dot.h lays `codes` and `byte_blocks` out in its own way */
     bool few; /* so few tokens that reading the weights takes all the time */
-    bool *fine; /* [tokens]: whether its codes go up to `fine_limit`, not 127 */
+    bool *fine; /* [tokens]: whether its codes go up to `fine_limit` */
+    int limit; /* of the others' codes: 127 at most */
 } operand;
 
 /* Twelve bits, or as many as keep a sum within int32. */
 INLINE int fine_limit(int64_t width) { return (int)min64(2047, INT32_MAX / (127 * width)); }
-INLINE int limit_of(const operand *x, int64_t token) { return x->fine[token] ? fine_limit(x->width) : 127; }
+INLINE int limit_of(const operand *x, int64_t token) { return x->fine[token] ? fine_limit(x->width) : x->limit; }
 
 /* The right shift that keeps the largest possible output within 2^30. */
 INLINE int shift_for(int64_t width, int limit) { return bit_length((uint64_t)(127 * limit * width)); }
@@ -120,6 +121,7 @@ struct intattn_tier {
     scale (*add_bias)(int32_t *out, row y, row bias, row stream, int64_t width);
     scale (*layer_norm)(int32_t *out, row x, row gain, row bias, scale eps, int64_t width);
     scale (*gelu)(int32_t *out, row y, row bias, int64_t width);
+    scale (*quantise_grid)(int32_t *scratch, row x, int64_t width, int limit); /* scratch as for a rotation */
 
     /* The fit: see feedback.h. */
     int (*land)(int32_t *out, row x, int64_t width, int64_t padded, int bits);

@@ -10,6 +10,7 @@ from ..text.long_text import first_tokens
 from ..text.tokenizer import Tokenizer
 
 _LONG_TEXT = 4096  # characters, past which only a text's start is tokenized
+_MOST_CHARACTERS = 1 << 18  # that are read, even if they hold few tokens, as one endless word does
 
 
 class Tokenized(NamedTuple):
@@ -75,14 +76,16 @@ class EncoderText:
             raise ValueError(f"a maximum length of {config.max_tokens} tokens leaves no room for text")
 
     def singles(self, texts: list[str]) -> list[Tokenized]:
-        room = self._room
-        return [self.frame.around([ids[:room]], len(ids) > room) for ids in self._starts(texts, room + 1)]
+        room, around = self._room, self.frame.around
+        starts = zip(texts, self._starts(texts, room + 1), strict=True)
+        return [around([ids[:room]], len(ids) > room or len(text) > _MOST_CHARACTERS) for text, ids in starts]
 
     def pairs(self, query: str, texts: list[str]) -> list[Tokenized]:
-        first, results = self._backend.encode(query, add_special_tokens=False).ids, []
-        for second in self._starts(texts, max(len(first), self._room) + 1):
+        (first,), results = self._starts([query], _MOST_CHARACTERS), []
+        for text, second in zip(texts, self._starts(texts, max(len(first), self._room) + 1), strict=True):
+            is_cut = len(first) + len(second) > self._room or max(len(query), len(text)) > _MOST_CHARACTERS
             ours, theirs = _shares(len(first), len(second), self._room)
-            results.append(self.frame.around([first[:ours], second[:theirs]], len(first) + len(second) > self._room))
+            results.append(self.frame.around([first[:ours], second[:theirs]], is_cut))
         return results
 
     def prompt_tokens(self, prompt: str) -> int:
@@ -91,7 +94,7 @@ class EncoderText:
 
     def _starts(self, texts: list[str], count: int) -> list[list[int]]:
         """Each text's ids: the first `count` at least."""
-        backend = self._backend
+        backend, texts = self._backend, [text[:_MOST_CHARACTERS] for text in texts]
         known = [first_tokens(backend, text, count) if len(text) > _LONG_TEXT else None for text in texts]
         others = [text for text, ids in zip(texts, known, strict=True) if ids is None]
         wholes = iter(backend.encode_batch_fast(others, add_special_tokens=False))

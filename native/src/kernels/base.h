@@ -44,6 +44,18 @@ static int64_t peak_of(const int32_t *x, int64_t width) {
     return (int64_t)v_largest(v_max(high - 1, ~low)) + 1;
 }
 
+/* An exact sum of up to 2^15 terms in all: the wrapped sum and the sum of high halves determine it. */
+typedef struct {
+    vu32 wrapped, high;
+} lane_sum;
+
+INLINE void add_lanes(lane_sum *sum, vu32 terms) {
+    sum->wrapped += terms;
+    sum->high += terms >> 16;
+}
+
+INLINE int64_t joined_sum(uint32_t wrapped, uint32_t high) { return ((int64_t)high << 16) + (wrapped - (high << 16)); }
+
 /* out = rnd(x * factor / 2^shift) */
 static void rescale(int32_t *out, const int32_t *x, int64_t width, int32_t factor, int shift) {
     shift = (int)clamp64(shift, 1, 63);

@@ -1,7 +1,9 @@
 /* An encoder's steps between products: see docs/arithmetic-encoder.md. Every row stays within 2^30, and its grid
- * follows from that bound, so that no sum needs a pass to find a peak. */
+ * follows from that bound, so that a sum needs no pass to find a peak. */
 #pragma once
-#include "base.h"
+#include "rotate.h"
+
+#define VANISHING_GRID -2000 /* of a row of zeros, whose product then has no say in the grid of a sum */
 
 INLINE int grid_of(row on_grid) { return on_grid.scale.exponent + 30; }
 INLINE int drop_between(int grid, int coarser) { return (int)min64(coarser - grid, 31); }
@@ -38,19 +40,28 @@ static scale add_bias(int32_t *out, row y, row bias, row stream, int64_t width) 
 
 /* ---- LayerNorm ---- */
 
+INLINE int64_t total_of(lane_sum sum) { return joined_sum(v_total((vi32)sum.wrapped), v_total((vi32)sum.high)); }
+
 /* x less its mean, lifted to 31 bits. Returns the lift, or -1 if the row is constant. */
 static int centre(int32_t *out, const int32_t *x, int64_t width) {
-    int32_t low = x[0], high = x[0];
-    int64_t total = 0;
-    for (int64_t i = 0; i < width; i++) {
-        low = x[i] < low ? x[i] : low;
-        high = x[i] > high ? x[i] : high;
-        total += x[i];
+    vi32 lows = v_splat(x[0]), highs = lows;
+    lane_sum sum = {0};
+    for (int64_t i = 0; i < width; i += LANES) {
+        add_lanes(&sum, (vu32)v_load_upto(x + i, width - i) + (1u << 30));
+        /* Not the zeros past the end, which are no part of the row. */
+        vi32 v = width < LANES ? v_select(v_iota() < (int32_t)width, v_load_upto(x, width), lows)
+                               : v_load(x + min64(i, width - LANES));
+        lows = v_min(lows, v);
+        highs = v_max(highs, v);
     }
+    const int64_t low = -v_largest(-lows), high = v_largest(highs);
     if (low == high) return -1;
-    const int32_t mean = (int32_t)(low + (total - low * width) / width);
-    const int lift = 31 - bit_length((uint64_t)max64((int64_t)high - mean, (int64_t)mean - low));
-    for (int64_t i = 0; i < width; i++) out[i] = (int32_t)(((uint32_t)x[i] - (uint32_t)mean) << lift);
+    const int64_t total = total_of(sum) - (round_up(width, LANES) << 30), mean = low + (total - low * width) / width;
+    const int lift = 31 - bit_length((uint64_t)max64(high - mean, mean - low));
+    for (int64_t i = 0; i < width; i += LANES) {
+        vu32 centred = (vu32)v_load_upto(x + i, width - i) - (uint32_t)mean;
+        v_store_upto(out + i, (vi32)v_shift_all_left(centred, lift), width - i);
+    }
     return lift;
 }
 
@@ -60,10 +71,13 @@ static scale layer_norm(int32_t *out, row x, row gain, row bias, scale eps, int6
         memcpy(out, bias.codes, width * sizeof *out);
         return bias.scale;
     }
-    int64_t squares = 0;
-    for (int64_t i = 0; i < width; i++) squares += (int64_t)(out[i] >> 8) * (out[i] >> 8);
+    lane_sum squares = {0};
+    for (int64_t i = 0; i < width; i += LANES) {
+        vi32 centred = v_load_upto(out + i, width - i);
+        add_lanes(&squares, (vu32)v_madd(centred & ~0xFFFF, centred));
+    }
     const int centred_grid = grid_of(x) - lift;
-    const scale variance = scale_div(make_scale(squares, 2 * centred_grid + 16), make_scale(width, 0));
+    const scale variance = scale_div(make_scale(total_of(squares), 2 * centred_grid + 32), make_scale(width, 0));
     const scale factor = scale_inverse(scale_sqrt(eps.mantissa ? scale_add(variance, eps) : variance));
 
     const int gained_grid = centred_grid + factor.exponent + grid_of(gain) + 64;
@@ -114,4 +128,31 @@ static scale gelu(int32_t *out, row y, row bias, int64_t width) {
     for (; sum.grid <= -13 && i + 2 * LANES <= width; i += 2 * LANES) gelu_pair(out, sum, i, 2 * LANES, false);
     for (; i < width; i += 2 * LANES) gelu_pair(out, sum, i, width - i, sum.grid > -13);
     return power_of_two(sum.grid);
+}
+
+/* ---- A product's input ---- */
+
+/* What `rotate` and `requant` do, for a row on a grid: shifts land it, and one short product rounds each code. */
+static scale quantise_grid(int32_t *scratch, row x, int64_t width, int limit) {
+    const int64_t padded = round_up(width, 64), peak = peak_of(x.codes, width);
+    if (!peak) {
+        memset(scratch, 0, padded * sizeof *scratch);
+        return power_of_two(VANISHING_GRID);
+    }
+    const int lift = 31 - bit_length(peak);
+    int32_t *landed = scratch + padded;
+    for (int64_t i = 0; i < padded; i += LANES) {
+        vu32 codes = (vu32)(i < width ? v_load_upto(x.codes + i, width - i) : v_splat(0));
+        v_store(landed + i, (vi32)v_shift_all_left(codes, lift) >> 14);
+    }
+    rotate_landed(scratch, padded);
+
+    const int64_t top = peak_of(scratch, padded); /* at least 2^14, for a width up to 2^16 */
+    const int drop = bit_length(top) - 15, shift = 29 - bit_length(limit);
+    const int32_t multiplier = (limit << shift) / (int32_t)((top >> drop) + 1);
+    for (int64_t i = 0; i < padded; i += LANES) {
+        vi32 product = v_madd(v_shift_all(v_load(scratch + i), drop), v_splat(multiplier));
+        v_store(scratch + i, v_shift_all(product + (1 << (shift - 1)), shift));
+    }
+    return scale_inverse(make_scale(multiplier, lift - 8 - drop - shift - grid_of(x)));
 }

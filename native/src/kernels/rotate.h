@@ -68,13 +68,17 @@ INLINE void transpose_pairs(int32_t *restrict out, const int32_t *restrict x, in
     }
 }
 
-/* After the landing the map is exact: 18 bits and two rounds of 6 fit a lane. */
-static scale rotate(int32_t *scratch, row x, int64_t width) {
-    int64_t padded = round_up(width, 64);
-    int exponent = land(scratch + padded, x, width, padded, 18);
+/* Reads the scratch's second row. The map is exact: 18 bits and two rounds of 6 fit a lane. */
+static void rotate_landed(int32_t *scratch, int64_t padded) {
     spread(scratch + padded, padded, 0);
     transpose_pairs(scratch, scratch + padded, padded / 64, 32);
     spread(scratch, padded, 1);
+}
+
+static scale rotate(int32_t *scratch, row x, int64_t width) {
+    int64_t padded = round_up(width, 64);
+    int exponent = land(scratch + padded, x, width, padded, 18);
+    rotate_landed(scratch, padded);
     return power_of_two(exponent - 6);
 }
 

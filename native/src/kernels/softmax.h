@@ -43,18 +43,6 @@ INLINE vi32 v_add_exponents(vi32 base, vi32 steps, int16_t factor) {
     return v_madd_add(base, steps, v_splat((int32_t)((uint32_t)factor << 16)));
 }
 
-/* An exact sum of up to 2^15 terms in all: the wrapped sum and the sum of high halves determine it. */
-typedef struct {
-    vu32 wrapped, high;
-} lane_sum;
-
-INLINE void add_lanes(lane_sum *sum, vu32 terms) {
-    sum->wrapped += terms;
-    sum->high += terms >> 16;
-}
-
-INLINE int64_t joined_sum(uint32_t wrapped, uint32_t high) { return ((int64_t)high << 16) + (wrapped - (high << 16)); }
-
 typedef struct {
     int64_t exponentials, amounts, count; /* two sums, and how many amounts are not zero */
 } mass;

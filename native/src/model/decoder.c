@@ -79,8 +79,11 @@ static row normed(const pass *p, int32_t *out, row x, intattn_vector gain, int64
 }
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
+    const operand *input = &p->linear.input;
     if (p->taps) memcpy(p->taps + token * tap_width(p->network), x.codes, width * sizeof *x.codes);
-    quantise_input(p->tier, &p->linear.input, token, x, width, scratch);
+    row rotated = int32_row(scratch, p->tier->rotate(scratch, x, width));
+    input->scales[token] = p->tier->requant(scratch, rotated, input->width, limit_of(input, token));
+    p->tier->set_operand(input, token, scratch);
 }
 
 static void set_normed_input(pass *p, int64_t token, intattn_vector gain, int32_t *scratch) {
@@ -289,6 +292,7 @@ static void *begin_pass(pass *p, int32_t threads, int64_t max_rows, int64_t *nan
                      .max_width = round_up(max_width, 64)};
     int64_t head_width = round_up(p->network->layers->store->head_dim, BLOCK);
     p->crew.scratch_words = max64(ROW_SCRATCH_ROWS * p->crew.max_width, HEAD_SCRATCH_ROWS * head_width);
+    p->linear.input.limit = 127;
     arena memory = {0};
     carve_buffers(&memory, p, max_rows);
     if (!arena_allocate(&memory)) return NULL;

@@ -3,6 +3,7 @@
 
 #define ROW_SCRATCH_ROWS 3
 #define SHORT_TEXT 6 /* tokens, which are too few to average their noise */
+#define INPUT_LIMIT 104 /* with which byte_dot.h seldom needs a patch */
 #define ONE_Q16 65536
 
 /* One layer's keys and values. Each text starts a block. */
@@ -57,7 +58,9 @@ static void set_hidden(pass *p, int64_t token, row x, const intattn_layer_norm *
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
     const int64_t tap_width = 3 * p->encoder->hidden + p->encoder->mlp;
     if (p->job.taps) memcpy(p->job.taps + token * tap_width + p->tap, x.codes, width * sizeof *x.codes);
-    quantise_input(p->tier, &p->linear.input, token, x, width, scratch);
+    const operand *input = &p->linear.input;
+    input->scales[token] = p->tier->quantise_grid(scratch, x, width, limit_of(input, token));
+    p->tier->set_operand(input, token, scratch);
 }
 
 /* A product, after `make_input` has given each token its `width` codes. */
@@ -296,6 +299,7 @@ static void *begin_pass(pass *p, int threads) {
                      .tokens = p->job.hidden.tokens,
                      .scratch_words = max64(ROW_SCRATCH_ROWS * max_width, HEAD_SCRATCH_ROWS * head_width),
                      .max_width = max_width};
+    p->linear.input.limit = INPUT_LIMIT;
     int64_t blocks = 0;
     for (int64_t text = 0; text < p->job.texts; text++) blocks += ceil_div(p->job.lengths[text], BLOCK);
     arena memory = {0};

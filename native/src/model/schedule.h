@@ -35,14 +35,6 @@ void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, 
                 token_function *function);
 void multiply_input(const team *crew, projection *buffers, const intattn_matrix *matrix);
 
-/* Makes x a token's row of `input`, in two padded rows of scratch. */
-static inline void quantise_input(const intattn_tier *tier, const operand *input, int64_t token, row x, int64_t width,
-                                  int32_t *scratch) {
-    row rotated = int32_row(scratch, tier->rotate(scratch, x, width));
-    input->scales[token] = tier->requant(scratch, rotated, input->width, limit_of(input, token));
-    tier->set_operand(input, token, scratch);
-}
-
 /* One pass of an encoder. */
 intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding job,
                             int threads);

@@ -90,6 +90,7 @@ def test_the_caller_learns_which_texts_were_cut(encoder, ranker):
     texts = [fits, fits + "y", fits + " y" * 3_000_000, fits + " " * 9000]
     assert [text.truncated for text in encoder.tokenize(texts)] == [False, True, True, False]
     assert len({vector.tobytes() for vector in encoder.embed(texts)}) == 1
+    assert encoder.tokenize("x" * 8_000_000) == [encoder.tokenize("x" * 200)[0]._replace(truncated=True)]
     assert encoder.tokenize(fits, prompt="p")[0].truncated
     pairs = ranker.tokenize(["t" * 18, "t" * 19], query="qqq")
     assert [(pair.types, pair.truncated) for pair in pairs] == [([0] * 5 + [1] * 19, cut) for cut in (False, True)]
