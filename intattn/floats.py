@@ -8,6 +8,7 @@ import numpy as np
 # Bits of the stored fraction and of the exponent.
 _FORMATS = {"float32": (23, 8), "float16": (10, 5), "bfloat16": (7, 8), "float64": (52, 11)}
 Q24_LIMIT = 1 << 61
+_POWERS = 1 << np.arange(63, dtype=np.int64)
 
 
 @cache
@@ -85,10 +86,7 @@ def check_biases(mask: np.ndarray | None) -> None:
 
 
 def bit_lengths(magnitudes: np.ndarray) -> np.ndarray:
-    bits = np.zeros(np.shape(magnitudes), np.int64)
-    for step in (32, 16, 8, 4, 2, 1):
-        bits += np.where(magnitudes >> (bits + step) > 0, step, 0)
-    return bits + (magnitudes > 0)
+    return _POWERS.searchsorted(magnitudes, side="right").astype(np.int64, copy=False)
 
 
 def rnd_shift(magnitudes: np.ndarray, shifts: np.ndarray) -> np.ndarray:

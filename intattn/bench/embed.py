@@ -20,7 +20,7 @@ PEERS = {
     "ctranslate2": (("ctranslate2", "transformers", "torch"), embed_peers.CTranslate),
 }
 TEXTS = 128
-BATCHES = (1, 4, 8, 32)
+BATCHES = (1, 4, 16)
 _LEAST_COSINE = 0.9  # to ours: below it, a peer is computing something else
 
 Embed = Callable[[list[str]], Array]
@@ -53,6 +53,9 @@ def run(report: Report, encoder: Encoder, parts: Sequence[str], names: Sequence[
                 _ranking_accuracy(report, encoder, exact)
             else:
                 _accuracy(report, encoder, peers, exact)
+            exact.dismiss()
+        for peer in peers.values():
+            peer.dismiss()
 
 
 def _started(report: Report, stack: ExitStack, encoder: Encoder, names: Sequence[str]) -> Iterator[tuple[str, Remote]]:

@@ -52,7 +52,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "attention": {"shapes": _SHAPES, "lengths": [1024, 4096], "depths": [1024, 8192], "seconds": 5.0},
     "scaling": {"shapes": [], "lengths": [1000], "depths": [10000], "seconds": 3.0},
     "server": {"shapes": [], "lengths": [128], "depths": [5000], "seconds": 40.0},
-    "embed": {"shapes": [], "lengths": [], "depths": [], "seconds": 45.0},
+    "embed": {"shapes": [], "lengths": [], "depths": [], "seconds": 90.0},
 }
 _FULL = {"depths": [0, 3584], "parts": _PARTS["model"], "peers": _PEERS["model"], "seconds": 8.0}
 _FULL |= {"weights": _FITTED, "reply": 128}

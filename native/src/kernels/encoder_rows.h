@@ -93,15 +93,21 @@ static scale layer_norm(int32_t *out, row x, row gain, row bias, scale eps, int6
 
 /* ---- GELU ---- */
 
-/* The normal distribution's tail in Q16, at sizes in Q13: the eighth power of a quartic. */
-INLINE vu16 v_normal_tail(vu16 size) {
-    vu16 x = GELU_ROOT[3] + v_mul_high16(size, (vu16){0} + GELU_ROOT[4]);
-    x = GELU_ROOT[2] - v_mul_high16(size, x);
-    x = GELU_ROOT[1] + v_mul_high16(size, x);
-    x = v_mul_high16(size, x + x);
-    x = GELU_ROOT[0] - (x + x);
-    UNROLLED for (int i = 0; i < 3; i++) x = v_mul_high16(x, x);
-    return x;
+/* A pair of vectors shares 16-bit lanes. Several go stage by stage, so that their long chains of products overlap. */
+#define GELU_PAIRS 4
+#define GELU_RUN (2 * GELU_PAIRS * LANES)
+#define EACH_PAIR(i) UNROLLED for (int i = 0; i < GELU_PAIRS; i++)
+
+/* From sizes in Q13 to the normal distribution's tails in Q16: the eighth power of a quartic. */
+INLINE void to_normal_tails(vu16 sizes[GELU_PAIRS]) {
+    vu16 x[GELU_PAIRS];
+    EACH_PAIR(i) x[i] = GELU_ROOT[3] + v_mul_high16(sizes[i], (vu16){0} + GELU_ROOT[4]);
+    EACH_PAIR(i) x[i] = GELU_ROOT[2] - v_mul_high16(sizes[i], x[i]);
+    EACH_PAIR(i) x[i] = GELU_ROOT[1] + v_mul_high16(sizes[i], x[i]);
+    EACH_PAIR(i) x[i] = GELU_ROOT[0] - (v_mul_high16(sizes[i], x[i] << 1) << 1);
+    EACH_PAIR(i) x[i] = v_mul_high16(x[i], x[i]);
+    EACH_PAIR(i) x[i] = v_mul_high16(x[i], x[i]);
+    EACH_PAIR(i) sizes[i] = v_mul_high16(x[i], x[i]);
 }
 
 INLINE vu32 v_gelu_size(vi32 x, int grid, const bool coarse) {
@@ -112,21 +118,26 @@ INLINE vu32 v_gelu_size(vi32 x, int grid, const bool coarse) {
 
 INLINE vi32 v_gelu(vi32 x, vu32 tail_q32) { return v_max(x, v_splat(0)) - (vi32)v_mul_high(v_abs(x), tail_q32); }
 
-/* Two vectors, which share the 16-bit lanes of the tail. */
-INLINE void gelu_pair(int32_t *out, biased_row sum, int64_t i, int64_t left, const bool coarse) {
-    const vi32 first = v_biased(sum, i, left);
-    const vi32 second = left > LANES ? v_biased(sum, i + LANES, left - LANES) : v_splat(0);
-    const vu32 sizes = v_low_halves(v_gelu_size(first, sum.grid, coarse), v_gelu_size(second, sum.grid, coarse));
-    const vu32 tails = (vu32)v_normal_tail((vu16)sizes);
-    v_store_upto(out + i, v_gelu(first, tails << 16), left);
-    if (left > LANES) v_store_upto(out + i + LANES, v_gelu(second, tails & 0xFFFF0000), left - LANES);
+INLINE void gelu_run(int32_t *out, biased_row sum, int64_t first, int64_t count, const bool coarse) {
+    vi32 x[2 * GELU_PAIRS];
+    vu16 tails[GELU_PAIRS];
+    UNROLLED for (int i = 0; i < 2 * GELU_PAIRS; i++) x[i] =
+        i * LANES < count ? v_biased(sum, first + i * LANES, count - i * LANES) : v_splat(0);
+    EACH_PAIR(i)
+    tails[i] = (vu16)v_low_halves(v_gelu_size(x[2 * i], sum.grid, coarse), v_gelu_size(x[2 * i + 1], sum.grid, coarse));
+    to_normal_tails(tails);
+    UNROLLED for (int i = 0; i < 2 * GELU_PAIRS; i++) {
+        if (i * LANES >= count) break;
+        vu32 tail = i % 2 ? (vu32)tails[i / 2] & 0xFFFF0000 : (vu32)tails[i / 2] << 16;
+        v_store_upto(out + first + i * LANES, v_gelu(x[i], tail), count - i * LANES);
+    }
 }
 
 static scale gelu(int32_t *out, row y, row bias, int64_t width) {
     const biased_row sum = plan_bias(y, bias, INT32_MIN);
     int64_t i = 0;
-    for (; sum.grid <= -13 && i + 2 * LANES <= width; i += 2 * LANES) gelu_pair(out, sum, i, 2 * LANES, false);
-    for (; i < width; i += 2 * LANES) gelu_pair(out, sum, i, width - i, sum.grid > -13);
+    for (; sum.grid <= -13 && i + GELU_RUN <= width; i += GELU_RUN) gelu_run(out, sum, i, GELU_RUN, false);
+    for (; i < width; i += GELU_RUN) gelu_run(out, sum, i, min64(width - i, GELU_RUN), sum.grid > -13);
     return power_of_two(sum.grid);
 }
 

@@ -1,7 +1,9 @@
 /* Cuts an encoder's texts into passes. None of it decides a bit. */
 #include "schedule.h"
 
-static int64_t PASS_TOKENS = 128, SHARED = 0;
+#define PASS_TOKENS 128 /* for each thread: enough to pay for reading the weights */
+#define LEAST_PASS_TOKENS 32 /* the last passes shrink to this, so that the threads end together */
+#define TEXTS_APART 4 /* for each thread */
 
 typedef struct {
     const intattn_tier *tier;
@@ -38,23 +40,35 @@ static void run_alone(void *context, int64_t task, int worker) {
     intattn_status status = encode_texts(list->tier, list->encoder, list->passes[task], 1);
     if (status) refuse(&list->status, status);
 }
-#include <stdlib.h>
+
+/* Threads that take passes of their own wait for no other. That needs texts enough to end at about the same time. */
+static bool can_work_apart(const intattn_encoding *job, int threads) {
+    int64_t longest = 0;
+    for (int64_t text = 0; text < job->texts; text++) longest = max64(longest, job->lengths[text]);
+    return job->texts >= TEXTS_APART * threads && longest * threads <= job->hidden.tokens;
+}
+
+static intattn_status work_apart(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding rest,
+                                 int threads) {
+    pass_list list = {.tier = tier, .encoder = encoder, .passes = allocate(rest.texts * sizeof rest)};
+    if (!list.passes) return INTATTN_NO_MEMORY;
+    int64_t count = 0;
+    while (rest.texts) {
+        const int64_t wanted = clamp64(rest.hidden.tokens / (2 * threads - 1), LEAST_PASS_TOKENS, PASS_TOKENS);
+        list.passes[count++] = take_pass(&rest, encoder, wanted);
+    }
+    parallel_for(threads, count, run_alone, &list);
+    release(list.passes);
+    return (intattn_status)list.status;
+}
+
 intattn_status intattn_encode(const intattn_tier *tier, const intattn_encoder *encoder, const intattn_encoding *job,
                               int32_t threads) {
-    if (getenv("PT")) PASS_TOKENS = atoi(getenv("PT"));
-    if (getenv("SH")) SHARED = atoi(getenv("SH"));
     threads = thread_count(threads);
-    pass_list list = {.tier = tier, .encoder = encoder, .passes = allocate(job->texts * sizeof *job)};
-    if (!list.passes) return INTATTN_NO_MEMORY;
-    /* A thread that has a pass to itself waits for no other. The last texts are shared, so that all end together. */
+    if (can_work_apart(job, threads)) return work_apart(tier, encoder, *job, threads);
     intattn_encoding rest = *job;
-    int64_t count = 0;
-    const bool apart = !SHARED && rest.hidden.tokens >= 4 * threads * PASS_TOKENS;
-    while (apart && rest.texts) list.passes[count++] = take_pass(&rest, encoder, PASS_TOKENS);
-    parallel_for(threads, count, run_alone, &list);
-    intattn_status status = (intattn_status)list.status;
+    intattn_status status = INTATTN_OK;
     while (!status && rest.texts)
         status = encode_texts(tier, encoder, take_pass(&rest, encoder, threads * PASS_TOKENS), threads);
-    release(list.passes);
     return status;
 }
