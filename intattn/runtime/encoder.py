@@ -93,12 +93,17 @@ class Encoder:
             vectors[part] = _floats(kept) if kind == _FLOAT32 else self._engine.backend.requant_rows(kept).codes
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def rank(self, query: str, texts: str | Iterable[str]) -> Array:
-        """A cross-encoder's float32 score for each text, in the order given. A higher one answers the query better."""
+    def rank(
+        self, query: str, texts: str | Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> Array:
+        """A cross-encoder's float32 score for each text, in the order given. A higher one answers the query better.
+
+        A prompt goes before the query.
+        """
         self._check_kind(has_query=True)
-        query, listed = checked_text(query, "query"), _listed(texts)
+        prefix, query, listed = self._prompt(prompt, prompt_name), checked_text(query, "query"), _listed(texts)
         scores = np.empty(len(listed), _FLOAT32)
-        for part, logits in self._pooled(listed, self._config.default_prompt, query, 0):
+        for part, logits in self._pooled(listed, prefix, query, 0):
             scores[part] = _floats(_sigmoid(logits) if self._config.output == "sigmoid" else logits)[:, 0]
         return scores[0] if isinstance(texts, str) else scores
 

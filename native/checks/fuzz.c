@@ -23,7 +23,7 @@ static void go_on(const intattn_model *model, intattn_sequence *sequence) {
     intattn_sampler *sampler = NULL;
     intattn_status status = intattn_sequence_feed(sequence, prompt, 3);
     if (!status) status = intattn_sampler_new(model, &settings, prompt, 3, &sampler);
-    while (!status && !intattn_sampler_finish(sampler)) {
+    while (!status && !intattn_sampler_finish_reason(sampler)) {
         if (intattn_sequence_logits(sequence, &logits) || intattn_sampler_next(sampler, logits, NULL, &token) ||
             intattn_token_bytes(model, token, 1, &bytes, &size))
             abort();

@@ -171,7 +171,7 @@ static void models(void) {
     EXPECT(BAD_ARGUMENT, intattn_sequence_new(model, 0, &sequence));
     EXPECT(BAD_ARGUMENT, intattn_sequence_restore(model, other, sizeof other, &sequence));
     EXPECT(BAD_ARGUMENT, intattn_sequence_feed(sequence, &token, 1));
-    EXPECT(BAD_ARGUMENT, intattn_sequence_feed_rows(sequence, &token, 1, &token));
+    EXPECT(BAD_ARGUMENT, intattn_sequence_feed_all_logits(sequence, &token, 1, &token));
     EXPECT(BAD_ARGUMENT, intattn_sequence_step(sequence, 1, 1, &done));
     EXPECT(BAD_ARGUMENT, intattn_sequence_rewind(sequence, 0));
     EXPECT(BAD_ARGUMENT, intattn_sequence_logits(sequence, &logits));

@@ -78,15 +78,15 @@ static void reply(const intattn_model *model, intattn_sequence *sequence, intatt
     if (!rows) check("reply", INTATTN_NO_MEMORY);
     const int32_t *logits;
     check("prompt", intattn_sequence_logits(sequence, &logits));
-    for (int row = 0, count = 1; !intattn_sampler_finish(sampler);) {
+    for (int row = 0, count = 1; !intattn_sampler_finish_reason(sampler);) {
         check("reply", intattn_sampler_next(sampler, logits + row * vocab, NULL, &token));
-        if (intattn_sampler_finish(sampler) != INTATTN_FINISHED_BY_STOP) print_token(model, token);
-        if (intattn_sampler_finish(sampler) || (++row < count && token == fed[row])) continue;
+        if (intattn_sampler_finish_reason(sampler) != INTATTN_FINISHED_BY_STOP) print_token(model, token);
+        if (intattn_sampler_finish_reason(sampler) || (++row < count && token == fed[row])) continue;
         const int64_t kept = intattn_sequence_length(sequence) - (count - row);
         check("reply", intattn_sequence_rewind(sequence, kept));
         fed[0] = token;
         count = 1 + look_up(sequence, token, end - kept - 2, fed + 1);
-        check("reply", intattn_sequence_feed_rows(sequence, fed, count, rows));
+        check("reply", intattn_sequence_feed_all_logits(sequence, fed, count, rows));
         logits = rows;
         row = 0;
     }

@@ -35,7 +35,7 @@ typedef enum {
     INTATTN_BAD_TOKEN,
     INTATTN_BAD_TOKEN_MASK,
     INTATTN_PAST_CONTEXT,
-    INTATTN_FINISHED
+    INTATTN_ALREADY_OVER
 } intattn_status;
 
 const char *intattn_status_message(intattn_status status);

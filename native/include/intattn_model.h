@@ -63,8 +63,8 @@ intattn_status intattn_sequence_logits(intattn_sequence *sequence, const int32_t
 
 intattn_status intattn_sequence_feed(intattn_sequence *sequence, const int32_t *tokens, int64_t count);
 /* The same, and it writes the logits that follow each of them: [count, vocab]. */
-intattn_status intattn_sequence_feed_rows(intattn_sequence *sequence, const int32_t *tokens, int64_t count,
-                                          int32_t *logits);
+intattn_status intattn_sequence_feed_all_logits(intattn_sequence *sequence, const int32_t *tokens, int64_t count,
+                                                int32_t *logits);
 /* A feed, spread over several steps. It takes effect with the last, and any other change abandons it. */
 intattn_status intattn_sequence_begin(intattn_sequence *sequence, const int32_t *tokens, int64_t count);
 /* Runs up to that many layers on up to that many tokens, where 0 is no limit. */
@@ -119,7 +119,7 @@ void intattn_sampler_free(intattn_sampler *sampler);
 intattn_status intattn_sampler_next(intattn_sampler *sampler, const int32_t *logits, const uint8_t *mask,
                                     int32_t *token);
 /* A stop token is part of the reply's tokens, but not of its text. */
-intattn_finish intattn_sampler_finish(const intattn_sampler *sampler);
+intattn_finish intattn_sampler_finish_reason(const intattn_sampler *sampler);
 /* The chain's latest link in hex, until the next token. The last is Python's `out.digest`. */
 const char *intattn_sampler_digest(const intattn_sampler *sampler);
 

@@ -68,7 +68,7 @@ const char *intattn_status_message(intattn_status status) {
     case INTATTN_BAD_TOKEN: return "a token id is outside the model's vocabulary";
     case INTATTN_BAD_TOKEN_MASK: return "the mask allows no token, or one outside the vocabulary";
     case INTATTN_PAST_CONTEXT: return "the tokens do not fit the model's context, or leave no room for a reply";
-    case INTATTN_FINISHED: return "that feed or reply is over";
+    case INTATTN_ALREADY_OVER: return "that feed or reply is over";
     }
     return "unknown status";
 }

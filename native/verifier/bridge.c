@@ -69,7 +69,7 @@ EXPORT(intattn_status, start_reply)
 }
 
 EXPORT(intattn_status, feed)(const int32_t *tokens, int32_t count, int32_t *rows) {
-    return rows ? intattn_sequence_feed_rows(sequence, tokens, count, rows)
+    return rows ? intattn_sequence_feed_all_logits(sequence, tokens, count, rows)
                 : intattn_sequence_feed(sequence, tokens, count);
 }
 
@@ -83,6 +83,6 @@ EXPORT(int32_t, choose)(const int32_t *logits, const uint8_t *mask) {
 EXPORT(const char *, link_digest)(void) { return intattn_sampler_digest(sampler); }
 
 EXPORT(const char *, ending)(void) {
-    const intattn_finish finish = intattn_sampler_finish(sampler);
+    const intattn_finish finish = intattn_sampler_finish_reason(sampler);
     return finish == INTATTN_UNFINISHED ? "" : finish == INTATTN_FINISHED_BY_STOP ? "stop" : "length";
 }

@@ -82,9 +82,9 @@ class CSequence:
         ok(lib.intattn_sequence_feed(self.handle, words(ids), len(ids)))
         return self.logits()
 
-    def feed_rows(self, ids):
+    def feed_all_logits(self, ids):
         rows = np.empty((len(ids), self.model.facts.vocab), np.int32)
-        ok(lib.intattn_sequence_feed_rows(self.handle, words(ids), len(ids), words(rows)))
+        ok(lib.intattn_sequence_feed_all_logits(self.handle, words(ids), len(ids), words(rows)))
         return rows
 
     def begin(self, ids):
@@ -132,7 +132,7 @@ class CSampler:
         return token[0]
 
     def finish_reason(self):
-        return (None, "stop", "length")[lib.intattn_sampler_finish(self.handle)]
+        return (None, "stop", "length")[lib.intattn_sampler_finish_reason(self.handle)]
 
     def digest(self):
         return ffi.string(lib.intattn_sampler_digest(self.handle)).decode()

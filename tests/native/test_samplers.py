@@ -120,5 +120,5 @@ def test_bad_tokens_logits_and_masks_are_refused_and_change_nothing(small):
         with refused(status):
             call()
     assert sampler.digest() == start and sampler.next(logits) == 149
-    with refused("FINISHED"):
+    with refused("ALREADY_OVER"):
         sampler.next(logits)

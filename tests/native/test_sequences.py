@@ -26,7 +26,7 @@ def test_every_family_and_format_gives_pythons_logits_states_and_digests(family,
         assert ffi.string(model.facts.weights).decode() == weights
         sequence = model.sequence()
         assert sequence.save() == python.sequence().save()
-        assert same(sequence.feed_rows(IDS[:35]), python.logits(IDS[:35]))
+        assert same(sequence.feed_all_logits(IDS[:35]), python.logits(IDS[:35]))
         assert sequence.save() == theirs.save()
         restored = model.restore(memoryview(b"-" + theirs.save())[1:])  # at an odd address
         assert restored.tokens() == IDS[:35] and same(restored.logits(), theirs.logits)
@@ -45,7 +45,7 @@ def test_any_mix_of_feeds_rewinds_and_restores_gives_the_same_logits(family, sma
     while (start := len(sequence)) < 700:
         end = min(start + rng.choice([1, 2, 17, 210]), 700)
         if rng.integers(2):
-            assert same(sequence.feed_rows(IDS[start:end]), expected[start:end])
+            assert same(sequence.feed_all_logits(IDS[start:end]), expected[start:end])
         else:
             sequence.feed([1] * (end - start))  # leaves other keys behind
             sequence.rewind(start)
@@ -99,7 +99,7 @@ def test_a_feed_under_way_survives_reading_and_is_abandoned_by_a_change(small):
         sequence.begin([1, 2, 3])
         sequence.step(1)
         change()
-        with refused("FINISHED"):
+        with refused("ALREADY_OVER"):
             sequence.step()
     assert same(sequence.logits(), expected[6])
 
@@ -127,7 +127,7 @@ def test_a_refused_call_leaves_the_sequence_as_it_was(small):
     before = sequence.save()
     for status, call in (
         ("BAD_TOKEN", lambda: sequence.feed([1, 150])),
-        ("BAD_TOKEN", lambda: sequence.feed_rows([-1])),
+        ("BAD_TOKEN", lambda: sequence.feed_all_logits([-1])),
         ("BAD_ARGUMENT", lambda: sequence.feed([])),
         ("PAST_CONTEXT", lambda: sequence.feed(IDS[:252])),
         ("PAST_CONTEXT", lambda: model.sequence(257)),

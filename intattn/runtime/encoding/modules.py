@@ -1,11 +1,10 @@
 """What a checkpoint's sentence-transformers files say about its texts, its pooling and its output."""
 
-import json
 import re
 from typing import Any
 
 from ...checks import integer
-from ...files import read_json_object, read_text
+from ...files import json_value, read_json_object, read_text
 from ..checkpoint.hub import Folder
 
 Settings = dict[str, Any]
@@ -51,9 +50,10 @@ class Modules:
         self.filenames.append("modules.json")
         if (path := self._folder.find("modules.json")) is None:
             return {}
+        listed = json_value(read_text(path), str(path))
         try:
-            modules = [(str(module["type"]), str(module["path"])) for module in json.loads(read_text(path))]
-        except (json.JSONDecodeError, LookupError, TypeError, RecursionError):
+            modules = [(str(module["type"]), str(module["path"])) for module in listed]
+        except (LookupError, TypeError):
             raise ValueError(f"{path} is not a JSON list of modules, each with a type and a path") from None
         for index, (kind, _) in enumerate(modules):
             if not kind.startswith("sentence_transformers.") or (kind.split(".")[-1],) != _MODULES[index : index + 1]:

@@ -1,7 +1,7 @@
 /* Cuts an encoder's texts into passes. None of it decides a bit. */
 #include "schedule.h"
 
-#define PASS_TOKENS 128 /* for each thread: enough to pay for reading the weights */
+#define PASS_TOKENS 128
 #define LEAST_PASS_TOKENS 32 /* the last passes shrink to this, so that the threads end together */
 #define TEXTS_APART 4 /* for each thread */
 
@@ -11,6 +11,9 @@ typedef struct {
     intattn_encoding *passes;
     _Atomic int status;
 } pass_list;
+
+/* For each thread: enough to pay for reading the weights. */
+static int64_t pass_tokens(const intattn_tier *tier) { return max64(PASS_TOKENS, tier->owned_tokens); }
 
 /* Takes the first texts of `rest`: as many as come nearest to `wanted` tokens. */
 static intattn_encoding take_pass(intattn_encoding *rest, const intattn_encoder *encoder, int64_t wanted) {
@@ -54,7 +57,7 @@ static intattn_status work_apart(const intattn_tier *tier, const intattn_encoder
     if (!list.passes) return INTATTN_NO_MEMORY;
     int64_t count = 0;
     while (rest.texts) {
-        const int64_t wanted = clamp64(rest.hidden.tokens / (2 * threads - 1), LEAST_PASS_TOKENS, PASS_TOKENS);
+        const int64_t wanted = clamp64(rest.hidden.tokens / (2 * threads - 1), LEAST_PASS_TOKENS, pass_tokens(tier));
         list.passes[count++] = take_pass(&rest, encoder, wanted);
     }
     parallel_for(threads, count, run_alone, &list);
@@ -69,6 +72,6 @@ intattn_status intattn_encode(const intattn_tier *tier, const intattn_encoder *e
     intattn_encoding rest = *job;
     intattn_status status = INTATTN_OK;
     while (!status && rest.texts)
-        status = encode_texts(tier, encoder, take_pass(&rest, encoder, threads * PASS_TOKENS), threads);
+        status = encode_texts(tier, encoder, take_pass(&rest, encoder, threads * pass_tokens(tier)), threads);
     return status;
 }

@@ -102,7 +102,7 @@ static bool are_logits(const int32_t *logits, int32_t count) {
 
 intattn_status intattn_sampler_next(intattn_sampler *s, const int32_t *logits, const uint8_t *mask, int32_t *token) {
     if (!s || !logits || !token) return INTATTN_BAD_ARGUMENT;
-    if (s->finish) return INTATTN_FINISHED;
+    if (s->finish) return INTATTN_ALREADY_OVER;
     const int32_t vocab = s->model->facts.vocab;
     if (!are_logits(logits, vocab)) return INTATTN_BAD_ARGUMENT;
     const int32_t *adjusted = adjusted_logits(s, logits);
@@ -185,5 +185,7 @@ void intattn_sampler_free(intattn_sampler *s) {
     free(s);
 }
 
-intattn_finish intattn_sampler_finish(const intattn_sampler *s) { return s ? s->finish : INTATTN_FINISHED_BY_STOP; }
+intattn_finish intattn_sampler_finish_reason(const intattn_sampler *s) {
+    return s ? s->finish : INTATTN_FINISHED_BY_STOP;
+}
 const char *intattn_sampler_digest(const intattn_sampler *s) { return s ? s->digest : NULL; }

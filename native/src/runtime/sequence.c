@@ -168,7 +168,7 @@ intattn_status intattn_sequence_begin(intattn_sequence *s, const int32_t *tokens
 
 intattn_status intattn_sequence_step(intattn_sequence *s, int64_t layers, int64_t tokens, int *done) {
     if (!s || layers < 0 || tokens < 0 || !done) return INTATTN_BAD_ARGUMENT;
-    if (s->length == s->feed_end) return INTATTN_FINISHED;
+    if (s->length == s->feed_end) return INTATTN_ALREADY_OVER;
     intattn_status status = advance_feed(s, layers ? layers : INT64_MAX, tokens ? tokens : INT64_MAX, NULL);
     *done = !status && s->length == s->feed_end;
     return status;
@@ -179,7 +179,8 @@ intattn_status intattn_sequence_feed(intattn_sequence *s, const int32_t *tokens,
     return status ? status : advance_feed(s, INT64_MAX, INT64_MAX, NULL);
 }
 
-intattn_status intattn_sequence_feed_rows(intattn_sequence *s, const int32_t *tokens, int64_t count, int32_t *logits) {
+intattn_status intattn_sequence_feed_all_logits(intattn_sequence *s, const int32_t *tokens, int64_t count,
+                                                int32_t *logits) {
     intattn_status status = logits ? intattn_sequence_begin(s, tokens, count) : INTATTN_BAD_ARGUMENT;
     return status ? status : advance_feed(s, INT64_MAX, INT64_MAX, logits);
 }

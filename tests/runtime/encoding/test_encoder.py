@@ -79,7 +79,8 @@ def test_shapes_and_types(encoder, ranker):
     assert scores.dtype == np.float32 and len(set(scores)) == 4 and 0 < scores.min() < scores.max() < 1
 
 
-def test_a_prompt_goes_before_the_text(encoder):
+def test_a_prompt_goes_before_the_text_or_the_query(encoder, ranker):
+    assert ranker.rank("b", "text", prompt="a") == ranker.rank("ab", "text") != ranker.rank("b", "text")
     prompted = encoder.embed("q: text").tolist()
     assert encoder.embed("text", prompt="q: ").tolist() == encoder.embed("text", prompt_name="query").tolist()
     assert encoder.embed("text", prompt="q: ").tolist() == prompted != encoder.embed("text").tolist()
