@@ -75,7 +75,7 @@ def test_a_conversion_may_lose_the_race_to_one_that_is_being_read(held, tiny, tm
     digest = intattn.load(tiny).digest
     (entry,) = tmp_path.iterdir()
     held.add(entry)
-    monkeypatch.setattr("intattn.runtime.loading._read_entry", lambda *_: None)  # it looked before the other wrote
+    monkeypatch.setattr("intattn.runtime.loading.read_entry", lambda *_: None)  # it looked before the other wrote
     assert intattn.load(tiny).digest == digest and list(tmp_path.iterdir()) == [entry]
 
 
