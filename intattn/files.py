@@ -42,7 +42,7 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def checked_text(value: object, name: str) -> str:
-    """A value from JSON, whose escapes can spell half a character."""
+    """A str can hold half a character, as JSON's escapes can spell one."""
     if not isinstance(value, str):
         raise TypeError(f"{name} must be text, not {'null' if value is None else type(value).__name__}")
     try:
@@ -50,6 +50,11 @@ def checked_text(value: object, name: str) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"{name} is not valid Unicode: lone surrogate {value[error.start]!r}") from None
     return value
+
+
+def whole_number(value: Any) -> Any:
+    """Data frames write 2 as 2.0 once a column has a gap. From 2^53 on, digits may have been lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def read_to_end(file: BinaryIO, name: str) -> bytes:

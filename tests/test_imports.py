@@ -15,7 +15,7 @@ LAYERS = """
     _native checks files fixed dlpack floats backend reference tiers options attend cache rows
     runtime.progress runtime.identity runtime.formats.versions runtime.config runtime.encoder_config runtime.text
     runtime.formats runtime.checkpoint runtime.engine runtime.decoding runtime.fitting runtime.accuracy
-    runtime.encoding runtime.model runtime
+    runtime.encoding runtime.loaded runtime.model runtime
     integrations server golden bench cli __main__
 """.split()  # noqa: SIM905
 # Pickles name `runtime.model._reopen`, which has to load.

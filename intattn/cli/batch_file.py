@@ -6,7 +6,7 @@ import json
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from ..files import decode_text, json_object, text_encoding
+from ..files import decode_text, json_object, text_encoding, whole_number
 from ..runtime.decoding.settings import CONSTRAINTS, NAMES
 from .common import print_json
 from .prompting import check_prompt, messages_for, result_fields
@@ -110,11 +110,6 @@ class _Line:
                 raise TypeError(f"{name} cannot be a {type(request[name]).__name__}")
         self._with_receipt = request.pop("receipt", False)
         return request
-
-
-def whole_number(value: Any) -> Any:
-    """Data frames write 2 as 2.0 once a column has a gap. From 2^53 on, digits may have been lost."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _add(

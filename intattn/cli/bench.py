@@ -224,6 +224,16 @@ def _embed(report: "Report", args: argparse.Namespace) -> None:
     embed.run(report, encoder, args.parts, args.peers)
 
 
+_RUNS = {
+    "model": _model,
+    "sites": _sites,
+    "attention": _attention,
+    "scaling": _scaling,
+    "server": _server,
+    "embed": _embed,
+}
+
+
 def run(args: argparse.Namespace) -> int:
     from .. import tiers
     from ..bench import plot, render
@@ -242,8 +252,7 @@ def run(args: argparse.Namespace) -> int:
     report = Report(args.benchmark, tier.name, tiers.thread_count(args.threads), args.seconds, progress)
     with ExitStack() as stack:
         file = stack.enter_context(replacing(args.plot)) if args.plot else None  # a bad path fails before the run
-        runs = {"model": _model, "sites": _sites, "attention": _attention, "scaling": _scaling, "server": _server}
-        (runs | {"embed": _embed})[args.benchmark](report, args)
+        _RUNS[args.benchmark](report, args)
         if args.json:
             print_json(report.to_json())
         else:

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..files import checked_text, json_object, text_encoding
-from .batch_file import ARRAY_REMEDY, whole_number
+from ..files import checked_text, json_object, text_encoding, whole_number
+from .batch_file import ARRAY_REMEDY
 
 MAX_LINE_CHARACTERS = 1 << 24
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import ray
 
-from ..files import json_object
+from ..files import checked_text, json_object
 from ..runtime.decoding.generation import Generation, Scored
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.stream import Pending, Stream
@@ -109,9 +109,7 @@ class Embed(_Stage):
         texts: dict[int, str] = {}
         for index in range(len(table)):
             try:
-                text = cell(table, self._column, index)
-                if not isinstance(text, str):
-                    raise TypeError(f"{self._column} must be text, not {type(text).__name__}")
+                text = checked_text(cell(table, self._column, index), self._column)
                 (tokenized,) = self._encoder.tokenize([text], **self._prompting)
                 texts[index], rows[index] = text, {"truncated": tokenized.truncated}
             except _ROW_FAULTS as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..files import json_value
+from ..files import json_value, whole_number
 
 Row = Mapping[str, Any]
 
@@ -45,10 +45,8 @@ def cell(batch: pa.Table, column: str, index: int) -> Any:
 
 
 def whole(value: Any) -> Any:
-    """One fraction makes floats of all the integers in its block. From 2^53 on, digits may have been lost."""
-    if isinstance(value, list):
-        return [whole(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+    """One fraction makes floats of all the integers in its block."""
+    return list(map(whole, value)) if isinstance(value, list) else whole_number(value)
 
 
 def messages_of(value: Any, column: str) -> Any:

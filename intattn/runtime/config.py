@@ -14,16 +14,9 @@ WEIGHTS: tuple[Weights, ...] = get_args(Weights)
 
 MAX_LAYERS = 1024
 MAX_CONTEXT = 2**31 - 1
-_MAX_SIZES = {
-    "vocab": 2**20,
-    "hidden": 8192,
-    "mlp": 65536,
-    "layers": MAX_LAYERS,
-    "heads": 1024,
-    "kv_heads": 1024,
-    "head_dim": 512,
-    "context": MAX_CONTEXT,
-}
+MAX_HEAD_DIM = 512
+MAX_SHAPE = {"vocab": 2**20, "hidden": 8192, "mlp": 65536, "layers": MAX_LAYERS, "heads": 1024}  # of an encoder too
+_MAX_SIZES = MAX_SHAPE | {"kv_heads": 1024, "head_dim": MAX_HEAD_DIM, "context": MAX_CONTEXT}
 _MAX_QUERY_WIDTH = 65536
 
 

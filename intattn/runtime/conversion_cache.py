@@ -18,7 +18,7 @@ from .checkpoint.reader import fingerprint
 # Raised when the same files convert to a fuller model file. Older entries stay, since pickles refer to them.
 _CONVERTER_VERSION = 2
 
-Loaded = TypeVar("Loaded")
+Entry = TypeVar("Entry")
 
 
 def cache_folder() -> Path:
@@ -27,7 +27,7 @@ def cache_folder() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
 
 
-def read_entry(path: Path, read: Callable[[Path], Loaded]) -> Loaded | None:
+def read_entry(path: Path, read: Callable[[Path], Entry]) -> Entry | None:
     """None if it is missing or damaged."""
     try:
         return read(path) if os.path.isfile(path) else None

@@ -13,38 +13,20 @@ from ..files import checked_text
 from .encoding.engine import EncoderEngine
 from .encoding.text import EncoderText, Tokenized
 from .identity import Identity
+from .loaded import Loaded
 
 _TEXTS_A_THREAD = 256  # tokenized at a time, which bounds the memory
 _FLOAT32 = np.dtype(np.float32)
 _SIGMOID_REACH = 128  # past which a float32 holds only 0 or 1
 
 
-class Encoder:
+class Encoder(Loaded):
     """Made by `load_encoder`. A text's result never depends on the others of its call. Threads may share one."""
+
+    _engine: EncoderEngine
 
     def __init__(self, engine: EncoderEngine, text: EncoderText, identity: Identity) -> None:
         self._engine, self._config, self._text, self._identity = engine, engine.config, text, identity
-
-    @property
-    def name(self) -> str:
-        return self._identity.name
-
-    @property
-    def revision(self) -> str | None:
-        return self._identity.revision
-
-    @property
-    def digest(self) -> str:
-        """Covers the weights, the tokenizer and the settings."""
-        return self._identity.digest
-
-    @property
-    def tier(self) -> str:
-        return self._engine.tier.name
-
-    @property
-    def threads(self) -> int:
-        return self._engine.threads
 
     @property
     def dimensions(self) -> int:
@@ -68,8 +50,7 @@ class Encoder:
         return f"<intattn.Encoder {self.name!r} on {self.tier}, digest {self.digest[:12]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._identity.source is None:
-            raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
+        self._check_picklable()
         return _reopen, (self._identity, self.tier, self.threads)
 
     def embed(

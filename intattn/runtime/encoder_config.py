@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..checks import integer
-from .config import MAX_LAYERS, check_choices, settle_numbers, stored_arguments
+from .config import MAX_HEAD_DIM, MAX_SHAPE, check_choices, settle_numbers, stored_arguments
 from .formats.versions import FIRST_ENCODER_FIELDS, stored_fields
 
 ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
@@ -13,16 +13,7 @@ MAX_POSITIONS = 2**15
 IS_ENCODER = "an encoder, which gives no text: use load_encoder, or `intattn embed`"
 IS_DECODER = "a language model, not an encoder: use load, or `intattn generate`"
 
-_MAX_SIZES = {
-    "vocab": 2**20,
-    "hidden": 8192,
-    "mlp": 65536,
-    "layers": MAX_LAYERS,
-    "heads": 1024,
-    "positions": MAX_POSITIONS,
-    "types": 1024,
-}
-_MAX_HEAD_DIM = 512
+_MAX_SIZES = MAX_SHAPE | {"positions": MAX_POSITIONS, "types": 1024}
 
 
 @dataclass(frozen=True)
@@ -52,7 +43,7 @@ class EncoderConfig:
         settle_numbers(self, norm_eps=(0, 1))
         if self.hidden % self.heads:
             raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
-        integer(self.head_dim, "hidden / heads", 1, _MAX_HEAD_DIM)
+        integer(self.head_dim, "hidden / heads", 1, MAX_HEAD_DIM)
         integer(self.pad_token, "pad_token", -1, self.positions - 2)
         integer(self.max_tokens, "max_tokens", 1, self.positions - self.pad_token - 1)
         integer(self.dimensions, "dimensions", 1, 1 if self.ranks else self.hidden)

@@ -25,14 +25,17 @@ from .engine.runner import Runner
 from .formats.receipt import read as read_receipt
 from .formats.saved_state import Owner
 from .identity import AdapterName, Identity
+from .loaded import Loaded
 from .text.assets import TextAssets
 from .text.tokenizer import Tokenizer
 
 
-class Model:
+class Model(Loaded):
     """From `intattn.load`. Threads may share one, it survives fork, and it pickles as a reference to its file."""
 
     logit_scale = float(LOGIT_SCALE)  # nats for one unit of a logit
+
+    _engine: Engine
 
     def __init__(
         self,
@@ -53,14 +56,6 @@ class Model:
         self._owner = Owner(identity, engine.config.vocab, [store.shape for store in engine.stores])
 
     @property
-    def name(self) -> str:
-        return self._identity.name
-
-    @property
-    def revision(self) -> str | None:
-        return self._identity.revision
-
-    @property
     def adapter(self) -> AdapterName | None:
         return self._identity.adapter
 
@@ -74,21 +69,9 @@ class Model:
         return self._draft
 
     @property
-    def digest(self) -> str:
-        return self._identity.digest
-
-    @property
     def config(self) -> Config:
         """With the context that it was loaded with."""
         return self._config
-
-    @property
-    def tier(self) -> str:
-        return self._engine.tier.name
-
-    @property
-    def threads(self) -> int:
-        return self._engine.threads
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -99,8 +82,7 @@ class Model:
         return f"<Model {self.name} on {self.tier}, {self.threads} threads>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._identity.source is None:
-            raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
+        self._check_picklable()
         draft = self._draft if self._draft and self._draft._identity.source else None  # it changes no result
         return _reopen, (self._identity, self.tier, self.threads, self.config.context, draft, self._memory)
 

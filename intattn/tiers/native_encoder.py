@@ -49,7 +49,7 @@ class NativeEncoder:
         network = self._network
         width = 1 if network.scorer else network.hidden
         hidden, pooled = empty_rows(len(texts.tokens), network.hidden), empty_rows(len(texts.lengths), width)
-        pooling = {"pooled": hidden_fields(pooled), "pooled_width": width, "unpooled": unpooled}
+        pooling = {"pooled": hidden_fields(pooled), "unpooled": unpooled}
         self._encode(texts, hidden, threads, end_layer=len(network.layers), **pooling)
         return pooled
 

@@ -202,7 +202,6 @@ typedef struct {
     intattn_hidden hidden;
     int32_t *taps; /* as for intattn_run_layers */
     intattn_hidden pooled; /* without codes, or for a run to the last layer: each text's vector or score */
-    int64_t pooled_width;
     int64_t unpooled; /* the first tokens of each text, which a mean leaves out */
 } intattn_encoding;
 

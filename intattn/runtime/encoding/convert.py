@@ -1,5 +1,5 @@
 """From an encoder's float weights to its integer tensors: rounded once, and then fitted to what that encoder's
-products take in on random words. docs/arithmetic-encoder.md specifies it."""
+products take in on random words. docs/arithmetic.md specifies it."""
 
 from collections.abc import Callable
 from itertools import cycle

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ...files import checked_text
 from .amendments import SPECIAL_NAMES, TURN_END_NAMES, amended_backend
 from .assets import TextAssets
 from .call_forms import TAGGED, CallForm
@@ -155,10 +156,7 @@ class Tokenizer:
     def check_text(self, text: str, argument: str, limit: int | None) -> None:
         if not isinstance(text, str):
             raise TypeError(f"{argument} must be a str, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{argument} is not valid Unicode: lone surrogate {text[error.start]!r}") from None
+        checked_text(text, argument)
         if limit is not None and surely_exceeds(self.backend, text, limit):
             raise TooLongError(f"prompt has {len(text)} characters, too long for the context of {limit} tokens")
 

@@ -55,6 +55,7 @@ INLINE void add_lanes(lane_sum *sum, vu32 terms) {
 }
 
 INLINE int64_t joined_sum(uint32_t wrapped, uint32_t high) { return ((int64_t)high << 16) + (wrapped - (high << 16)); }
+INLINE int64_t total_of(lane_sum sum) { return joined_sum(v_total((vi32)sum.wrapped), v_total((vi32)sum.high)); }
 
 /* out = rnd(x * factor / 2^shift) */
 static void rescale(int32_t *out, const int32_t *x, int64_t width, int32_t factor, int shift) {

@@ -1,4 +1,4 @@
-/* An encoder's steps between products: see docs/arithmetic-encoder.md. Every row stays within 2^30, and its grid
+/* An encoder's steps between products: see docs/arithmetic.md. Every row stays within 2^30, and its grid
  * follows from that bound, so that a sum needs no pass to find a peak. */
 #pragma once
 #include "rotate.h"
@@ -39,8 +39,6 @@ static scale add_bias(int32_t *out, row y, row bias, row stream, int64_t width) 
 }
 
 /* ---- LayerNorm ---- */
-
-INLINE int64_t total_of(lane_sum sum) { return joined_sum(v_total((vi32)sum.wrapped), v_total((vi32)sum.high)); }
 
 /* x less its mean, lifted to 31 bits. Returns the lift, or -1 if the row is constant. */
 static int centre(int32_t *out, const int32_t *x, int64_t width) {

@@ -113,7 +113,7 @@ INLINE mass exponentiate(int32_t *x, int64_t length, const bool wide) {
     mass total = {0, 0, 0};
     for (int64_t start = 0; start < length; start += MASS_RUN) {
         lane_mass run = exponentiate_run(x, start, length, 0, (value_steps){0}, false, wide);
-        total.amounts += joined_sum(v_total((vi32)run.amounts.wrapped), v_total((vi32)run.amounts.high));
+        total.amounts += total_of(run.amounts);
         total.count += v_total(run.count);
     }
     total.exponentials = total.amounts;

@@ -1,8 +1,6 @@
 /* The forward pass: what happens to each token between the matrix products. schedule.c shares it between threads. */
 #include "schedule.h"
 
-#define ROW_SCRATCH_ROWS 3
-
 /* What attention takes and gives, besides the queries themselves. */
 typedef struct {
     int64_t *slots; /* [tokens] where each one's key and value go */
@@ -285,13 +283,8 @@ static void carve_buffers(arena *memory, pass *p, int64_t max_rows) {
 /* Sets up the threads, the clock, and buffers for matrices of up to `max_rows`. Returns what to release, or null. */
 static void *begin_pass(pass *p, int32_t threads, int64_t max_rows, int64_t *nanoseconds) {
     int64_t max_width = max64(max64(p->network->hidden, p->network->mlp), query_width(p->network));
-    p->crew = (team){.tier = p->tier,
-                     .pass = p,
-                     .threads = thread_count(threads),
-                     .tokens = p->hidden->tokens,
-                     .max_width = round_up(max_width, 64)};
-    int64_t head_width = round_up(p->network->layers->store->head_dim, BLOCK);
-    p->crew.scratch_words = max64(ROW_SCRATCH_ROWS * p->crew.max_width, HEAD_SCRATCH_ROWS * head_width);
+    p->crew =
+        new_team(p->tier, p, thread_count(threads), p->hidden->tokens, max_width, p->network->layers->store->head_dim);
     p->linear.input.limit = 127;
     arena memory = {0};
     carve_buffers(&memory, p, max_rows);

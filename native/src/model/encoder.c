@@ -1,7 +1,6 @@
 /* An encoder's pass: whole texts, end to end, through the decoder's products and attention. */
 #include "schedule.h"
 
-#define ROW_SCRATCH_ROWS 3
 #define SHORT_TEXT 6 /* tokens, which are too few to average their noise */
 #define INPUT_LIMIT 104 /* with which byte_dot.h seldom needs a patch */
 #define ONE_Q16 65536
@@ -56,7 +55,7 @@ static void set_hidden(pass *p, int64_t token, row x, const intattn_layer_norm *
 }
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
-    const int64_t tap_width = 3 * p->encoder->hidden + p->encoder->mlp;
+    const int64_t tap_width = encoder_tap_width(p->encoder);
     if (p->job.taps) memcpy(p->job.taps + token * tap_width + p->tap, x.codes, width * sizeof *x.codes);
     const operand *input = &p->linear.input;
     input->scales[token] = p->tier->quantise_grid(scratch, x, width, limit_of(input, token));
@@ -206,7 +205,7 @@ static intattn_status run_layer(pass *p, int64_t index) {
 
 /* ---- From a text's rows to its vector, or its score ---- */
 
-static int32_t *pooled_at(const pass *p, int64_t text) { return p->job.pooled.codes + text * p->job.pooled_width; }
+static int32_t *pooled_at(const pass *p, int64_t text) { return p->job.pooled.codes + text * pooled_width(p->encoder); }
 
 static void pool_text(void *context, int64_t text, int worker) {
     const pass *p = context;
@@ -291,14 +290,7 @@ static void place_texts(pass *p) {
 /* Sets up the threads and the buffers. Returns what to release, or null. */
 static void *begin_pass(pass *p, int threads) {
     const intattn_encoder *e = p->encoder;
-    const int64_t max_width = round_up(max64(e->hidden, e->mlp), 64);
-    const int64_t head_width = round_up(e->hidden / e->heads, BLOCK);
-    p->crew = (team){.tier = p->tier,
-                     .pass = p,
-                     .threads = threads,
-                     .tokens = p->job.hidden.tokens,
-                     .scratch_words = max64(ROW_SCRATCH_ROWS * max_width, HEAD_SCRATCH_ROWS * head_width),
-                     .max_width = max_width};
+    p->crew = new_team(p->tier, p, threads, p->job.hidden.tokens, max64(e->hidden, e->mlp), e->hidden / e->heads);
     p->linear.input.limit = INPUT_LIMIT;
     int64_t blocks = 0;
     for (int64_t text = 0; text < p->job.texts; text++) blocks += ceil_div(p->job.lengths[text], BLOCK);

@@ -29,9 +29,9 @@ static intattn_encoding take_pass(intattn_encoding *rest, const intattn_encoder 
     rest->hidden.codes += tokens * encoder->hidden;
     rest->hidden.scales += tokens;
     rest->hidden.tokens -= tokens;
-    if (rest->taps) rest->taps += tokens * (3 * encoder->hidden + encoder->mlp);
+    if (rest->taps) rest->taps += tokens * encoder_tap_width(encoder);
     if (rest->pooled.codes) {
-        rest->pooled.codes += texts * rest->pooled_width;
+        rest->pooled.codes += texts * pooled_width(encoder);
         rest->pooled.scales += texts;
     }
     return taken;

@@ -2,6 +2,8 @@
 #pragma once
 #include "../tier.h"
 
+#define ROW_SCRATCH_ROWS 3
+
 typedef struct pass pass; /* the decoder's or the encoder's, and only handed back to it */
 typedef void token_function(pass *p, int64_t token, int32_t *scratch);
 typedef void run_function(pass *p, int64_t first_token, int64_t end_token, int32_t *scratch);
@@ -26,6 +28,15 @@ typedef struct {
     int64_t output_stride;
 } projection;
 
+/* Its scratch suits products of up to `max_width` columns, and heads of `head_dim`. */
+static inline team new_team(const intattn_tier *tier, pass *p, int threads, int64_t tokens, int64_t max_width,
+                            int64_t head_dim) {
+    const int64_t width = round_up(max_width, 64);
+    const int64_t words = max64(ROW_SCRATCH_ROWS * width, HEAD_SCRATCH_ROWS * round_up(head_dim, BLOCK));
+    return (team){
+        .tier = tier, .pass = p, .threads = threads, .tokens = tokens, .scratch_words = words, .max_width = width};
+}
+
 /* Carves the team's scratch, and the buffers for matrices of up to `max_rows`. */
 void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows);
 void for_each_run(const team *crew, run_function *function);
@@ -34,6 +45,10 @@ void for_each_token(const team *crew, token_function *function);
 void fill_input(const team *crew, operand *input, const intattn_matrix *matrix, int64_t width,
                 token_function *function);
 void multiply_input(const team *crew, projection *buffers, const intattn_matrix *matrix);
+
+/* Of a token's row of an encoder's taps, and of a text's result. */
+INLINE int64_t encoder_tap_width(const intattn_encoder *encoder) { return 3 * encoder->hidden + encoder->mlp; }
+INLINE int64_t pooled_width(const intattn_encoder *encoder) { return encoder->scorer.rows ? 1 : encoder->hidden; }
 
 /* One pass of an encoder. */
 intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding job,

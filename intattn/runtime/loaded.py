@@ -1,0 +1,34 @@
+"""What a loaded model and a loaded encoder both say about themselves."""
+
+from .encoding.engine import EncoderEngine
+from .engine.engine import Engine
+from .identity import Identity
+
+
+class Loaded:
+    _engine: Engine | EncoderEngine
+    _identity: Identity
+
+    @property
+    def name(self) -> str:
+        return self._identity.name
+
+    @property
+    def revision(self) -> str | None:
+        return self._identity.revision
+
+    @property
+    def digest(self) -> str:
+        return self._identity.digest
+
+    @property
+    def tier(self) -> str:
+        return self._engine.tier.name
+
+    @property
+    def threads(self) -> int:
+        return self._engine.threads
+
+    def _check_picklable(self) -> None:
+        if self._identity.source is None:
+            raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
