@@ -3,9 +3,11 @@
 import os
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -27,12 +29,19 @@ def cache_folder() -> Path:
     return Path(os.path.abspath(os.path.expanduser(os.environ.get("INTATTN_CACHE") or os.path.join(home, "intattn"))))
 
 
+def _warn_caller(notice: str) -> None:
+    """At the line that called a loader, however deep that loader is."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = list(takewhile(lambda name: name.startswith("intattn."), modules))
+    warnings.warn(notice, RuntimeWarning, stacklevel=len(own) + 1)
+
+
 def read_entry(path: Path, read: Callable[[Path], Entry]) -> Entry | None:
     """None if it is missing or damaged."""
     try:
         return read(path) if os.path.isfile(path) else None
     except ValueError as error:
-        warnings.warn(f"converting again, since the cached {error}", RuntimeWarning, stacklevel=5)
+        _warn_caller(f"converting again, since the cached {error}")
         return None
 
 
@@ -43,8 +52,8 @@ def write_entry(path: Path, write: Callable[[BinaryIO], str]) -> str | None:
         with replacing(path) as file:
             return write(file)
     except OSError as error:
-        notice = f"the conversion is not cached ({error.strerror}); set INTATTN_CACHE to a folder that can be written"
-        warnings.warn(notice, RuntimeWarning, stacklevel=6)
+        remedy = "set INTATTN_CACHE to a folder that can be written"
+        _warn_caller(f"the conversion is not cached ({error.strerror}); {remedy}")
         return None
 
 

@@ -101,9 +101,12 @@ def _header(fields: dict[str, Any], table: dict[str, Any]) -> bytes:
     return encode(_sha256(encode("0" * 64)))
 
 
-def _digest(stored_config: dict[str, Any], hashes: dict[str, str]) -> str:
+def _digest(stored_config: dict[str, Any], hashes: dict[str, str], amendments: dict[str, Any]) -> str:
     own = {name: sha for name, sha in hashes.items() if not name.startswith(DERIVED)}
-    return _sha256(canonical_json({"arithmetic": ARITHMETIC_VERSION, "config": stored_config, "tensors": own}).encode())
+    covered = {"arithmetic": ARITHMETIC_VERSION, "config": stored_config, "tensors": own}
+    if amendments and is_encoder_config(stored_config):
+        covered["text_amendments"] = amendments
+    return _sha256(canonical_json(covered).encode())
 
 
 def _export_digest(digest: str, hashes: dict[str, str]) -> str:
@@ -120,8 +123,8 @@ def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
 
 
 def model_digest(config: AnyConfig, tensors: Tensors, text: TextAssets) -> str:
-    """Covers all that decides what token ids give. The model's name and the text's amendments do not."""
-    return _digest(config.to_stored(), _hashes(_with_text(tensors, text)))
+    """Covers all that decides what token ids give. An encoder is given only text, so its amendments count too."""
+    return _digest(config.to_stored(), _hashes(_with_text(tensors, text)), text.amendments)
 
 
 def export_digest(digest: str, derived: Tensors) -> str:
@@ -247,7 +250,7 @@ class ModelReader(Generic[Kind]):
         """
         results = dict(zip(self._table, self._read_tensors(keep, threads), strict=True))
         hashes = {name: sha for name, (_, sha) in results.items()}
-        if _digest(self._stored_config, hashes) != self.digest:
+        if _digest(self._stored_config, hashes, self._amendments) != self.digest:
             raise self._corrupted("its tensors do not match its digest")
         if self.export is not None and _export_digest(self.digest, hashes) != self.export:
             raise self._corrupted("its derived tensors do not match its export digest")

@@ -25,7 +25,7 @@ class TextAssets:
     tokenizer_json: str | None = field(default=None, repr=False)
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # such as "eos_token": "</s>"
-    # What else it takes to read text rightly, as JSON data. The model's digest covers only the fields above.
+    # What else it takes to read text rightly, as JSON data. A language model's digest leaves it out.
     amendments: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -34,16 +34,33 @@ def test_a_checkpoint_is_converted_once_and_again_when_a_setting_changes(folder,
     assert same(first, pickle.loads(pickle.dumps(first)))
 
 
+@pytest.mark.parametrize(
+    "setting", [{"do_lower_case": True}, {"strip_accents": True}, {"tokenize_chinese_chars": False}], ids=str
+)
+def test_a_tokenizer_setting_that_changes_a_vector_changes_the_digest(folder, tmp_path, monkeypatch, setting):
+    text, first = "The Café 中文", intattn.load_encoder(folder)
+    edit_json(folder / "tokenizer_config.json", **setting)
+    second = intattn.load_encoder(folder)
+    assert first.embed(text).tobytes() != second.embed(text).tobytes()
+    assert first.digest != second.digest
+    path = tmp_path / "encoder.safetensors"
+    assert convert_to_file(folder, path, **PLAIN).digest == intattn.load_encoder(path).digest == second.digest
+    monkeypatch.setenv("INTATTN_CACHE", str(path / "under a file"))
+    with pytest.warns(RuntimeWarning, match="not cached"):
+        assert intattn.load_encoder(folder).digest == second.digest
+
+
 def test_a_damaged_or_unwritable_cache_only_warns(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("INTATTN_CACHE", str(tmp_path / "cache"))
     first = intattn.load_encoder(folder)
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
-    with pytest.warns(RuntimeWarning, match="converting again"):
+    with pytest.warns(RuntimeWarning, match="converting again") as damaged:
         assert same(first, intattn.load_encoder(folder))
     monkeypatch.setenv("INTATTN_CACHE", str(entry / "under a file"))
-    with pytest.warns(RuntimeWarning, match="not cached"):
+    with pytest.warns(RuntimeWarning, match="not cached") as unwritable:
         assert same(first, intattn.load_encoder(folder))
+    assert damaged[0].filename == unwritable[0].filename == __file__
 
 
 def test_a_model_file_stands_alone_and_is_checked(folder, tmp_path):
