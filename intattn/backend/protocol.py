@@ -42,6 +42,9 @@ class Backend(Protocol):
     def rmsnorm_rows(self, x: Rows, gain: Rows, eps: float) -> Rows: ...
     def swiglu_rows(self, gate: Rows, up: Rows) -> Rows: ...
     def residual_rows(self, a: Rows, b: Rows) -> Rows: ...
+    def grid_floats(self, x: Rows) -> Array:
+        """int32 rows whose scales are powers of two, as float32."""
+
     def counters(self) -> Array:
         """int64 [sites, 2]: rows taken and skipped."""
 

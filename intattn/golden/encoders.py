@@ -52,7 +52,9 @@ def small_encoder(family: str, tier: str, threads: int) -> Iterator[Array | byte
     engine = EncoderEngine(config, tensors.items(), tier, threads)
     words = (formula.integers(length - frame.added, 0, config.vocab - 1).tolist() for length in _LENGTHS)
     texts = [frame.around([ids[:2], ids[2:]] if config.ranks else [ids]) for ids in words]
-    yield from engine.pool(texts, 0)
+    pooled = engine.pool(texts, 0)
+    yield from pooled
+    yield engine.backend.grid_floats(pooled)
     yield from engine.layer_inputs(texts[:3])  # each step's every bit, before a product rounds it
     if config.pooling == "mean":
         yield from engine.pool(texts[:4], 4)

@@ -81,6 +81,9 @@ class ReferenceBackend:
     def requant_rows(self, x: Rows) -> Rows:
         return self._each("requant", requant, [x], 127)
 
+    def grid_floats(self, x: Rows) -> Array:
+        return floats.from_fixed(x.codes, x.scales[:, 1:].astype(np.int64) + 30, np.dtype(np.float32))
+
     def rmsnorm_rows(self, x: Rows, gain: Rows, eps: float) -> Rows:
         return self._each("tables", rmsnorm, [x, gain], scale_pair(eps))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import fixed, floats, tiers
+from .. import fixed, tiers
 from ..backend import Array, Rows
 from ..files import checked_text
 from .encoding.engine import EncoderEngine
@@ -68,10 +68,10 @@ class Encoder(Loaded):
         self._check_kind(has_query=False)
         prefix, listed, kind = self._prompt(prompt, prompt_name), _listed(texts), _vector_dtype(dtype)
         unpooled = self._text.prompt_tokens(prefix) if self._config.pooling == "mean_after_prompt" else 0
-        vectors = np.empty((len(listed), self.dimensions), kind)
+        vectors, backend = np.empty((len(listed), self.dimensions), kind), self._engine.backend
         for part, (codes, scales) in self._pooled(listed, prefix, None, unpooled):
             kept = Rows(np.ascontiguousarray(codes[:, : self.dimensions]), scales)
-            vectors[part] = _floats(kept) if kind == _FLOAT32 else self._engine.backend.requant_rows(kept).codes
+            vectors[part] = backend.grid_floats(kept) if kind == _FLOAT32 else backend.requant_rows(kept).codes
         return vectors[0] if isinstance(texts, str) else vectors
 
     def rank(
@@ -85,7 +85,8 @@ class Encoder(Loaded):
         prefix, query, listed = self._prompt(prompt, prompt_name), checked_text(query, "query"), _listed(texts)
         scores = np.empty(len(listed), _FLOAT32)
         for part, logits in self._pooled(listed, prefix, query, 0):
-            scores[part] = _floats(_sigmoid(logits) if self._config.output == "sigmoid" else logits)[:, 0]
+            on_grid = _sigmoid(logits) if self._config.output == "sigmoid" else logits
+            scores[part] = self._engine.backend.grid_floats(on_grid)[:, 0]
         return scores[0] if isinstance(texts, str) else scores
 
     def tokenize(
@@ -143,17 +144,13 @@ def _vector_dtype(dtype: DTypeLike) -> np.dtype:
     raise ValueError(f"dtype must be float32 or int8, not {dtype!r:.60}")
 
 
-def _floats(on_grid: Rows) -> Array:
-    return floats.from_fixed(on_grid.codes, on_grid.scales[:, 1:].astype(np.int64) + 30, _FLOAT32)
-
-
 def _sigmoid(logits: Rows) -> Rows:
     shares = []
     for (code,), (_, exponent) in zip(logits.codes.tolist(), logits.scales.tolist(), strict=True):
         logit = min(max(code * Fraction(2) ** (exponent + 30), -_SIGMOID_REACH), _SIGMOID_REACH)
         shares.append(fixed.scale_pair(1 / (1 + fixed.exp(Fraction(-logit)))))
-    mantissas, exponents = np.array(shares).T
-    return Rows(mantissas[:, None], np.column_stack([logits.scales[:, 0], exponents - 30]))
+    codes, grids = [[code] for code, _ in shares], [(1 << 30, exponent - 30) for _, exponent in shares]
+    return Rows(np.array(codes, np.int32), np.array(grids, np.int32))
 
 
 def _reopen(identity: Identity, tier: str, threads: int) -> Encoder:

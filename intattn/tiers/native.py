@@ -21,7 +21,7 @@ from ..backend import (
 )
 from ..fixed import scale_pair
 from ..floats import readable
-from .binding import SPANS, attention_form, check, extras, ffi, lib, pointer, rows, token_tensor
+from .binding import SPANS, attention_form, check, extras, ffi, hidden_fields, lib, pointer, rows, token_tensor
 from .native_decoder import NativeForward
 from .native_encoder import NativeEncoder
 from .native_store import NativeStore
@@ -80,6 +80,12 @@ class NativeBackend:
 
     def requant_rows(self, x: Rows) -> Rows:
         return self._map_rows(lib.intattn_requant_rows, np.int8, x)
+
+    def grid_floats(self, x: Rows) -> Array:
+        out = np.empty(x.codes.shape, np.float32)
+        source = ffi.new("intattn_hidden *", hidden_fields(x))
+        lib.intattn_grid_floats(self._tier, source, x.codes.shape[-1], pointer(out))
+        return out
 
     def rmsnorm_rows(self, x: Rows, gain: Rows, eps: float) -> Rows:
         return self._map_rows(lib.intattn_rmsnorm_rows, np.int32, x, rows(gain), scale_pair(eps))

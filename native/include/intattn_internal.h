@@ -207,6 +207,8 @@ typedef struct {
 
 intattn_status intattn_encode(const intattn_tier *tier, const intattn_encoder *encoder, const intattn_encoding *job,
                               int32_t threads);
+/* The float32 bits of rows whose scales are powers of two. */
+void intattn_grid_floats(const intattn_tier *tier, const intattn_hidden *rows, int64_t width, int32_t *bits);
 
 /* exp((logits - max) * scale) in Q30; `weights` has room for `length` rounded up to 32. Returns their sum. */
 int64_t intattn_token_weights(const intattn_tier *tier, const int32_t *logits, int64_t length, intattn_scale scale,

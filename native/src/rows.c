@@ -119,3 +119,8 @@ intattn_status intattn_residual_rows(const intattn_tier *tier, int64_t count, in
                                      const intattn_rows *b, int32_t *codes, scale *scales) {
     return table_rows(tier, RESIDUAL, count, width, a, b, (scale){0, 0}, codes, scales);
 }
+
+void intattn_grid_floats(const intattn_tier *tier, const intattn_hidden *rows, int64_t width, int32_t *bits) {
+    for (int64_t i = 0; i < rows->tokens; i++)
+        tier->write_singles(bits + i * width, rows->codes + i * width, rows->scales[i].exponent + 30, width);
+}

@@ -29,6 +29,7 @@ const intattn_tier TIER_SYMBOL = {
     .widen = widen,
     .narrow = narrow,
     .read_floats = read_floats,
+    .write_singles = write_singles,
     .store_heads = store_heads,
     .tile_begin = tile_begin,
     .tile_scores = tile_scores,

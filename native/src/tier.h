@@ -94,6 +94,7 @@ struct intattn_tier {
 
     /* Returns a mantissa of 0 for a row that is not finite. */
     scale (*read_floats)(int32_t *out, const void *data, intattn_dtype dtype, int64_t width);
+    void (*write_singles)(int32_t *bits, const int32_t *codes, int exponent, int64_t width); /* as float32 */
     /* The scratch has HEAD_SCRATCH_ROWS padded heads. */
     void (*store_heads)(const intattn_store *store, head_batch *batch, int32_t *scratch);
 

@@ -97,6 +97,13 @@ INLINE vi32 v_float_bits(vu32 size, vi32 sign, vi32 exponent, intattn_dtype dtyp
     return (vi32)(bits | sign_bit) & (size != 0);
 }
 
+static void write_singles(int32_t *bits, const int32_t *codes, int exponent, int64_t width) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        vi32 v = v_load_upto(codes + i, width - i);
+        v_store_upto(bits + i, v_float_bits(v_abs(v), v, v_splat(exponent), INTATTN_FLOAT32, false), width - i);
+    }
+}
+
 static void write_halves(char *data, const int32_t *bits, int64_t width) {
     for (int64_t i = 0; i < width; i++) memcpy(data + 2 * i, &(uint16_t){(uint16_t)bits[i]}, 2);
 }

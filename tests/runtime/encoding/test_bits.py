@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import intattn
+from intattn import tiers
+from intattn.backend import Rows
 from intattn.golden.encoders import FormulaEncoder
 from intattn.runtime.encoding.convert import convert_encoder
 from intattn.runtime.encoding.engine import EncoderEngine
@@ -98,3 +100,16 @@ def test_every_tier_equals_the_reference_on_any_valid_tensors(converted, seed):
 
     expected = results("numba")
     assert [tier for tier in C_TIERS if results(tier) != expected] == []
+
+
+@pytest.mark.parametrize("tier", C_TIERS)
+@pytest.mark.parametrize("width", [1, 7, 33, 384])
+def test_floats_of_any_size_equal_the_reference(tier, width):
+    """The exponents reach from past the largest float to below the least."""
+    rng, exponents = np.random.default_rng(width), np.array([-4096, *range(-220, 110), 4096], np.int32)
+    shape = len(exponents), width
+    codes = (rng.integers(-(2**31), 2**31, shape) >> rng.integers(0, 32, shape)).astype(np.int32)
+    edges = [0, -(2**31), 2**31 - 1, 2**24 + 1, -(2**24) - 1, 2**25 - 1]
+    codes = np.where(rng.random(shape) < 0.3, rng.choice(edges, shape), codes).astype(np.int32)
+    rows = Rows(codes, np.column_stack([np.full_like(exponents, 2**30), exponents]))
+    assert tiers.backend(tier).grid_floats(rows).tobytes() == tiers.backend("numba").grid_floats(rows).tobytes()
