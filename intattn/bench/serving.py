@@ -15,7 +15,10 @@ _PROMPT_TOKENS = 16
 
 
 class _Requests:
-    """Requests that are always in the middle of their replies, and are replaced when those end."""
+    """Requests that are always in the middle of their replies, and are replaced when those end.
+
+    They take no drafts, so that every step computes one token for each.
+    """
 
     def __init__(self, ours: Ours, count: int, prompt_tokens: int, reply_tokens: int) -> None:
         self._ours, self._count, self._prompt_tokens, self._reply_tokens = ours, count, prompt_tokens, reply_tokens
@@ -26,7 +29,8 @@ class _Requests:
             batch = self._batch = self._ours.model.batch(size=self._count)
             limit = self._reply_tokens + self._count  # the first begins its reply while the others are read
             prompts = [self._ours.random_ids(self._prompt_tokens) for _ in range(self._count)]
-            streams = [batch.add(prompt, prefix_cache=False, max_tokens=limit, stop_tokens=()) for prompt in prompts]
+            add = partial(batch.add, prefix_cache=False, speculate=False, max_tokens=limit, stop_tokens=())
+            streams = [add(prompt) for prompt in prompts]
             while not streams[-1].tokens:
                 batch.step()
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from intattn import rows
-from intattn.bench import divergence, limits, model, model_peers, threads
+from intattn.bench import divergence, limits, model, model_peers, serving, threads
 from intattn.bench.model_peers import KINDS, logit_error
 from intattn.bench.ours import Metered, Ours, Source
 from intattn.bench.remote import Remote, RemoteError
@@ -108,6 +108,19 @@ def test_batches_receipts_and_threads_are_compared_by_the_token(tiny, monkeypatc
     expected = [("decode 16 sequences", 0.5), ("verify 32 tokens", 1), *scaling, *scaling, *scaling[:1] * 2]
     assert [(row["case"], row["speed_ratio"]) for row in tables["comparisons"]] == expected
     assert list(tables["generate"][0]) == ["model", "ms", "outside_share", "hash_share", "python_share"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_every_timed_step_makes_a_pass(tiny, count):
+    """A step that handed out a token won by a draft would take no time. A model drafts for itself without a miss."""
+    source = Source(str(tiny))
+    ours = Ours(source, "auto", 1, draft=Ours(source, "auto", 1).model)
+    requests = serving._Requests(ours, count, 4, 64)
+    for _ in range(60):
+        requests.refill()
+        before = ours.engine.stage_nanoseconds()["linear"]
+        requests.step()
+        assert ours.engine.stage_nanoseconds()["linear"] > before
 
 
 def test_a_deep_context_is_filled_once(tiny):
