@@ -59,7 +59,8 @@ class Server(NamedTuple):
 
 @contextmanager
 def serving(flags: Sequence[str]) -> Iterator[Server]:
-    command = [sys.executable, "-m", "intattn", "serve", "--port", "0", "--json", *flags]
+    # Without -P, a clone as the working folder would hide the install, and its C library.
+    command = [sys.executable, "-P", "-m", "intattn", "serve", "--port", "0", "--json", *flags]
     environment = {name: value for name, value in os.environ.items() if name != "INTATTN_API_KEY"}
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         try:

@@ -21,3 +21,10 @@ def test_each_part_runs(tiny):
     assert [row["speed_ratio"] for row in report.tables["comparisons"].rows] == [1] * 4 + [0.5] * 2
     last = report.tables["soak"].rows[-1]
     assert (last["requests"], last["other_status"]) == (40, 0) and min(last["answered"], last["left"], last["MiB"]) > 0
+
+
+def test_the_server_is_not_imported_from_the_working_folder(tiny, tmp_path, monkeypatch):
+    (tmp_path / "uvicorn.py").write_text("raise SystemExit('imported from the working folder')")
+    monkeypatch.chdir(tmp_path)
+    with server.serving([f"--model={tiny}", "--threads=1"]) as running:
+        assert running.post({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})[0] == 200
