@@ -81,7 +81,7 @@ def _started(report: Report, stack: ExitStack, encoder: Encoder, names: Sequence
 
 def _speed(report: Report, encoder: Encoder, peers: dict[str, Remote]) -> None:
     table = report.table(
-        "speed", f"Tokens of {encoder.name}, from texts to vectors: a peer's ratio is its time over ours"
+        "speed", f"One token of {encoder.name}, from texts to vectors: a peer's ratio is its time over ours"
     )
     cases = {f"{TEXTS} mixed texts": [texts.prose(TEXTS)], "one short query": [[query] for query in texts.QUERIES]}
     for case, groups in cases.items():
