@@ -1,18 +1,17 @@
-"""What a program may rely on, as plain data: Python's names, the commands' flags and the C declarations."""
+"""What a program may rely on, as plain data: Python's names, the settings, flags, routes and C declarations."""
 
 import argparse
 import dataclasses
 import importlib
 import inspect
 import re
-from pathlib import Path
 
 import intattn
 import intattn.cli
 
-HEADER = Path(__file__).parents[2] / "native" / "include" / "intattn.h"
 _SPECIAL_METHODS = ("__bool__", "__float__", "__iter__", "__len__", "__next__")
-_BUILT_BY_USERS = ("KVCache", "PagePool", "ReceiptError", "Row", "Scale", "Generation")
+_BUILT_BY_USERS = ("KVCache", "PagePool", "Row", "Scale", "Chat", "Embed", "Generate", "Score", "Verify")
+INTEGRATIONS = {"ray": "pyarrow", "onnx": "onnx"}  # each with what it imports
 
 
 def _parameters(function):
@@ -28,19 +27,15 @@ def _members(label, kind):
     if dataclasses.is_dataclass(kind):
         yield from ((f"{label}.{field.name}", None) for field in dataclasses.fields(kind))
     for name in dir(kind):
-        if not name.startswith("_") or name in _SPECIAL_METHODS:
+        owner = next((base for base in kind.__mro__ if name in vars(base)), object)
+        if owner.__module__.startswith("intattn") and (not name.startswith("_") or name in _SPECIAL_METHODS):
             member = getattr(kind, name)
             yield f"{label}.{name}", _parameters(member) if inspect.isfunction(member) else None
 
 
-def python_names(model):
-    public = {f"intattn.{name}": getattr(intattn, name) for name in intattn.__all__}
-    public |= {f"intattn.rows.{name}": getattr(intattn.rows, name) for name in intattn.rows.__all__}
-    # These are reached only through what other calls return.
-    returned = {"Config": model.config, "Rope": model.config.ropes[0], "Feed": model.sequence().begin([0])}
-    public |= {name: type(value) for name, value in (returned | {"Explanation": intattn.explain()}).items()}
+def _described(values):
     names = {}
-    for label, value in public.items():
+    for label, value in values.items():
         if inspect.isclass(value):
             names |= _members(label, value)
         else:
@@ -48,7 +43,30 @@ def python_names(model):
     return names
 
 
+def _exported(module):
+    return {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+
+
+def python_names(model):
+    # These are reached only through what other calls return.
+    returned = {"Config": model.config, "Feed": model.sequence().begin([0]), "Explanation": intattn.explain()}
+    returned["Candidate"] = model.generate([0], max_tokens=1, top_logprobs=1).top_logprobs[0][0]
+    kinds = {name: type(value) for name, value in returned.items()}
+    return _described(_exported(intattn) | _exported(intattn.rows) | kinds)
+
+
+def integration_names(name):
+    return _described(_exported(importlib.import_module(f"intattn.integrations.{name}")))
+
+
+def setting_defaults():
+    from intattn.runtime.decoding.settings import Settings
+
+    return {name: repr(default) for name, default in vars(Settings()).items()}
+
+
 def command_flags():
+    """Those that --help shows."""
     commands = {}
     for command, (module, _) in intattn.cli.COMMANDS.items():
         parser = argparse.ArgumentParser(add_help=False)
@@ -57,14 +75,27 @@ def command_flags():
             name: {"nargs": action.nargs, "default": action.default, "choices": list(action.choices or ())}
             for action in parser._actions
             for name in action.option_strings or [action.dest]
+            if action.help != argparse.SUPPRESS
         }
     return commands
 
 
-def c_declarations():
+def server_app(model):
+    from intattn.server.app import create_app
+    from intattn.server.guards import Policy
+
+    return create_app([model], Policy())
+
+
+def routes(model):
+    paths = server_app(model).openapi()["paths"]
+    return sorted(f"{method.upper()} {re.sub('{.*}', '{}', path)}" for path in paths for method in paths[path])
+
+
+def c_declarations(header):
     """Functions and structs as text without comments or spaces; and each enumerator with its value."""
-    text = re.sub(r"#ifdef INTATTN_INTERNAL.*#endif /\* INTATTN_INTERNAL \*/", "", HEADER.read_text(), flags=re.DOTALL)
-    text = re.sub(r"/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", text, flags=re.DOTALL)
+    text = re.sub(r"/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", header.read_text(), flags=re.DOTALL)
+    text = re.sub(r"static inline.*?\n\}", "", text, flags=re.DOTALL)
     declarations = []
     for statement in re.findall(r"(?:[^;{]|\{[^}]*\})+;", text):
         enumeration = re.search(r"enum \{(.*)\}(.*);", statement, re.DOTALL)

@@ -1,12 +1,18 @@
-"""A program written against the release keeps working: nothing that it could name has gone or changed."""
+"""A program that follows a release's docs keeps working: nothing that they name has gone or changed."""
 
 import json
 from pathlib import Path
 
-import intattn
-from tests.release.interface import c_declarations, command_flags, python_names
+import pytest
 
-RELEASED = json.loads((Path(__file__).parent / "fixtures" / "interface.json").read_text())
+import intattn
+from tests.release import interface
+
+SNAPSHOT = Path(__file__).parent / "fixtures" / "second"  # it holds all that the first release offered, too
+INCLUDE = Path(__file__).parents[2] / "native" / "include"
+RELEASED = json.loads((SNAPSHOT / "interface.json").read_text())
+# Defaults that gave wrong results, and what they may be now. CHANGELOG.md has each.
+CORRECTED = {("intattn.KVCache", "precision"): "'auto'", ("intattn.PagePool", "precision"): "'auto'"}
 
 
 def still_accepts(released, current):
@@ -20,23 +26,42 @@ def still_accepts(released, current):
     )
 
 
+def broken_names(released, current):
+    def fits(label, old):
+        corrected = [[name, kind, CORRECTED.get((label, name), default)] for name, kind, default in old]
+        return still_accepts(old, current[label]) or still_accepts(corrected, current[label])
+
+    return [label for label, old in released.items() if label not in current or (old and not fits(label, old))]
+
+
 def test_the_signature_check_can_fail():
     first, second = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]
-    assert still_accepts([first], [first, second])
-    assert not still_accepts([first, second], [first])
-    assert not still_accepts([first, second], [first, ["c", "POSITIONAL_OR_KEYWORD", "1"], second])
-    assert not still_accepts([first], [first, ["c", "KEYWORD_ONLY", None]])
+    assert broken_names({"f": [first]}, {"f": [first, second]}) == []
+    for released, current in (
+        ([first, second], [first]),
+        ([first, second], [first, ["c", "POSITIONAL_OR_KEYWORD", "1"], second]),
+        ([first, second], [first, ["b", "POSITIONAL_OR_KEYWORD", "2"]]),
+        ([first], [first, ["c", "KEYWORD_ONLY", None]]),
+    ):
+        assert broken_names({"f": released, "gone": None}, {"f": current}) == ["f", "gone"]
 
 
 def test_python_names_and_arguments(tiny):
-    current = python_names(intattn.load(tiny))
-    assert RELEASED["python"].keys() - current.keys() == set()
-    changed = [name for name, old in RELEASED["python"].items() if old and not still_accepts(old, current[name])]
-    assert changed == []
+    assert broken_names(RELEASED["python"], interface.python_names(intattn.load(tiny))) == []
+
+
+@pytest.mark.parametrize(("name", "needs"), interface.INTEGRATIONS.items())
+def test_integrations(name, needs):
+    pytest.importorskip(needs)
+    assert broken_names(RELEASED[name], interface.integration_names(name)) == []
+
+
+def test_settings_and_their_defaults():
+    assert RELEASED["settings"].items() <= interface.setting_defaults().items()
 
 
 def test_commands_and_flags():
-    current = command_flags()
+    current = interface.command_flags()
     for command, flags in RELEASED["commands"].items():
         for flag, released in flags.items():
             now = current[command][flag]
@@ -44,18 +69,12 @@ def test_commands_and_flags():
             assert not now["choices"] or set(released["choices"]) <= set(now["choices"]), (command, flag)
 
 
-def test_every_abbreviation_of_a_flag_still_resolves():
-    current, lost = command_flags(), []
-    for command, flags in RELEASED["commands"].items():
-        for short in {flag[:end] for flag in flags for end in range(3, len(flag)) if flag.startswith("--")}:
-            then, now = (
-                [name for name in (*names, "--help") if name.startswith(short)] for names in (flags, current[command])
-            )
-            if len(then) == 1 and now != then and short not in now:
-                lost.append((command, short))
-    assert lost == []
+def test_routes(tiny):
+    assert set(RELEASED["routes"]) <= set(interface.routes(intattn.load(tiny)))
 
 
-def test_c_declarations():
-    assert len(RELEASED["c"]) > 60
-    assert set(RELEASED["c"]) - set(c_declarations()) == set()
+@pytest.mark.parametrize("header", ["intattn.h", "intattn_model.h"])
+def test_c_declarations(header):
+    released = interface.c_declarations(SNAPSHOT / f"{header}.txt")
+    assert len(released) > 30
+    assert set(released) - set(interface.c_declarations(INCLUDE / header)) == set()

@@ -1,4 +1,4 @@
-"""What the release stored opens, continues and verifies with the same bits. write_fixtures.py made the files."""
+"""What release 3801a21 stored opens, continues and verifies with the same bits. write_first_fixtures.py made it."""
 
 import hashlib
 import json
@@ -14,10 +14,7 @@ from intattn.cli import main
 FIXTURES = Path(__file__).parent / "fixtures"
 MODELS = json.loads((FIXTURES / "models.json").read_text())
 
-
-@pytest.fixture(autouse=True)
-def _among_the_fixtures(monkeypatch):
-    monkeypatch.chdir(FIXTURES)  # they name each other by relative paths
+pytestmark = pytest.mark.usefixtures("_among_the_fixtures")
 
 
 @pytest.fixture(params=MODELS)

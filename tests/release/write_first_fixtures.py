@@ -1,6 +1,8 @@
-"""Wrote fixtures/, which never changes. It runs only on commit 3801a21, with this folder copied into that checkout:
+"""Wrote the models, receipts, states and pickles in fixtures/, which never change.
 
-python -m tests.release.write_fixtures tests/release/fixtures
+It runs only on commit 3801a21, with this folder copied into that checkout:
+
+python -m tests.release.write_first_fixtures tests/release/fixtures
 """
 
 import hashlib
@@ -13,7 +15,6 @@ from pathlib import Path
 import intattn
 from intattn.cli import main
 from tests.checkpoints import save_checkpoint
-from tests.release.interface import c_declarations, command_flags, python_names
 
 SHAPE = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
 MODELS = {
@@ -62,12 +63,10 @@ def write_pickles():
     }
     for name, value in values.items():
         Path(f"{name}.pickle").write_bytes(pickle.dumps(value))
-    return model
 
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     expected = {name: write_model(name, settings) for name, settings in MODELS.items()}
-    interface = {"python": python_names(write_pickles()), "commands": command_flags(), "c": c_declarations()}
+    write_pickles()
     Path("models.json").write_text(json.dumps(expected, indent=1) + "\n")
-    Path("interface.json").write_text(json.dumps(interface) + "\n")
