@@ -8,7 +8,7 @@ target_link_libraries(intattn_static INTERFACE ${system_libraries})
 add_library(intattn::static ALIAS intattn_static)
 set(libraries intattn_static)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL WASI)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "WASI")
   add_library(intattn SHARED ${objects})
   target_link_libraries(intattn PRIVATE ${system_libraries})
   target_link_options(intattn PRIVATE ${self_contained})
@@ -41,7 +41,7 @@ add_executable(intattn-generate examples/generate.c)
 target_link_libraries(intattn-generate PRIVATE settings intattn_static)
 target_link_options(intattn-generate PRIVATE ${self_contained})
 
-if(CMAKE_SYSTEM_NAME STREQUAL WASI) # the module inside the page that verifier/build.py makes
+if(CMAKE_SYSTEM_NAME STREQUAL "WASI") # the module inside the page that verifier/build.py makes
   add_executable(verifier EXCLUDE_FROM_ALL verifier/bridge.c)
   target_link_libraries(verifier PRIVATE settings intattn_static)
   target_link_options(verifier PRIVATE -mexec-model=reactor -Wl,--strip-all)
