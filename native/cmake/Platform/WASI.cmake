@@ -1,1 +1,1 @@
-set(CMAKE_EXECUTABLE_SUFFIX .wasm)
+# Its presence is enough: wasi.cmake has the settings.
