@@ -13,8 +13,9 @@ SOURCE = Path(__file__).parents[1] / "intattn"
 # Lowest first. A module belongs to the longest name that it starts with, and imports only from there and below.
 LAYERS = """
     _native checks files fixed dlpack floats backend reference tiers options attend cache rows
-    runtime.progress runtime.identity runtime.formats.versions runtime.config runtime.encoder_config runtime.text
-    runtime.formats runtime.checkpoint runtime.engine runtime.decoding runtime.fitting runtime.accuracy
+    runtime.progress runtime.identity runtime.formats.limits runtime.formats.weight_formats
+    runtime.formats.setting_table runtime.formats.fields runtime.formats.versions runtime.config runtime.encoder_config
+    runtime.text runtime.formats runtime.checkpoint runtime.engine runtime.decoding runtime.fitting runtime.accuracy
     runtime.encoding runtime.loaded runtime.model runtime
     integrations server golden bench cli __main__
 """.split()  # noqa: SIM905

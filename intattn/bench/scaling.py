@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ..runtime.config import MAX_CONTEXT, Config, Rope
+from ..runtime.config import Config, Rope
 from ..runtime.engine.engine import Engine
+from ..runtime.formats.limits import MAX_CONTEXT
 from ..runtime.identity import Identity
 from ..runtime.model import Model
 from ..runtime.text.assets import TextAssets

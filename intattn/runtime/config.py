@@ -2,22 +2,30 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_origin
 
 from ..checks import integer
-from .formats.versions import FIRST_CONFIG_FIELDS, FIRST_ROPE_FIELDS, canonical_json, stored_fields
+from .formats import limits
+from .formats.fields import Fields, NewerError, check_fields, stored_fields
+from .formats.limits import MAX_CONTEXT
+from .formats.versions import CONFIG_FIELDS, ROPE_FIELDS, canonical_json
+from .formats.weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
-Weights = Literal["int8", "fit8", "fit6", "fit4"]
-WEIGHTS: tuple[Weights, ...] = get_args(Weights)
+Weights = str  # a key of WEIGHT_FORMATS
+WEIGHTS = tuple(WEIGHT_FORMATS)
 
-MAX_LAYERS = 1024
-MAX_CONTEXT = 2**31 - 1
-MAX_HEAD_DIM = 512
-MAX_SHAPE = {"vocab": 2**20, "hidden": 8192, "mlp": 65536, "layers": MAX_LAYERS, "heads": 1024}  # of an encoder too
-_MAX_SIZES = MAX_SHAPE | {"kv_heads": 1024, "head_dim": MAX_HEAD_DIM, "context": MAX_CONTEXT}
-_MAX_QUERY_WIDTH = 65536
+MAX_SHAPE = {  # of an encoder too
+    "vocab": limits.MAX_VOCAB,
+    "hidden": limits.MAX_HIDDEN,
+    "mlp": limits.MAX_MLP,
+    "layers": limits.MAX_LAYERS,
+    "heads": limits.MAX_HEADS,
+}
+_MAX_SIZES = MAX_SHAPE | {"kv_heads": limits.MAX_HEADS, "head_dim": limits.MAX_MODEL_HEAD_DIM, "context": MAX_CONTEXT}
 
 
 def settle_numbers(settings: Any, **ranges: tuple[float, float]) -> None:
@@ -29,14 +37,14 @@ def settle_numbers(settings: Any, **ranges: tuple[float, float]) -> None:
         object.__setattr__(settings, name, abs(float(value)))
 
 
-def check_choices(settings: Any) -> None:
+def check_choices(settings: Any, table: Fields) -> None:
     """Check the fields that are declared as bool, str, tuple or one of a few names."""
     for field in fields(settings):
         value, kind = getattr(settings, field.name), get_origin(field.type) or field.type
-        if kind is Literal and value not in get_args(field.type):
-            raise ValueError(f"{field.name} must be one of {', '.join(get_args(field.type))}, not {value!r:.40}")
         if kind in (bool, str, tuple) and type(value) is not kind:
             raise ValueError(f"{field.name} must be a {kind.__name__}, not {value!r:.40}")
+        if (choices := table[field.name].choices) and value not in choices:
+            raise ValueError(f"{field.name} must be one of {', '.join(choices)}, not {value!r:.40}")
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Rope:
     """Rotary positions. Channel d pairs with d + head_dim / 2."""
 
     theta: float
-    kind: Literal["default", "linear", "llama3", "yarn"] = "default"
+    kind: str = "default"
     factor: float = 1.0  # slow channels turn this many times slower
     original_context: int = 0  # llama3, yarn: the span over which turns are counted
     slow_turns: float = 0.0  # llama3, yarn: channels with fewer turns are slowed in full
@@ -55,7 +63,7 @@ class Rope:
     mscale_all_dim: float = 0.0
 
     def __post_init__(self) -> None:
-        check_choices(self)
+        check_choices(self, ROPE_FIELDS)
         blended = self.kind in ("llama3", "yarn")
         turns = (1e-6 if blended else 0, 1e6)
         settle_numbers(self, theta=(2, 1e15), factor=(1, 1e6), slow_turns=turns, fast_turns=turns)
@@ -72,7 +80,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class Config:
-    """A new field needs a default that means what older models do: see formats/versions.py."""
+    """A new field needs a default that means what older models do, and a row in formats/versions.py."""
 
     family: str
     vocab: int
@@ -88,7 +96,7 @@ class Config:
     layer_ropes: tuple[int, ...]  # per layer, an index into `ropes`
     layer_windows: tuple[int, ...]  # per layer, how many earlier keys a query sees; -1 for all
     score_divisor: float  # scores are divided by its square root
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: str = "silu"
     tied_head: bool = True
     qkv_bias: bool = False
     out_bias: bool = False
@@ -100,20 +108,21 @@ class Config:
     score_softcap: float = 0.0
     logit_softcap: float = 0.0
     stop_tokens: tuple[int, ...] = ()
-    weights: Weights = "int8"  # how conversion chose the codes, and in how many bits
+    weights: Weights = PLAIN_WEIGHTS  # how conversion chose the codes, and in how many bits
 
     def __post_init__(self) -> None:
-        check_choices(self)
+        check_choices(self, CONFIG_FIELDS)
         for name, limit in _MAX_SIZES.items():
             integer(getattr(self, name), name, 1, limit)
-        settle_numbers(self, norm_eps=(0, 1), score_divisor=(1e-3, 1e9), score_softcap=(0, 1e4), logit_softcap=(0, 1e4))
+        caps = (0, limits.MAX_MODEL_SOFTCAP)
+        settle_numbers(self, norm_eps=(0, 1), score_divisor=(1e-3, 1e9), score_softcap=caps, logit_softcap=caps)
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even, not {self.head_dim}")
         if self.heads % self.kv_heads:
             raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        integer(self.heads * self.head_dim, "heads * head_dim", 1, _MAX_QUERY_WIDTH)
-        if not 1 <= len(self.ropes) <= 2 or not all(isinstance(rope, Rope) for rope in self.ropes):
-            raise ValueError("ropes must hold one or two Rope settings")
+        integer(self.heads * self.head_dim, "heads * head_dim", 1, limits.MAX_QUERY_WIDTH)
+        if not 1 <= len(self.ropes) <= limits.MAX_ROPES or not all(isinstance(rope, Rope) for rope in self.ropes):
+            raise ValueError(f"ropes must hold 1 to {limits.MAX_ROPES} Rope settings")
         for name in ("layer_ropes", "layer_windows"):
             if len(getattr(self, name)) != self.layers:
                 raise ValueError(f"{name} must have one entry for each of the {self.layers} layers")
@@ -138,27 +147,27 @@ class Config:
 
     def to_stored(self) -> dict[str, Any]:
         """As a model file holds it, and as the model's digest hashes it."""
-        ropes = [stored_fields(rope, FIRST_ROPE_FIELDS) for rope in self.ropes]
-        return stored_fields(self, FIRST_CONFIG_FIELDS) | {"ropes": ropes}
+        return stored_fields(self, CONFIG_FIELDS)
 
     def to_json(self) -> str:
         return canonical_json(self.to_stored())
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Config":
-        try:
-            values = stored_arguments(cls, json.loads(text), FIRST_CONFIG_FIELDS)
-            values["ropes"] = tuple(Rope(**stored_arguments(Rope, rope, FIRST_ROPE_FIELDS)) for rope in values["ropes"])
+        with stored_arguments(text, CONFIG_FIELDS, "model") as values:
+            values["ropes"] = tuple(Rope(**rope) for rope in values["ropes"])
             return cls(**values)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"invalid model config: {error}") from None
 
 
-def stored_arguments(kind: type, stored: Any, required: tuple[str, ...]) -> dict[str, Any]:
-    if not isinstance(stored, dict):
-        raise ValueError(f"{kind.__name__} must be a JSON object")
-    if missing := set(required) - stored.keys():
-        raise ValueError(f"missing field {min(missing)!r}")
-    if unknown := stored.keys() - {field.name for field in fields(kind)}:
-        raise ValueError(f"unknown field {min(unknown)!r:.40}")
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+@contextmanager
+def stored_arguments(text: str | bytes, table: Fields, kind: str) -> Iterator[dict[str, Any]]:
+    """Around making a config from its JSON, so that any fault is named as the config's."""
+    try:
+        if not isinstance(stored := json.loads(text), dict):
+            raise ValueError("it must be a JSON object")
+        check_fields("the config", stored, table)
+        yield {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    except NewerError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"invalid {kind} config: {error}") from None

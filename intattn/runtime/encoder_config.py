@@ -1,12 +1,13 @@
 """The shape of an encoder, and how it makes a text's vector or score, in one spelling for every family."""
 
-import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from ..checks import integer
-from .config import MAX_HEAD_DIM, MAX_SHAPE, check_choices, settle_numbers, stored_arguments
-from .formats.versions import FIRST_ENCODER_FIELDS, stored_fields
+from .config import MAX_SHAPE, check_choices, settle_numbers, stored_arguments
+from .formats.fields import stored_fields
+from .formats.limits import MAX_MODEL_HEAD_DIM
+from .formats.versions import ENCODER_FIELDS
 
 ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
 MAX_POSITIONS = 2**15
@@ -32,18 +33,18 @@ class EncoderConfig:
     lower_case: bool
     prompts: dict[str, str]
     default_prompt: str
-    pooling: Literal["mean", "mean_after_prompt", "first"]
-    output: Literal["vector", "unit_vector", "logit", "sigmoid"]  # the last two are a cross-encoder's score
+    pooling: str
+    output: str  # "logit" and "sigmoid" are a cross-encoder's score
     dimensions: int  # the first so many of a vector are kept
 
     def __post_init__(self) -> None:
-        check_choices(self)
+        check_choices(self, ENCODER_FIELDS)
         for name, limit in _MAX_SIZES.items():
             integer(getattr(self, name), name, 1, limit)
         settle_numbers(self, norm_eps=(0, 1))
         if self.hidden % self.heads:
             raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
-        integer(self.head_dim, "hidden / heads", 1, MAX_HEAD_DIM)
+        integer(self.head_dim, "hidden / heads", 1, MAX_MODEL_HEAD_DIM)
         integer(self.pad_token, "pad_token", -1, self.positions - 2)
         integer(self.max_tokens, "max_tokens", 1, self.positions - self.pad_token - 1)
         integer(self.dimensions, "dimensions", 1, 1 if self.ranks else self.hidden)
@@ -62,14 +63,12 @@ class EncoderConfig:
 
     def to_stored(self) -> dict[str, Any]:
         """As a model file holds it, and as the encoder's digest hashes it."""
-        return stored_fields(self, FIRST_ENCODER_FIELDS)
+        return stored_fields(self, ENCODER_FIELDS)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "EncoderConfig":
-        try:
-            return cls(**stored_arguments(cls, json.loads(text), FIRST_ENCODER_FIELDS))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"invalid encoder config: {error}") from None
+        with stored_arguments(text, ENCODER_FIELDS, "encoder") as values:
+            return cls(**values)
 
 
 def is_encoder_config(stored: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from .config import Config, Weights
 from .engine.engine import Engine
 from .fitting.fit import fit
 from .formats.tensors import Tensors, bounded
+from .formats.weight_formats import WEIGHT_FORMATS
 from .text.assets import TextAssets
 from .text.tokenizer import Tokenizer
 
@@ -28,7 +29,7 @@ class Recipe(NamedTuple):
     def tensors(
         self, source: WeightSource, name: str, text: TextAssets, advance: Callable[[int, int], None]
     ) -> Tensors:
-        if self.weights == "int8":
+        if not WEIGHT_FORMATS[self.weights].is_fitted:
             return bounded(convert(source, tiers.backend(self.tier), self.threads, advance), name)
         plain = bounded(convert(source, tiers.backend(self.tier), self.threads), name)
         opening = () if text.tokenizer_json is None else Tokenizer(text).unamended.opening_tokens

@@ -11,8 +11,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from ..runtime.decoding.generation import Candidate, Generation
 from ..runtime.decoding.scheduler import Batch
-from ..runtime.decoding.scores import MAX_TOP_LOGPROBS
 from ..runtime.decoding.settings import NAMES
+from ..runtime.formats.limits import MAX_TOP_LOGPROBS
 from ..runtime.model import Model
 from .worker import Order, Update
 

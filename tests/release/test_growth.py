@@ -1,19 +1,17 @@
-"""A copy of the package that has gained a config field and a setting, and no other line, keeps every promise."""
+"""A copy of the package that has gained a row in each table keeps every promise, and this one calls its files newer."""
 
 import json
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 import intattn
+from tests.release.grown import grow, run_in
 from tests.release.test_stored import FIXTURES, MODELS
 
 PROGRAM = """
 import dataclasses, json, sys
 import intattn
+from intattn.cli import main
 from intattn.runtime.checkpoint.convert import convert
 from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.formats.model_file import write_model
@@ -32,29 +30,21 @@ except intattn.ReceiptError as error:
 
 source = Checkpoint.open("llama")
 tensors, config = convert(source, intattn.tiers.backend(None), 1), dataclasses.replace(source.config, novel=1)
-with open(sys.argv[1], "wb") as file:
+with open(f"{sys.argv[1]}/field", "wb") as file:
     found["digests"].append(write_model(file, config, tensors, source.text_assets, name="novel", revision=None))
-found["config"] = intattn.load(sys.argv[1]).config == config
+found["config"] = intattn.load(f"{sys.argv[1]}/field").config == config
+
+assert main(["convert", f"{sys.argv[1]}/format", "--model", "llama", "--weights", "novel8"]) == 0
+found["receipts"].append(intattn.load(f"{sys.argv[1]}/format").generate([1], max_tokens=1).receipt)
 print(json.dumps(found))
 """
 
 
 @pytest.fixture(scope="module")
 def grown(tmp_path_factory):
-    """What the copy found, and a model file in which it used its new field."""
-    folder = tmp_path_factory.mktemp("grown")
-    for part in intattn.__path__:  # an editable install keeps the C library apart
-        shutil.copytree(part, folder / "intattn", ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
-    last_field = "    stop_tokens: tuple[int, ...] = ()\n"
-    for name in ("config.py", "decoding/settings.py"):
-        path = folder / "intattn/runtime" / name
-        path.write_text(path.read_text().replace(last_field, last_field + "    novel: int = 0\n"))
-    # Without `site`, no editable install can lead the imports back to the source.
-    start = f"import sys; sys.path[:] = {[str(folder), *sys.path]!r}"
-    command = [sys.executable, "-S", "-c", start + PROGRAM, folder / "novel.safetensors"]
-    done = subprocess.run(command, cwd=FIXTURES, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), Path(command[-1])
+    """What the copy found, and the folder of the model files in which it used its new field and format."""
+    folder = grow(tmp_path_factory.mktemp("grown"))
+    return json.loads(run_in(folder, PROGRAM, folder).splitlines()[-1]), folder
 
 
 def test_old_files_stay_valid(grown):
@@ -65,9 +55,9 @@ def test_old_files_stay_valid(grown):
 
 def test_the_new_setting_is_in_the_receipt_and_its_chain_unless_it_is_at_its_default(grown):
     found, _ = grown
-    receipts = found["receipts"]
+    receipts = found["receipts"][:3]
     assert receipts[0] == json.loads((FIXTURES / "llama.receipts.jsonl").read_text().splitlines()[0])
-    assert [(receipt["version"], receipt["settings"]["novel"]) for receipt in receipts[1:]] == [(2, 1), (2, 2)]
+    assert [(receipt["version"], receipt["settings"]["novel"]) for receipt in receipts[1:]] == [(3, 1), (3, 2)]
     assert len({receipt["chain"][-1] for receipt in receipts}) == 3
     assert "its chain starts from" in found["altered"]
 
@@ -77,9 +67,16 @@ def test_the_new_config_field_is_in_the_file_and_its_digest(grown):
     assert found["config"] and found["digests"][2] != found["digests"][0]
 
 
-def test_a_reader_without_them_names_them(grown):
-    found, model_file = grown
-    with pytest.raises(ValueError, match="unknown field 'novel'"):
-        intattn.load(model_file)
-    with pytest.raises(intattn.ReceiptError, match="unknown setting 'novel'"):
-        intattn.load(FIXTURES / "llama.safetensors").verify(found["receipts"][1])
+def test_the_new_weight_format_is_in_the_receipt_and_raises_its_version(grown):
+    receipt = grown[0]["receipts"][3]
+    assert (receipt["version"], receipt["model"]["weights"]) == (3, "novel8")
+
+
+def test_this_release_calls_them_newer(grown):
+    found, folder = grown
+    for name, finding in (("field", "the unknown field 'config.novel'"), ("format", "format version 3")):
+        with pytest.raises(ValueError, match=f"newer than this release.*{finding}"):
+            intattn.load(folder / name)
+    for receipt in found["receipts"][1:]:
+        with pytest.raises(intattn.UncheckedReceiptError, match="newer than this release"):
+            intattn.load(FIXTURES / "llama.safetensors").verify(receipt)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...checks import integer
-from ..config import MAX_CONTEXT, MAX_LAYERS, Config, Rope
+from ..config import Config, Rope
 from ..encoder_config import ENCODER_FAMILIES, IS_ENCODER
+from ..formats.limits import MAX_CONTEXT, MAX_LAYERS
 
 Settings = dict[str, Any]
 _FULL, _SLIDING = "full_attention", "sliding_attention"

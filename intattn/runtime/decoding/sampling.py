@@ -10,11 +10,11 @@ from blake3 import blake3
 from ...backend import Array, Backend, DrawRule
 from ...fixed import LN2_Q31, rnd, scale_pair
 from ..engine.engine import LOGIT_SCALE
+from ..formats.limits import MAX_LOGIT
 from .constraint import MaskSource
 from .settings import Settings
 
 _ONE = 1 << 16  # of the repetition penalty
-_LOGIT_LIMIT = 1 << 30
 _NATS = scale_pair(LOGIT_SCALE)
 _COLDEST = Fraction(64)  # nats for one unit of a logit: only the best tokens have any weight left
 
@@ -106,7 +106,7 @@ class Sampler:
         if offsets:
             ids, added = (np.fromiter(values, np.int64, len(offsets)) for values in (offsets, offsets.values()))
             logits = logits.copy()
-            logits[ids] = (logits[ids] + added).clip(-_LOGIT_LIMIT, _LOGIT_LIMIT)
+            logits[ids] = (logits[ids] + added).clip(-MAX_LOGIT, MAX_LOGIT)
         return logits
 
     def _choose_allowed(self, logits: Array, mask: bytes) -> int:
@@ -122,7 +122,7 @@ class Sampler:
         z, penalty = logits[seen].astype(np.int64), self._penalty
         z = np.where(z > 0, (2 * _ONE * z + penalty) // (2 * penalty), -((_ONE // 2 - z * penalty) // _ONE))
         logits = logits.copy()
-        logits[seen] = z.clip(-_LOGIT_LIMIT, _LOGIT_LIMIT)
+        logits[seen] = z.clip(-MAX_LOGIT, MAX_LOGIT)
         return logits
 
     def _choose(self, logits: Array, position: int) -> int:

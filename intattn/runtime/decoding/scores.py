@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from ...backend import Array, Backend
 from ...checks import integer
+from ..formats.limits import MAX_TOP_LOGPROBS
 from .generation import Candidate
 from .sampling import likeliest, log_probabilities
-
-MAX_TOP_LOGPROBS = 20
 
 
 class Scores:

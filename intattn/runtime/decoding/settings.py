@@ -1,45 +1,22 @@
 """Everything besides the model and the prompt that decides a generation."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from ...checks import exact, integer
-from ..config import MAX_CONTEXT
-from ..formats.versions import FIRST_SETTINGS, stored_fields
+from ..formats.fields import stored_fields
+from ..formats.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
+from ..formats.setting_table import CONSTRAINTS, SETTING_RULES, SettingRule, SettingTable
+from ..formats.versions import SETTING_FIELDS
 from ..text.schemas import checked_constraint, schema_text
 
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 256
-
-_INTEGERS = {"max_tokens": MAX_CONTEXT, "top_k": MAX_CONTEXT, "seed": 2**64 - 1}
-_REALS = {"temperature": (0, 1e6), "top_p": (0, 1), "min_p": (0, 1), "repetition_penalty": (0.01, 100)}
-_REALS |= {"presence_penalty": (-100, 100), "frequency_penalty": (-100, 100)}
-CONSTRAINTS = ("schema", "regex", "grammar")
+NAMES = tuple(SETTING_RULES)
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Checked, and in one spelling, so that equal requests hash alike.
-
-    A new field joins receipts and their chain by itself. Its default must give the results of before it.
-    """
-
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int = 0
-    stop: tuple[str, ...] = ()
-    stop_tokens: tuple[int, ...] = ()
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()  # by rising token
-    schema: str | None = None  # as JSON text, since the order of its keys matters
-    regex: str | None = None
-    grammar: str | None = None
+class Settings(SettingTable):
+    """Checked, and in one spelling, so that equal requests hash alike."""
 
     @classmethod
     def checked(cls, given: dict[str, Any], *, vocab: int, stop_tokens: tuple[int, ...]) -> "Settings":
@@ -47,14 +24,14 @@ class Settings:
         if unknown := given.keys() - set(NAMES):
             raise TypeError(f"unknown setting {min(map(str, unknown))!r:.40}; the settings are {', '.join(NAMES)}")
         values = vars(cls()) | given
-        for name, limit in _INTEGERS.items():
-            values[name] = integer(values[name], name, 0, limit)
-        for name, (low, high) in _REALS.items():
-            values[name] = _real(values[name], name, low, high)
+        for name, rule in SETTING_RULES.items():
+            if rule.kind == "integer":
+                values[name] = integer(values[name], name, rule.low, rule.high)
+            elif rule.kind == "real":
+                values[name] = _real(values[name], name, rule)
         values["stop"] = _stop_strings(values["stop"])
         tokens = stop_tokens if given.get("stop_tokens") is None else given["stop_tokens"]
-        ids = {integer(token, "each of stop_tokens", 0, vocab - 1) for token in _items(tokens, "stop_tokens")}
-        values["stop_tokens"] = tuple(sorted(ids))
+        values["stop_tokens"] = _stop_tokens(tokens, vocab)
         values["logit_bias"] = _biases(values["logit_bias"], vocab)
         constraints = [name for name in CONSTRAINTS if values[name] is not None]
         for name in constraints:
@@ -72,16 +49,13 @@ class Settings:
 
     def to_stored(self) -> dict[str, Any]:
         """As a receipt holds them, and as its chain hashes them."""
-        return stored_fields(self, FIRST_SETTINGS)
+        return stored_fields(self, SETTING_FIELDS)
 
 
-NAMES = tuple(field.name for field in fields(Settings))
-
-
-def _real(value: Any, name: str, low: float, high: float) -> float:
+def _real(value: Any, name: str, rule: SettingRule) -> float:
     number = exact(value, name)
-    if not low <= number <= high:
-        raise ValueError(f"{name} must be between {low:g} and {high:g}, not {value!s:.40}")
+    if not rule.low <= number <= rule.high:
+        raise ValueError(f"{name} must be between {rule.low:g} and {rule.high:g}, not {value!s:.40}")
     return float(number)
 
 
@@ -96,7 +70,7 @@ def _biases(given: Any, vocab: int) -> tuple[tuple[int, float], ...]:
         token = integer(int(key) if is_digits else key, "each token id in logit_bias", 0, vocab - 1)
         if token in biases:
             raise ValueError(f"logit_bias has token {token} twice")
-        biases[token] = _real(bias, "each value of logit_bias", -100, 100)
+        biases[token] = _real(bias, "each value of logit_bias", SETTING_RULES["logit_bias"])
     return tuple(sorted((token, bias) for token, bias in biases.items() if bias))
 
 
@@ -106,6 +80,13 @@ def _items(value: Any, name: str) -> list[Any]:
     return list(value)
 
 
+def _stop_tokens(given: Any, vocab: int) -> tuple[int, ...]:
+    tokens = _items(given, "stop_tokens")
+    if len(tokens) > MAX_STOP_TOKENS:
+        raise ValueError(f"stop_tokens holds {len(tokens)} ids, past the limit of {MAX_STOP_TOKENS}")
+    return tuple(sorted({integer(token, "each of stop_tokens", 0, vocab - 1) for token in tokens}))
+
+
 def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = [] if stop is None else [stop] if isinstance(stop, str) else _items(stop, "stop")
     if len(strings) > MAX_STOPS:
@@ -113,8 +94,8 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     for string in strings:
         if not isinstance(string, str):
             raise TypeError(f"stop must hold strings, not {type(string).__name__}")
-        if not 0 < len(string) <= MAX_STOP_LENGTH:
-            raise ValueError(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters, not {len(string)}")
+        if not 0 < len(string) <= MAX_STOP_CHARACTERS:
+            raise ValueError(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters, not {len(string)}")
         if any("\ud800" <= character <= "\udfff" for character in string):
             raise ValueError(f"stop string {string!r:.40} is not valid Unicode")
     return tuple(sorted(set(strings)))

@@ -20,6 +20,7 @@ from ...fixed import Scale, scale_pair, square_root
 from ..config import Config, Rope
 from ..formats.model_file import ModelReader
 from ..formats.tensors import MATRICES, layer_norms, matrix_bits, matrix_shapes
+from ..formats.weight_formats import WEIGHT_FORMATS
 from .packing import PackedTensors
 from .rope import RopeTable, attention_factor
 
@@ -105,7 +106,8 @@ class Engine:
     def _layer(self, index: int) -> Layer:
         config, prefix = self.config, f"layers.{index}."
         # In an int8 model, ratios overrule the flag.
-        wide = bool(self._tensors["wide_layers"][index]) and not (config.qk_norm and config.weights == "int8")
+        is_overruled = config.qk_norm and not WEIGHT_FORMATS[config.weights].is_fitted
+        wide = bool(self._tensors["wide_layers"][index]) and not is_overruled
         has_ratios = config.qk_norm and not wide
         ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1)) if has_ratios else None
         rope, window = config.layer_ropes[index], config.layer_windows[index]

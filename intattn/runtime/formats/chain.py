@@ -10,14 +10,14 @@ from blake3 import blake3
 from ...backend import Array
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import Identity
-from .versions import FIRST_SETTINGS, later_fields
+from .versions import SETTING_FIELDS
 
 _NUMBERS = ("max_tokens", "top_k", "seed", "temperature", "top_p", "min_p", "repetition_penalty")
 
 
 def first_link(model: Identity, settings: dict[str, Any], context: int | None, prompt: Sequence[int]) -> bytes:
     """Of the settings as a receipt stores them. Those past the first nine are hashed unseen, so none is left out."""
-    later = later_fields(settings, FIRST_SETTINGS)
+    later = {name: value for name, value in settings.items() if SETTING_FIELDS[name].since > 1}
     if context is not None:
         later["context"] = context
     hasher = blake3(b"intattn receipt" + struct.pack("<II", 2 if later else 1, ARITHMETIC_VERSION) + model.key)

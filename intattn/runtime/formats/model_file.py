@@ -25,17 +25,11 @@ from ..encoder_config import IS_DECODER, IS_ENCODER, EncoderConfig, is_encoder_c
 from ..identity import AdapterName
 from ..text.assets import TextAssets
 from .encoder_tensors import encoder_schema
+from .fields import Fields, check_fields, lowest_version, refuse_newer
+from .limits import MAX_HEADER_BYTES
 from .tensors import DERIVED, Tensors, check_ranges, derived_schema, schema
-from .versions import (
-    FIRST_CONFIG_FIELDS,
-    FIRST_ROPE_FIELDS,
-    MODEL_FILE_VERSIONS,
-    canonical_json,
-    check_version,
-    later_fields,
-)
+from .versions import ENCODER_FILE_FIELDS, MODEL_FILE_FIELDS, MODEL_FILE_VERSIONS, canonical_json, check_version
 
-MAX_HEADER_BYTES = 1 << 24
 PIECE_BYTES = 1 << 20  # stays in cache from reading to packing, and is work enough that threads seldom meet in Python
 
 # Takes a tensor's name and all its pieces, and gives what is to be kept of it.
@@ -48,16 +42,6 @@ _DTYPES = {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}  # in fi
 _NUMPY_DTYPES = {code: np.dtype(name).newbyteorder("<") for name, code in _DTYPES.items()}
 _TEXT = "text"
 _TOKEN_BYTES = DERIVED + "token_bytes"
-_FIRST_FIELDS: dict[str, Any] = {
-    "arithmetic": int,
-    "checksum": str,
-    "config": dict,
-    "digest": str,
-    "format": int,
-    "name": str,
-    "revision": str | None,
-}
-_LATER_FIELDS = ("adapter", "export", "text_amendments")
 
 
 class DamagedFileError(ValueError):
@@ -132,13 +116,13 @@ def export_digest(digest: str, derived: Tensors) -> str:
     return _export_digest(digest, _hashes(derived))
 
 
+def _known_fields(fields: dict[str, Any]) -> Fields:
+    is_encoder = isinstance(fields.get("config"), dict) and is_encoder_config(fields["config"])
+    return ENCODER_FILE_FIELDS if is_encoder else MODEL_FILE_FIELDS
+
+
 def _lowest_version(fields: dict[str, Any]) -> int:
-    config = fields["config"]
-    if is_encoder_config(config):
-        return 2
-    parts = [(fields, _FIRST_FIELDS), (config, FIRST_CONFIG_FIELDS)]
-    parts += [(rope, FIRST_ROPE_FIELDS) for rope in config["ropes"]]
-    return 2 if any(later_fields(stored, first) for stored, first in parts) else 1
+    return lowest_version(fields, _known_fields(fields))
 
 
 def write_model(
@@ -163,7 +147,10 @@ def write_model(
         fields["export"] = export_digest(digest, derived)
     tensors = _with_text(tensors, text)
     table = _table(config, len(tensors[_TEXT]), len(derived.get(_TOKEN_BYTES, ())))
-    file.write(_header(fields | {"format": _lowest_version(fields)}, table))
+    header = _header(fields | {"format": _lowest_version(fields)}, table)
+    if len(header) - 8 > MAX_HEADER_BYTES:
+        raise ValueError(f"model {name!r:.200} needs a header past the limit of {MAX_HEADER_BYTES} bytes")
+    file.write(header)
     for key in table:
         file.write(_stored(tensors[key]))
     return digest
@@ -216,8 +203,7 @@ class ModelReader(Generic[Kind]):
         self._size = os.fstat(file.fileno()).st_size
         header = self._read_header()
         fields, table = self._parse(header)
-        if _header(fields, table) != header:
-            raise self._corrupted("its header does not match its checksum")
+        self._check_header(header, fields, table)
         self.name: str = fields["name"]
         self.revision: str | None = fields["revision"]
         self.digest: str = fields["digest"]
@@ -229,9 +215,9 @@ class ModelReader(Generic[Kind]):
             raise OtherKindError(f"{path} holds {IS_ENCODER if kind is Config else IS_DECODER}")
         try:
             self.config = kind.from_json(json.dumps(self._stored_config))
-            self.adapter = AdapterName.from_stored(fields["adapter"]) if "adapter" in fields else None
         except ValueError as error:
             raise self._corrupted(error) from None
+        self.adapter = AdapterName(**fields["adapter"]) if "adapter" in fields else None
         if kind is EncoderConfig and (self.export is not None or self.adapter):
             raise self._corrupted("an encoder has neither an export nor an adapter")
         if fields["format"] != _lowest_version(fields):
@@ -349,14 +335,17 @@ class ModelReader(Generic[Kind]):
         for kind, known in (("format", MODEL_FILE_VERSIONS), ("arithmetic", (ARITHMETIC_VERSION,))):
             if type(fields.get(kind)) is int:
                 check_version(self._path, kind, fields[kind], known)
-        for name, kinds in _FIRST_FIELDS.items():
-            if not isinstance(fields.get(name, ...), kinds):
-                raise self._corrupted(f"its header has no valid {name}")
-        if not isinstance(fields.get("export", ""), str):
-            raise self._corrupted("its header has no valid export")
-        if unknown := fields.keys() - {*_FIRST_FIELDS, *_LATER_FIELDS}:
-            raise self._corrupted(f"its header has the unknown field {min(unknown)!r:.40}")
         return fields, table
+
+    def _check_header(self, header: bytes, fields: dict[str, Any], table: dict[str, Any]) -> None:
+        """The checksum comes first, so that a damaged name is not taken for a later release's field."""
+        if _header(fields, table) != header:
+            raise self._corrupted("its header does not match its checksum")
+        refuse_newer(self._path, fields, _known_fields(fields))
+        try:
+            check_fields("its header", fields, _known_fields(fields))
+        except ValueError as error:
+            raise self._corrupted(error) from None
 
     def _checked(self, table: dict[str, Any]) -> dict[str, dict[str, Any]]:
         token_bytes = 0 if self.export is None else self._length(table, _TOKEN_BYTES, 1)

@@ -12,12 +12,12 @@ from blake3 import blake3
 from ...backend import EXPONENT_LIMIT, STEP_BIAS, Array, Stored, StoreShape, padded_width
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import Identity
+from .limits import MAX_LOGIT
 from .versions import SAVED_STATE_VERSIONS, check_version
 
 _MAGIC = b"IATTNSEQ"
 _HEADER = struct.Struct("<8sII32sQ")  # magic, format, arithmetic, model, tokens
 _CHECKSUM_BYTES = 32
-_LOGIT_LIMIT = 2**30
 _KEY_BITS, _VALUE_BITS = 4, 15  # of a step's mantissa
 _ZERO_STEP = (STEP_BIAS - EXPONENT_LIMIT) << 16 | 1  # of a vector of zeros
 
@@ -56,7 +56,7 @@ def write_state(owner: Owner, tokens: Array, logits: Array, layers: Iterable[Sto
 def read_state(owner: Owner, blob: Any) -> tuple[Array, Array, list[Stored]]:
     """What `write_state` took, as views of the blob. All but the tokens is checked to lie in the kernels' ranges."""
     tokens, logits, *rest = _read_arrays(owner, blob)
-    if not _within(logits, _LOGIT_LIMIT):
+    if not _within(logits, MAX_LOGIT):
         raise ValueError("blob is not a valid saved state: its logits are out of range")
     layers = [Stored(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
     for index, (shape, stored) in enumerate(zip(owner.layers, layers, strict=True)):

@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from ...backend import packed_width, padded_width
+from ...backend import EXPONENT_LIMIT, packed_width, padded_width
 from ..config import Config
+from .limits import MAX_CODE, MAX_RATIO
+from .weight_formats import WEIGHT_FORMATS
 
 Tensors = dict[str, np.ndarray]
 Schema = dict[str, tuple[str, tuple[int, ...]]]  # by name: a dtype and a shape
@@ -11,13 +13,17 @@ Schema = dict[str, tuple[str, tuple[int, ...]]]  # by name: a dtype and a shape
 DERIVED = "derived."  # starts the names of what an export adds, outside the model's digest
 # The checkpoint's matrices that each of ours stacks.
 MATRICES = {"qkv": ("q", "k", "v"), "out": ("out",), "gate_up": ("gate", "up"), "down": ("down",)}
-# By format: the bits of a weight in the layers, and in the embedding and the head, whose errors nothing averages.
-_BITS = {"int8": (8, 8), "fit8": (8, 8), "fit6": (6, 6), "fit4": (4, 6)}
+_RANGES = {
+    "row_scales": (1, MAX_CODE),
+    "exponent": (-EXPONENT_LIMIT, EXPONENT_LIMIT),
+    "ratios": (0, MAX_RATIO),
+    "wide_layers": (0, 1),
+}
 
 
 def matrix_bits(config: Config, name: str) -> int:
-    in_layers, in_tables = _BITS[config.weights]
-    return in_layers if name.startswith("layers.") else in_tables
+    weights = WEIGHT_FORMATS[config.weights]
+    return weights.layer_bits if name.startswith("layers.") else weights.table_bits
 
 
 def codes_name(config: Config, name: str) -> str:
@@ -94,11 +100,10 @@ def check_ranges(name: str, tensor: np.ndarray) -> None:
     if name.endswith(".indices") or name.startswith(DERIVED):  # every index names a code, and only C reads the others
         return
     if name.endswith(".codes"):
-        limit = 127 if tensor.dtype == np.int8 else 2**30
+        limit = 127 if tensor.dtype == np.int8 else MAX_CODE
         low, high = -limit, limit
     else:
-        ranges = {"row_scales": (1, 2**30), "exponent": (-400, 400), "ratios": (0, 2**31), "wide_layers": (0, 1)}
-        low, high = ranges[name.rpartition(".")[2]]
+        low, high = _RANGES[name.rpartition(".")[2]]
     type_bounds_it = tensor.dtype == np.int8 and high == 127  # which spares the weights a second pass
     if tensor.min() < low or (not type_bounds_it and tensor.max() > high):
         raise ValueError(f"tensor {name} has values outside {low} to {high}")

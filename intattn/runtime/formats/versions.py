@@ -1,34 +1,100 @@
-"""How the stored formats grow: readers take every version so far, and writers use the lowest that fits.
+"""Which version of a stored format brought each field. native/tools/make_formats.py writes this out for C and the page.
 
-Version 1's field lists are frozen here. A field that comes later needs a default, and is stored only where it differs
-from that default. So whatever does not use it keeps its bytes, its digest and its version.
+Readers take every version so far, and writers use the lowest that fits. A field that comes later is stored only where
+it matters, so whatever does not use it keeps its bytes, its digest and its version. Released rows never change.
 """
 
 import json
-from collections.abc import Collection
-from dataclasses import fields
 from typing import Any
+
+from .fields import Field, Fields, NewerError
+from .setting_table import SETTING_RULES
+from .weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
 MODEL_FILE_VERSIONS = (1, 2)
 SAVED_STATE_VERSIONS = (1,)
 RECEIPT_VERSIONS = (1, 2)
 
-FIRST_CONFIG_FIELDS = (
-    "family", "vocab", "hidden", "mlp", "layers", "heads", "kv_heads", "head_dim", "context", "norm_eps", "ropes",
-    "layer_ropes", "layer_windows", "score_divisor", "activation", "tied_head", "qkv_bias", "out_bias", "mlp_bias",
-    "qk_norm", "output_norms", "gain_offset", "scale_embedding", "score_softcap", "logit_softcap", "stop_tokens",
-)  # fmt: skip
-FIRST_ROPE_FIELDS = (
-    "theta", "kind", "factor", "original_context", "slow_turns", "fast_turns", "truncate", "attention_factor",
-    "mscale", "mscale_all_dim",
-)  # fmt: skip
-FIRST_ENCODER_FIELDS = (  # encoders start with version 2 of the model file
-    "family", "vocab", "hidden", "mlp", "layers", "heads", "positions", "types", "norm_eps", "pad_token", "max_tokens",
-    "lower_case", "prompts", "default_prompt", "pooling", "output", "dimensions",
-)  # fmt: skip
-FIRST_SETTINGS = (
-    "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed", "stop", "stop_tokens",
-)  # fmt: skip
+
+def _first(kind: str, *names: str) -> Fields:
+    return dict.fromkeys(names, Field(kind))
+
+
+def _choice(**versions: int) -> Field:
+    return Field("text", choices=versions)
+
+
+_ADAPTER = Field("object", 2, fields={"name": Field("text"), "revision": Field("text or null")})
+
+# ---- Model files ----
+
+ROPE_FIELDS = {
+    "kind": _choice(default=1, linear=1, llama3=1, yarn=1),
+    "original_context": Field("integer"),
+    "truncate": Field("flag"),
+    **_first("real", "theta", "factor", "slow_turns", "fast_turns", "attention_factor", "mscale", "mscale_all_dim"),
+}
+CONFIG_FIELDS = {
+    "family": Field("text"),
+    "activation": _choice(silu=1, gelu_tanh=1),
+    "ropes": Field("objects", fields=ROPE_FIELDS),
+    **_first("integer", "vocab", "hidden", "mlp", "layers", "heads", "kv_heads", "head_dim", "context"),
+    **_first("integers", "layer_ropes", "layer_windows", "stop_tokens"),
+    **_first("real", "norm_eps", "score_divisor", "score_softcap", "logit_softcap"),
+    **_first("flag", "tied_head", "qkv_bias", "out_bias", "mlp_bias", "qk_norm", "output_norms"),
+    **_first("flag", "gain_offset", "scale_embedding"),
+    "weights": Field("text", 2, PLAIN_WEIGHTS, choices={name: w.file_version for name, w in WEIGHT_FORMATS.items()}),
+}
+ENCODER_FIELDS = {
+    "pooling": _choice(mean=2, mean_after_prompt=2, first=2),  # so every encoder's file has version 2 or later
+    "output": _choice(vector=2, unit_vector=2, logit=2, sigmoid=2),
+    "norm_eps": Field("real"),
+    "lower_case": Field("flag"),
+    "prompts": Field("object"),
+    **_first("text", "family", "default_prompt"),
+    **_first("integer", "vocab", "hidden", "mlp", "layers", "heads", "positions", "types"),
+    **_first("integer", "pad_token", "max_tokens", "dimensions"),
+}
+AMENDMENT_FIELDS = {
+    "pipeline": Field("object", 2),
+    "added_tokens": Field("objects", 2),
+    "special_tokens": Field("object", 2),
+    "tool_template": Field("text", 2),
+}
+MODEL_FILE_FIELDS = {
+    **_first("integer", "format", "arithmetic"),
+    **_first("text", "checksum", "digest", "name"),
+    "revision": Field("text or null"),
+    "config": Field("object", fields=CONFIG_FIELDS),
+    "adapter": _ADAPTER,
+    "export": Field("text", 2),
+    "text_amendments": Field("object", 2, fields=AMENDMENT_FIELDS),
+}
+ENCODER_FILE_FIELDS = MODEL_FILE_FIELDS | {"config": Field("object", fields=ENCODER_FIELDS)}
+
+# ---- Receipts, in the order in which they are written ----
+
+SETTING_FIELDS = {name: Field(rule.kind, rule.since, rule.default) for name, rule in SETTING_RULES.items()}
+RECEIPT_MODEL_FIELDS = {
+    "name": Field("text"),
+    "revision": Field("text or null"),
+    "digest": Field("text"),
+    "adapter": _ADAPTER,
+    "weights": Field("text", 2, PLAIN_WEIGHTS, choices={name: w.receipt_version for name, w in WEIGHT_FORMATS.items()}),
+}
+MASK_FIELDS = {"library": Field("text"), "bits": Field("text"), "order": Field("integers")}
+RECEIPT_FIELDS = {
+    "format": Field("text"),
+    **_first("integer", "version", "arithmetic"),
+    "model": Field("object", fields=RECEIPT_MODEL_FIELDS),
+    "settings": Field("object", fields=SETTING_FIELDS),
+    **_first("integers", "prompt", "tokens"),
+    **_first("text", "text", "finish_reason"),
+    "chain": Field("texts"),
+    "context": Field("integer", 2),
+    "reading": Field("object", 2, fields=_first("flag", "continues", "amended")),
+    "masks": Field("object", 2, fields=MASK_FIELDS),
+}
 
 
 def canonical_json(value: Any) -> str:
@@ -36,26 +102,7 @@ def canonical_json(value: Any) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def stored_fields(record: Any, first: Collection[str]) -> dict[str, Any]:
-    """A dataclass's `first` fields, and every other that is not at its default. Tuples become lists, as in JSON."""
-    stored = {}
-    for field in fields(record):
-        value = getattr(record, field.name)
-        if field.name in first or value != field.default:
-            stored[field.name] = _as_json(value)
-    return stored
-
-
-def _as_json(value: Any) -> Any:
-    return list(map(_as_json, value)) if isinstance(value, tuple) else value
-
-
-def later_fields(stored: dict[str, Any], first: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in stored.items() if name not in first}
-
-
 def check_version(subject: str, kind: str, found: int, known: tuple[int, ...]) -> None:
     if found not in known:
-        remedy = ": a newer intattn wrote it, so upgrade" if found > max(known) else ""
-        readable = " and ".join(map(str, known))
-        raise ValueError(f"{subject} has {kind} version {found!r:.40}, but this intattn reads {readable}{remedy}")
+        finding = f"{kind} version {found!r:.40}, but this intattn reads {' and '.join(map(str, known))}"
+        raise NewerError.about(subject, finding) if found > max(known) else ValueError(f"{subject} has {finding}")

@@ -107,8 +107,8 @@ def test_other_kinds_of_file(tiny, path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("_lowest_version", lambda fields: 3, "format version 3, but this intattn reads 1 and 2: a newer intattn"),
-        ("ARITHMETIC_VERSION", 2, "arithmetic version 2, but this intattn reads 1: a newer intattn"),
+        ("_lowest_version", lambda fields: 3, "format version 3, but this intattn reads 1 and 2"),
+        ("ARITHMETIC_VERSION", 2, "arithmetic version 2, but this intattn reads 1"),
         ("_lowest_version", lambda fields: 2, "not those of format version 2"),
     ],
 )

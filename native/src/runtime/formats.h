@@ -1,0 +1,141 @@
+/* Written by native/tools/make_formats.py, from the tables in intattn/runtime/formats/. */
+/* clang-format off */
+#pragma once
+#include "fields.h"
+#define NEWEST_MODEL_FILE_VERSION 2
+#define NEWEST_SAVED_STATE_VERSION 1
+#define MAX_VOCAB 1048576
+#define MAX_HIDDEN 8192
+#define MAX_MLP 65536
+#define MAX_LAYERS 1024
+#define MAX_HEADS 1024
+#define MAX_MODEL_HEAD_DIM 512
+#define MAX_QUERY_WIDTH 65536
+#define MAX_CONTEXT 2147483647
+#define MAX_ROPES 2
+#define MAX_MODEL_SOFTCAP 10000
+#define MAX_HEADER_BYTES 16777216
+#define MAX_CODE 1073741824
+#define MAX_RATIO 2147483648
+#define MAX_LOGIT 1073741824
+#define MAX_STOPS 64
+#define MAX_STOP_CHARACTERS 256
+#define MAX_STOP_TOKENS 16777216
+#define MAX_CONSTRAINT_CHARACTERS 262144
+#define MAX_TOP_LOGPROBS 20
+#define PLAIN_WEIGHTS "int8"
+static const weight_format WEIGHT_FORMATS[] = {
+    {"int8", 8, 8, 0},
+    {"fit8", 8, 8, 1},
+    {"fit6", 6, 6, 1},
+    {"fit4", 4, 6, 1},
+    {0}};
+static const stored_field MODEL_FILE_ADAPTER[] = {
+    {"name", "\"", 1, 0, 0},
+    {"revision", "\"n", 1, 0, 0},
+    {0}};
+static const stored_choice MODEL_FILE_CONFIG_ACTIVATION[] = {
+    {"silu", 1},
+    {"gelu_tanh", 1},
+    {0}};
+static const stored_choice MODEL_FILE_CONFIG_ROPES_KIND[] = {
+    {"default", 1},
+    {"linear", 1},
+    {"llama3", 1},
+    {"yarn", 1},
+    {0}};
+static const stored_field MODEL_FILE_CONFIG_ROPES[] = {
+    {"attention_factor", "-0123456789", 1, 0, 0},
+    {"factor", "-0123456789", 1, 0, 0},
+    {"fast_turns", "-0123456789", 1, 0, 0},
+    {"kind", "\"", 1, 0, MODEL_FILE_CONFIG_ROPES_KIND},
+    {"mscale", "-0123456789", 1, 0, 0},
+    {"mscale_all_dim", "-0123456789", 1, 0, 0},
+    {"original_context", "-0123456789", 1, 0, 0},
+    {"slow_turns", "-0123456789", 1, 0, 0},
+    {"theta", "-0123456789", 1, 0, 0},
+    {"truncate", "tf", 1, 0, 0},
+    {0}};
+static const stored_choice MODEL_FILE_CONFIG_WEIGHTS[] = {
+    {"int8", 0},
+    {"fit8", 2},
+    {"fit6", 2},
+    {"fit4", 2},
+    {0}};
+static const stored_field MODEL_FILE_CONFIG[] = {
+    {"activation", "\"", 1, 0, MODEL_FILE_CONFIG_ACTIVATION},
+    {"context", "-0123456789", 1, 0, 0},
+    {"family", "\"", 1, 0, 0},
+    {"gain_offset", "tf", 1, 0, 0},
+    {"head_dim", "-0123456789", 1, 0, 0},
+    {"heads", "-0123456789", 1, 0, 0},
+    {"hidden", "-0123456789", 1, 0, 0},
+    {"kv_heads", "-0123456789", 1, 0, 0},
+    {"layer_ropes", "[", 1, 0, 0},
+    {"layer_windows", "[", 1, 0, 0},
+    {"layers", "-0123456789", 1, 0, 0},
+    {"logit_softcap", "-0123456789", 1, 0, 0},
+    {"mlp", "-0123456789", 1, 0, 0},
+    {"mlp_bias", "tf", 1, 0, 0},
+    {"norm_eps", "-0123456789", 1, 0, 0},
+    {"out_bias", "tf", 1, 0, 0},
+    {"output_norms", "tf", 1, 0, 0},
+    {"qk_norm", "tf", 1, 0, 0},
+    {"qkv_bias", "tf", 1, 0, 0},
+    {"ropes", "[", 1, MODEL_FILE_CONFIG_ROPES, 0},
+    {"scale_embedding", "tf", 1, 0, 0},
+    {"score_divisor", "-0123456789", 1, 0, 0},
+    {"score_softcap", "-0123456789", 1, 0, 0},
+    {"stop_tokens", "[", 1, 0, 0},
+    {"tied_head", "tf", 1, 0, 0},
+    {"vocab", "-0123456789", 1, 0, 0},
+    {"weights", "\"", 2, 0, MODEL_FILE_CONFIG_WEIGHTS},
+    {0}};
+static const stored_field MODEL_FILE_TEXT_AMENDMENTS[] = {
+    {"added_tokens", "[", 2, 0, 0},
+    {"pipeline", "{", 2, 0, 0},
+    {"special_tokens", "{", 2, 0, 0},
+    {"tool_template", "\"", 2, 0, 0},
+    {0}};
+static const stored_field MODEL_FILE_FIELDS[] = {
+    {"adapter", "{", 2, MODEL_FILE_ADAPTER, 0},
+    {"arithmetic", "-0123456789", 1, 0, 0},
+    {"checksum", "\"", 1, 0, 0},
+    {"config", "{", 1, MODEL_FILE_CONFIG, 0},
+    {"digest", "\"", 1, 0, 0},
+    {"export", "\"", 2, 0, 0},
+    {"format", "-0123456789", 1, 0, 0},
+    {"name", "\"", 1, 0, 0},
+    {"revision", "\"n", 1, 0, 0},
+    {"text_amendments", "{", 2, MODEL_FILE_TEXT_AMENDMENTS, 0},
+    {0}};
+#define DEFAULT_SETTINGS \
+    .max_tokens = 256, \
+    .top_p = 1.0, \
+    .repetition_penalty = 1.0,
+#define INTEGER_SETTINGS(X) \
+    X(max_tokens, 0u, 2147483647u) \
+    X(top_k, 0u, 2147483647u) \
+    X(seed, 0u, 18446744073709551615u)
+/* The bounds of real numbers are their ordinals. */
+#define REAL_SETTINGS(X) \
+    X(temperature, 0x0, 0x412e848000000000) \
+    X(top_p, 0x0, 0x3ff0000000000000) \
+    X(min_p, 0x0, 0x3ff0000000000000) \
+    X(repetition_penalty, 0x3f847ae147ae147b, 0x4059000000000000) \
+    X(presence_penalty, -0x4059000000000000, 0x4059000000000000) \
+    X(frequency_penalty, -0x4059000000000000, 0x4059000000000000)
+#define BIAS_BOUNDS -0x4059000000000000, 0x4059000000000000
+#define CONSTRAINTS(X) \
+    X(schema) \
+    X(regex) \
+    X(grammar)
+/* In the order of the chain. */
+#define LATER_SETTINGS(X) \
+    X(context, integer) \
+    X(frequency_penalty, real) \
+    X(grammar, text) \
+    X(logit_bias, biases) \
+    X(presence_penalty, real) \
+    X(regex, text) \
+    X(schema, text)
