@@ -3,9 +3,11 @@
 import re
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Protocol
+from weakref import WeakSet
 
 from ..engine.locks import fork_safe_lock
 from ..text.schemas import TooLargeError, schema_rule
@@ -16,7 +18,9 @@ from .settings import Settings
 MAX_RULES = 2048  # a chain of them costs the library the square of its length
 
 _DEFINITION = re.compile(r"^[ \t]*[\w!?][^:\n]{0,200}:", re.MULTILINE)
+_RAN_OUT = re.compile(r"too many|too big|too large|fuel|max is|lexer error|panic", re.IGNORECASE)
 _KEPT_GRAMMARS = 16
+_COMPILED_AHEAD = 64  # replies under one constraint; each holds a matcher of its own, of 40 KB or far more
 _CHARACTERS_A_MEBIBYTE = 512  # of stack, which is address space until it is used
 _MAX_STACK_MEBIBYTES = 255 if sys.platform == "win32" else sys.maxsize  # Python refuses more there
 _STACK_SIZE_LOCK = fork_safe_lock()  # the size of new threads' stacks is one setting for the process
@@ -26,12 +30,17 @@ class ConstraintError(ValueError):
     """A constraint cannot be enforced, or no longer can."""
 
 
+class ExhaustedError(ConstraintError):
+    """llguidance ran out of something. That says nothing of which texts the constraint allows."""
+
+
 class MaskSource(Protocol):
     masks: list[bytes]  # one for each token so far: bit t % 8 of byte t // 8 allows token t
 
     def next_mask(self) -> bytes: ...
     def consume(self, token: int) -> None: ...
     def forced(self) -> list[int]: ...
+    def release(self) -> None: ...
 
 
 def library_version() -> str:
@@ -41,14 +50,35 @@ def library_version() -> str:
 
 
 class Constraint:
-    """One reply's way through a grammar. It allows the stop tokens where the text is complete, and nowhere else."""
+    """One reply's way through a grammar. It allows the stop tokens where the text is complete, and nowhere else.
 
-    def __init__(self, matcher: Any, name: str, vocab: int, stop_tokens: tuple[int, ...]) -> None:
-        self._matcher, self._name, self._vocab, self._stop_tokens = matcher, name, vocab, stop_tokens
+    llguidance's limits count all that a matcher's lexer has ever done, and its copies share that lexer. So each reply
+    compiles its own, and makes the same calls on it with drafts or without.
+    """
+
+    def __init__(self, compile: Callable[[], Any], name: str, vocab: int, stop_tokens: tuple[int, ...]) -> None:
+        self._compile, self._name, self._vocab, self._stop_tokens = compile, name, vocab, stop_tokens
+        self._matcher: Any = None
+        self._forced: list[int] | None = None  # for the next token, once it is known
         self._distinct: dict[bytes, bytes] = {}  # so that equal masks are held once
+        self._peers: WeakSet[Constraint] = WeakSet()
         self.masks: list[bytes] = []
 
+    def join(self, peers: "WeakSet[Constraint]") -> None:
+        """Compiles now, so that a fault is raised to the caller and the time is not the batch's. But if enough peers
+        have shown that it compiles, it waits for its first token, so that a long queue takes little memory.
+        """
+        if len(peers) < _COMPILED_AHEAD:
+            self._matcher, self._peers = self._compile(), peers
+            peers.add(self)
+
+    def release(self) -> None:
+        """Once the reply has ended. Its masks stay."""
+        self._matcher = None
+        self._peers.discard(self)
+
     def next_mask(self) -> bytes:
+        self.forced()
         bits = bytearray(self._matcher.compute_bitmask())
         self._check()
         bits[self._vocab >> 3] &= (1 << (self._vocab & 7)) - 1  # the library's own end, one past the vocabulary
@@ -64,13 +94,18 @@ class Constraint:
 
     def consume(self, token: int) -> None:
         if token not in self._stop_tokens:
+            self._forced = None
             self._matcher.consume_token(token)
             self._check()
 
     def forced(self) -> list[int]:
         """Tokens that are certain to come next."""
-        tokens = self._matcher.compute_ff_tokens()
-        return [] if max(tokens, default=0) >= self._vocab else tokens
+        if self._matcher is None:
+            self._matcher = self._compile()
+        if self._forced is None:
+            tokens = self._matcher.compute_ff_tokens()
+            self._forced = [] if max(tokens, default=0) >= self._vocab else tokens
+        return self._forced
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -99,7 +134,7 @@ class Compiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_tokens: tuple[int, ...]) -> None:
         self._tokenizer, self._vocab, self._stop_tokens = tokenizer, vocab, stop_tokens
-        self._fresh_matcher = lru_cache(_KEPT_GRAMMARS)(_compile_on_a_deep_stack)
+        self._compiled: Callable[[str, str], WeakSet[Constraint]] = lru_cache(_KEPT_GRAMMARS)(lambda *_: WeakSet())
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -112,8 +147,10 @@ class Compiler:
         kind, text = settings.constraint
         if not settings.stop_tokens or not self.vocabulary.special.issuperset(settings.stop_tokens):
             raise ValueError(f"{label or kind} needs stop_tokens to end on, and they must be special tokens")
-        matcher = self._fresh_matcher(self._library_tokenizer, kind, text, label or kind).deep_copy()
-        return Constraint(matcher, label or kind, self._vocab, settings.stop_tokens)
+        compile = partial(_compile_on_a_deep_stack, self._library_tokenizer, kind, text, label or kind)
+        constraint = Constraint(compile, label or kind, self._vocab, settings.stop_tokens)
+        constraint.join(self._compiled(kind, text))
+        return constraint
 
     @cached_property
     def _library_tokenizer(self) -> Any:
@@ -169,4 +206,4 @@ def _refusal(name: str, fault: str) -> ConstraintError:
     elif cause.startswith("panic"):
         cause = f"it is too much for llguidance ({cause})"
     shown = cause if len(cause) < 300 else f"{cause[:100]} ... {cause[-150:]}"
-    return ConstraintError(f"{name} cannot be enforced: {shown}")
+    return (ExhaustedError if _RAN_OUT.search(cause) else ConstraintError)(f"{name} cannot be enforced: {shown}")

@@ -93,7 +93,7 @@ class ReplyJob(Job):
                 self.past = past.rewound(len(self._tokens) - 1)
                 checked, kept = self.drafts
                 self.drafts = Drafts(checked + len(logits) - 1, kept + len(self._tokens) - known - 1)
-        except ConstraintError as error:
+        except (ConstraintError, MemoryError) as error:
             while self._in_hand:
                 self.transcript.accept(*self._in_hand.popleft())
             self.fail(error)
@@ -136,6 +136,8 @@ class ReplyJob(Job):
     def _release(self) -> None:
         self.past = None
         self._in_hand.clear()
+        if self.transcript.masks:
+            self.transcript.masks.release()
         self.stop_speculating()
 
     def _end(self, ending: str) -> None:

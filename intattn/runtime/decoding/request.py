@@ -10,6 +10,7 @@ from ..formats.receipt import Reading, Receipt
 from ..identity import Identity
 from ..text.long_text import TooLongError
 from ..text.parts import END_THINK, THINK, Layout
+from ..text.schemas import exact_schema
 from ..text.tokenizer import Tokenizer
 from ..text.tools import Toolset
 from .constraint import Compiler, MaskSource
@@ -76,13 +77,13 @@ class Intake:
             return self.compiler.vocabulary.spell(text_or_ids)
 
     def from_prompt(self, prompt: Any, given: dict[str, Any]) -> Request:
-        settings, context = self._settings(given), self.runner.context
+        settings, context = self._new_settings(given), self.runner.context
         ids = self._prompt(self.ids_of(prompt, "prompt"), context)
         masks = self.compiler.constraint(settings) if settings.constraint else None
         return Request(ids, settings, context, self._reading(continues=True), masks=masks)
 
     def from_messages(self, messages: Any, options: ChatOptions, given: dict[str, Any]) -> Request:
-        asked, context, tools = self._settings(given), self.runner.context, options.toolset()
+        asked, context, tools = self._new_settings(given), self.runner.context, options.toolset()
         prompt = self._prompt(self.encode_chat(messages, options, tools, limit=context), context)
         turn_ends = self.tokenizer.turn_end_tokens if given.get("stop_tokens") is None else ()
         reachable = tuple(token for token in turn_ends if token < self.runner.engine.config.vocab)
@@ -147,6 +148,10 @@ class Intake:
                 self._takes_bare_calls(asked, tools),
             )
         return Layout(may_think, is_thinking)
+
+    def _new_settings(self, given: dict[str, Any]) -> Settings:
+        settings = self._settings(given)
+        return settings if settings.schema is None else replace(settings, schema=exact_schema(settings.schema))
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         config = self.runner.engine.config

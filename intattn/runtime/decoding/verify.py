@@ -5,7 +5,7 @@ from ..formats.chain import first_link
 from ..formats.masks import Masks
 from ..formats.receipt import OtherModelError, Receipt, ReceiptError, UncheckedReceiptError
 from ..identity import Identity
-from .constraint import Constraint, ConstraintError, library_version
+from .constraint import Constraint, ConstraintError, ExhaustedError, library_version
 from .generation import Generation
 from .request import Intake
 from .settings import Settings
@@ -89,8 +89,8 @@ class _CarriedMasks:
         self.masks: list[bytes] = []
         try:
             self._own = intake.compiler.constraint(settings)
-        except ValueError as error:
-            self._disagree(str(error), None)
+        except (MemoryError, ValueError) as error:
+            self._disagree(error, str(error), None)
 
     def next_mask(self) -> bytes:
         index, mask = len(self.masks), self._next_carried()
@@ -102,8 +102,10 @@ class _CarriedMasks:
                     self._own.consume(self._last)
                 if self._own.next_mask() != mask:
                     raise ConstraintError("the constraint gives another")
+        except (ExhaustedError, MemoryError) as error:
+            self._disagree(error, f"it ran out at output token {index}: {error}", index)
         except ConstraintError as error:
-            self._disagree(f"the mask of output token {index} differs: {error}", index)
+            self._disagree(error, f"the mask of output token {index} differs: {error}", index)
         self.masks.append(mask)
         return mask
 
@@ -113,7 +115,11 @@ class _CarriedMasks:
     def forced(self) -> list[int]:
         return []
 
+    def release(self) -> None:
+        self._own = None
+
     def finish(self) -> None:
+        self.release()
         self._next_carried()  # which checks that they end here
         if self._doubt:
             cause, index = self._doubt
@@ -129,7 +135,7 @@ class _CarriedMasks:
         except ValueError as error:
             raise ReceiptError(f"receipt is not valid: {error}") from None
 
-    def _disagree(self, cause: str, index: int | None) -> None:
-        if self._library == library_version():
+    def _disagree(self, error: Exception, cause: str, index: int | None) -> None:
+        if self._library == library_version() and not isinstance(error, ExhaustedError | MemoryError):
             raise ReceiptError(f"receipt is not valid: {cause}", index) from None
         self._own, self._doubt = None, (cause, index)

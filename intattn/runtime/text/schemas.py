@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...files import json_object, one_line
+from .schema_numbers import is_fatal, number_fault, tighter_bounds
 
 MAX_CONSTRAINT_CHARACTERS = 1 << 18
 
@@ -46,12 +47,31 @@ def schema_text(schema: Any, name: str = "schema") -> str:
     return checked_constraint(text, name)
 
 
+def exact_schema(text: str, name: str = "schema") -> str:
+    """The schema for a new request: its numbers are checked, and bounds that would leak are moved inwards.
+
+    A receipt names the result, and is checked without this, so that the masks of any schema stay what they were.
+    """
+    schema = json_object(text, name)
+    nodes, is_changed = _nodes(schema), False
+    has_integers = _has_integers(nodes)
+    for node in nodes:
+        if cause := number_fault(node, _constants(node), has_integers):
+            raise ValueError(f"{name} cannot be enforced: {cause}")
+    for node in _subschemas(schema):
+        bounds = tighter_bounds(node)
+        node.update(bounds)
+        is_changed |= bool(bounds)
+    return schema_text(schema, name) if is_changed else text
+
+
 def schema_rule(text: str, name: str = "schema") -> str:
     """The right side of a Lark rule for the texts that a schema allows."""
     schema = json_object(text, name)
-    nodes = [value for value in _values(schema) if isinstance(value, dict)]
+    nodes = _nodes(schema)
+    has_integers = _has_integers(nodes)
     for node in nodes:
-        if cause := _half_applied(node):
+        if cause := _half_applied(node, has_integers):
             raise ValueError(f"{name} cannot be enforced: {cause}")
     if not any(map(_intersects, nodes)):
         _close(schema)
@@ -66,7 +86,35 @@ def _values(value: Any) -> Iterator[Any]:
         unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def _half_applied(node: dict[str, Any]) -> str | None:
+def _nodes(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    return [value for value in _values(schema) if isinstance(value, dict)]
+
+
+def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """It and those under its keywords. These may be changed, unlike an object in a const."""
+    unseen: list[Any] = [schema]
+    while unseen:
+        node = unseen.pop()
+        if isinstance(node, list):
+            unseen += node
+        if not isinstance(node, dict):
+            continue
+        yield node
+        unseen += (node.get(key) for key in ("items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"))
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            unseen += node[key].values() if isinstance(node.get(key), dict) else ()
+
+
+def _constants(node: dict[str, Any]) -> Iterator[Any]:
+    return _values([node.get("const"), node.get("enum")])
+
+
+def _has_integers(nodes: list[dict[str, Any]]) -> bool:
+    """Anywhere, since allOf and $ref bring distant parts together."""
+    return any("integer" in _values(node["type"]) for node in nodes if isinstance(node.get("type"), str | list))
+
+
+def _half_applied(node: dict[str, Any], has_integers: bool) -> str | None:
     """What llguidance takes without a word, and does not hold a reply to."""
     if "x-guidance" in node:
         return "x-guidance is not supported"
@@ -76,6 +124,8 @@ def _half_applied(node: dict[str, Any]) -> str | None:
     for key in _NUMBER_KEYS:
         if any(isinstance(value, int) and abs(value) > 2**53 for value in _values(node.get(key))):
             return f"{key} holds an integer past 2^53, which would be rounded"
+    if any(is_fatal(value, has_integers) for value in _constants(node)):
+        return "const or enum holds a number that llguidance cannot take"
     return None
 
 
@@ -88,17 +138,8 @@ def _intersects(node: dict[str, Any]) -> bool:
 
 def _close(schema: dict[str, Any]) -> None:
     """An object that lists its properties gets no others, unless it asks for them. Else small models invent keys."""
-    unseen: list[Any] = [schema]
-    while unseen:
-        node = unseen.pop()
-        if isinstance(node, list):
-            unseen += node
-        if not isinstance(node, dict):
-            continue
+    for node in _subschemas(schema):
         listed, required = node.get("properties"), node.get("required", [])
         lists_all = isinstance(listed, dict) and isinstance(required, list) and all(str(n) in listed for n in required)
         if listed and lists_all and not node.keys() & _OPEN_KEYS:
             node["additionalProperties"] = False
-        unseen += (node.get(key) for key in ("items", "prefixItems", "additionalProperties", "anyOf", "allOf"))
-        for key in ("properties", "patternProperties", "$defs", "definitions"):
-            unseen += node[key].values() if isinstance(node.get(key), dict) else ()

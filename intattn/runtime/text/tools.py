@@ -11,7 +11,7 @@ from blake3 import blake3
 from ...files import json_object
 from .call_forms import MISTRAL, TAGGED, Call, CallForm, call_grammar
 from .conversation import Conversation, Message
-from .schemas import checked_constraint, schema_rule, schema_text
+from .schemas import checked_constraint, exact_schema, schema_rule, schema_text
 
 MAX_TOOLS = 256
 
@@ -136,7 +136,8 @@ class Toolset:
             raise ValueError(f"{label} must have the type 'object'")
         if schema.keys() <= _PLAIN_KEYS and not (schema.get("properties") or schema.get("required")):
             schema = _NO_ARGUMENTS
-        return schema_rule(schema_text(schema if "$ref" in schema else {"type": "object"} | schema, label), label)
+        text = schema_text(schema if "$ref" in schema else {"type": "object"} | schema, label)
+        return schema_rule(exact_schema(text, label), label)
 
 
 def _checked_function(tool: Any, where: str) -> dict[str, Any]:

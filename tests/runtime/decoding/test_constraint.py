@@ -128,6 +128,11 @@ def test_forced_tokens_go_through_as_drafts(tiny):
         ({"schema": {"x-guidance": {"lenient": True}, "not": {}}}, "x-guidance"),
         ({"schema": {"type": "object", "minProperties": 2}}, "minProperties"),
         ({"schema": {"enum": [2**53 + 1]}}, "enum holds an integer past"),
+        ({"schema": {"type": "integer", "const": 1e22}}, "an integer past 2^53"),
+        ({"schema": {"allOf": [{"type": ["integer"]}, {"enum": [1, -1e22]}]}}, "an integer past 2^53"),
+        ({"schema": {"const": [123456789.12345679]}}, "123456789.12345679, which would be rounded"),
+        ({"schema": {"const": 5e-324}}, "a number that llguidance cannot take"),
+        ({"schema": {"type": "integer", "multipleOf": 2**32 - 1}}, "multipleOf 4294967295 has too many digits"),
         ({"schema": {"const": float("nan")}}, "not JSON data"),
         ({"schema": {"const": "\ud800"}}, "not valid Unicode"),
         ({"schema": {"title": "a" * 2**18}}, "past the limit"),
@@ -145,6 +150,48 @@ def test_forced_tokens_go_through_as_drafts(tiny):
 def test_what_cannot_be_enforced_is_refused_by_name(tiny, given, named):
     with pytest.raises((TypeError, ValueError), match=re.escape(named)):
         opened(tiny).batch().add("a", **given)
+
+
+def allows(model, schema, text):
+    """Whether a request under the schema could give that text."""
+    masks = model._intake.from_prompt("a", {"schema": schema}).masks
+    for token in [*text.encode(), EOS]:
+        if not masks.next_mask()[token >> 3] >> (token & 7) & 1:
+            return False
+        masks.consume(token)
+    return True
+
+
+def test_a_constant_is_given_exactly_or_refused(tiny):
+    rng, given = random.Random(0), 0
+    for value in [1e22, 0.1, *(rng.uniform(-1, 1) * 10.0 ** rng.randint(-12, 30) for _ in range(60))]:
+        try:
+            text = opened(tiny).generate("a", schema={"const": value}).text
+        except ValueError as error:
+            assert "would be rounded" in str(error) and value not in (1e22, 0.1)
+        else:
+            assert float(text) == value
+            given += 1
+    assert 40 < given < 62
+
+
+def test_no_number_gets_past_a_bound(tiny):
+    model, rng = opened(tiny), random.Random(0)
+    for low, high, outside, inside in ((0, 0.5, "0", "0.001"), (1, 1.05, "1", "1.01"), (-0.5, 0, "-0", "-0.001")):
+        schema = {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high}
+        assert allows(model, schema, inside) and not allows(model, schema, outside)
+    for bound in (rng.uniform(1, 1000) for _ in range(40)):
+        for key in ("exclusiveMinimum", "exclusiveMaximum"):
+            assert not allows(model, {"type": "number", key: bound}, repr(bound))
+    result = model.generate("a", schema=schema, max_tokens=6)
+    assert model.verify(stored(result)) == result
+
+
+def test_a_receipt_keeps_the_masks_of_the_schema_that_it_names(tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("intattn.runtime.decoding.request.exact_schema", str)
+        result = opened(tiny).generate("a", schema={"type": "integer", "const": 1e22})
+    assert opened(tiny).verify(stored(result)) == result
 
 
 def test_a_long_chain_of_references_does_not_crash_the_library(tiny):
