@@ -27,6 +27,7 @@ if(WIN32) # which knows no visibility, so the exports are listed: every function
     list(TRANSFORM calls REPLACE "\\(" "")
     list(APPEND exports ${calls})
   endforeach()
+  list(REMOVE_DUPLICATES exports) # inline functions call some
   list(JOIN exports "\n" exports)
   file(CONFIGURE OUTPUT intattn.def CONTENT "${exports}\n")
   target_sources(intattn PRIVATE ${PROJECT_BINARY_DIR}/intattn.def)

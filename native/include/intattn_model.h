@@ -92,7 +92,8 @@ typedef struct {
     size_t size;
 } intattn_text;
 
-/* Those of Python's `generate`, with its limits. Doubles are read as bit patterns; nothing computes with them. */
+/* Those of Python's `generate`, with its limits. Doubles are read as bit patterns; nothing computes with them.
+ * A later release may add members at the end, without padding. Zero in one of those always means its default. */
 typedef struct {
     int64_t max_tokens, top_k;
     uint64_t seed;
@@ -110,10 +111,24 @@ typedef struct {
 
 typedef enum { INTATTN_UNFINISHED, INTATTN_FINISHED_BY_STOP, INTATTN_FINISHED_BY_LENGTH } intattn_finish;
 
+/* `size` is that of the caller's intattn_settings, so a program runs with an older or a newer library than its header.
+ * One that lacks a setting which is not zero returns INTATTN_NEWER_VERSION. C and C++ call the two inline functions. */
+void intattn_default_settings_sized(const intattn_model *model, intattn_settings *settings, size_t size);
+intattn_status intattn_sampler_new_sized(const intattn_model *model, const intattn_settings *settings, size_t size,
+                                         const int32_t *prompt, int64_t count, intattn_sampler **sampler);
+
 /* Greedy, for up to 256 tokens, with the model's stop tokens. */
-intattn_settings intattn_default_settings(const intattn_model *model);
-intattn_status intattn_sampler_new(const intattn_model *model, const intattn_settings *settings, const int32_t *prompt,
-                                   int64_t count, intattn_sampler **sampler);
+static inline intattn_settings intattn_default_settings(const intattn_model *model) {
+    intattn_settings settings;
+    intattn_default_settings_sized(model, &settings, sizeof settings);
+    return settings;
+}
+
+static inline intattn_status intattn_sampler_new(const intattn_model *model, const intattn_settings *settings,
+                                                 const int32_t *prompt, int64_t count, intattn_sampler **sampler) {
+    return intattn_sampler_new_sized(model, settings, sizeof *settings, prompt, count, sampler);
+}
+
 void intattn_sampler_free(intattn_sampler *sampler);
 /* `logits` follow the prompt and the reply so far. `mask` is null, or allows token t by bit t % 8 of byte t / 8. */
 intattn_status intattn_sampler_next(intattn_sampler *sampler, const int32_t *logits, const uint8_t *mask,

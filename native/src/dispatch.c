@@ -61,7 +61,7 @@ const char *intattn_status_message(intattn_status status) {
     case INTATTN_CANNOT_READ: return "it is missing, is not a regular file, or cannot be read";
     case INTATTN_WRONG_FORMAT: return "it does not start as an intattn model file, or saved state, should";
     case INTATTN_NOT_EXPORTED: return "this model file lacks the constants that C needs: `intattn export` adds them";
-    case INTATTN_NEWER_VERSION: return "a newer intattn wrote it, so upgrade";
+    case INTATTN_NEWER_VERSION: return "it is newer than this release of intattn, so upgrade";
     case INTATTN_TRUNCATED: return "it is truncated";
     case INTATTN_CORRUPTED: return "it is corrupted: a hash, a size or a value is not what its format allows";
     case INTATTN_OTHER_MODEL: return "another model saved this state";

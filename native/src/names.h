@@ -26,6 +26,7 @@
 #define json_integers intattn__json_integers
 #define json_next_item intattn__json_next_item
 #define json_next_member intattn__json_next_member
+#define lowest_version intattn__lowest_version
 #define may_use_amx intattn__may_use_amx
 #define monitor_destroy intattn__monitor_destroy
 #define monitor_enter intattn__monitor_enter

@@ -60,7 +60,7 @@ def c_settings() -> Iterator[str]:
             f"the default of {unfit[0]} must be zero or empty, as it is in a C program that never names it"
         )
     bias = SETTING_RULES["logit_bias"]
-    yield c_macro("DEFAULT_SETTINGS", (f".{name} = {r.default}," for name, r in SETTING_RULES.items() if r.default))
+    yield c_macro("DEFAULT_SETTINGS", [", ".join(f".{n} = {r.default}" for n, r in SETTING_RULES.items() if r.default)])
     yield c_macro("INTEGER_SETTINGS(X)", (f"X({name}, {r.low}u, {r.high}u)" for name, r in of_kind("integer")))
     yield "/* The bounds of real numbers are their ordinals. */"
     yield c_macro(

@@ -1,4 +1,4 @@
-"""A copy of the sources as a later release might have them: with a setting, a config field and a weight format more."""
+"""A copy of the sources as a later release might have them: a setting, a config field and a weight format more."""
 
 import shutil
 import subprocess

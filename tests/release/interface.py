@@ -95,7 +95,7 @@ def routes(model):
 def c_declarations(header):
     """Functions and structs as text without comments or spaces; and each enumerator with its value."""
     text = re.sub(r"/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", header.read_text(), flags=re.DOTALL)
-    text = re.sub(r"static inline.*?\n\}", "", text, flags=re.DOTALL)
+    text = re.sub(r"static inline (.*?) \{.*?\n\}", r"\1;", text, flags=re.DOTALL)
     declarations = []
     for statement in re.findall(r"(?:[^;{]|\{[^}]*\})+;", text):
         enumeration = re.search(r"enum \{(.*)\}(.*);", statement, re.DOTALL)

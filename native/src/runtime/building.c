@@ -3,8 +3,6 @@
 
 #include "model.h"
 
-#define CODE_LIMIT (1 << 30)
-
 /* The derived tensors that are only needed here. */
 typedef struct {
     int64_t longest_context;
@@ -49,7 +47,7 @@ static void place_exponent(builder *b, const char *name, int32_t *exponent) {
 /* Its scale's exponent is the stored one, until `settle_vector`. */
 static void place_vector(builder *b, intattn_vector *vector, const char *name, int64_t width) {
     int32_t *codes = carve(&b->rest, width, sizeof *codes);
-    vector->codes = send(expect(b, name, ".codes", TYPE_I32, width, 0), codes, -CODE_LIMIT, CODE_LIMIT);
+    vector->codes = send(expect(b, name, ".codes", TYPE_I32, width, 0), codes, -MAX_CODE, MAX_CODE);
     place_exponent(b, name, &vector->scale.exponent);
 }
 
@@ -64,17 +62,17 @@ static void place_matrix(builder *b, intattn_matrix *matrix, const char *name, i
     matrix->panels = plan->destination = carve(&b->weights, padded_rows(rows) * row_bytes, 1);
     matrix->energies = plan->energies = carve(&b->rest, padded / BLOCK, sizeof *plan->energies);
     int32_t *row_scales = carve(&b->rest, padded_rows(rows), sizeof *row_scales);
-    matrix->row_scales = send(expect(b, name, ".row_scales", TYPE_I32, rows, 0), row_scales, 1, CODE_LIMIT);
+    matrix->row_scales = send(expect(b, name, ".row_scales", TYPE_I32, rows, 0), row_scales, 1, MAX_CODE);
     place_exponent(b, name, &matrix->exponent);
 }
 
 static void place_layer(builder *b, intattn_layer *layer, intattn_store *shape) {
     const model_config *c = &b->header->config;
     const int64_t query_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
-    place_matrix(b, &layer->qkv, "qkv", query_width + 2 * kv_width, c->hidden, c->layer_bits);
-    place_matrix(b, &layer->out, "out", c->hidden, query_width, c->layer_bits);
-    place_matrix(b, &layer->gate_up, "gate_up", 2 * c->mlp, c->hidden, c->layer_bits);
-    place_matrix(b, &layer->down, "down", c->hidden, c->mlp, c->layer_bits);
+    place_matrix(b, &layer->qkv, "qkv", query_width + 2 * kv_width, c->hidden, c->weights.layer_bits);
+    place_matrix(b, &layer->out, "out", c->hidden, query_width, c->weights.layer_bits);
+    place_matrix(b, &layer->gate_up, "gate_up", 2 * c->mlp, c->hidden, c->weights.layer_bits);
+    place_matrix(b, &layer->down, "down", c->hidden, c->mlp, c->weights.layer_bits);
     if (c->qkv_bias) place_vector(b, &layer->qkv.bias, "qkv_bias", layer->qkv.rows);
     if (c->out_bias) place_vector(b, &layer->out.bias, "out_bias", layer->out.rows);
     if (c->mlp_bias) place_vector(b, &layer->gate_up.bias, "gate_up_bias", layer->gate_up.rows);
@@ -89,7 +87,7 @@ static void place_layer(builder *b, intattn_layer *layer, intattn_store *shape) 
         place_vector(b, &layer->q_norm, "q_norm", c->head_dim);
         place_vector(b, &layer->k_norm, "k_norm", c->head_dim);
         int64_t *ratios = carve(&b->rest, kv_width, sizeof *ratios);
-        shape->ratios = send(expect(b, "ratios", "", TYPE_I64, c->head_dim, 0), ratios, 0, 1ll << 31);
+        shape->ratios = send(expect(b, "ratios", "", TYPE_I64, c->head_dim, 0), ratios, 0, MAX_RATIO);
     }
 }
 
@@ -106,7 +104,7 @@ static void *place_derived(builder *b, const char *name, tensor_type type, int64
 }
 
 static void place_all_derived(builder *b) {
-    static const double largest_softcap = 1e4, largest_score_scale = 1e6;
+    static const double largest_softcap = MAX_MODEL_SOFTCAP, largest_score_scale = 1e6;
     const model_config *c = &b->header->config;
     intattn_model *model = b->model;
     derived_numbers *d = &b->derived;
@@ -124,8 +122,8 @@ static void place_all_derived(builder *b) {
 static bool lay_out(builder *b) {
     const model_config *c = &b->header->config;
     intattn_network *network = &b->model->network;
-    place_matrix(b, &network->embedding, "embedding", c->vocab, c->hidden, c->table_bits);
-    if (!c->tied_head) place_matrix(b, &network->head, "head", c->vocab, c->hidden, c->table_bits);
+    place_matrix(b, &network->embedding, "embedding", c->vocab, c->hidden, c->weights.table_bits);
+    if (!c->tied_head) place_matrix(b, &network->head, "head", c->vocab, c->hidden, c->weights.table_bits);
     place_vector(b, &network->final_norm, "final_norm", c->hidden);
     send(expect(b, "wide_layers", "", TYPE_I8, c->layers, 0), b->wide_layers, 0, 1);
     expect(b, "text", "", TYPE_U8, length_of(b, "text"), 0);
@@ -150,7 +148,8 @@ static bool derived_are_valid(const builder *b) {
     for (int64_t i = 1; i < 2 * b->header->config.vocab; i++) {
         if (ends[i] < ends[i - 1]) return false;
     }
-    const scale eps = b->derived.scales[0]; /* a double from 0 to 1; the other is from 1 to the root of 8192 */
+    _Static_assert(MAX_HIDDEN < 1 << 14, "the embedding's scale is below 2^7");
+    const scale eps = b->derived.scales[0]; /* a double from 0 to 1; the other is from 1 to the root of MAX_HIDDEN */
     const bool is_zero = !eps.mantissa && !eps.exponent;
     return (is_zero || is_scale_within(eps, -1104, -30)) && is_scale_within(b->derived.scales[1], -30, -24);
 }
@@ -172,7 +171,8 @@ static void settle_layer(const builder *b, int64_t index) {
     intattn_store *shape = &b->model->store_shapes[index];
     shape->kv_heads = c->kv_heads;
     shape->head_dim = shape->v_head_dim = c->head_dim;
-    shape->wide = b->wide_layers[index] && (c->is_fitted || !c->qk_norm); /* in an int8 model, ratios overrule it */
+    shape->wide =
+        b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* in an int8 model, ratios overrule it */
     if (shape->wide) shape->ratios = NULL;
     int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
     for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
@@ -199,7 +199,7 @@ static void settle(const builder *b) {
     intattn_model_facts *facts = &model->facts;
     memcpy(facts->digest, b->header->digest.start, HASH_DIGITS);
     memcpy(facts->export_digest, b->header->export_digest.start, HASH_DIGITS);
-    facts->weights = c->weights;
+    facts->weights = c->weights.name;
     facts->layers = (int32_t)c->layers;
     facts->vocab = (int32_t)c->vocab;
     facts->context = c->context;

@@ -35,22 +35,24 @@ static void put_later_text(message *m, const char *name, intattn_text text) {
     put_counted(m, text.utf8, text.size, 1);
 }
 
-static void put_later_settings(message *m, const intattn_settings *s) {
-    put_later_number(m, "context", s->context);
-    put_later_number(m, "frequency_penalty", bits_of(&s->frequency_penalty));
-    put_later_text(m, "grammar", s->grammar);
-    if (s->bias_count) {
-        put_name(m, "logit_bias");
-        put_u32(m, s->bias_count);
-    }
-    for (int64_t i = 0; i < s->bias_count; i++) {
+static void put_later_biases(message *m, const char *name, const intattn_bias *biases, int64_t count) {
+    if (!count) return;
+    put_name(m, name);
+    put_u32(m, count);
+    for (int64_t i = 0; i < count; i++) {
         put_u32(m, 2);
-        put_i64(m, s->biases[i].token);
-        put_i64(m, bits_of(&s->biases[i].nats));
+        put_i64(m, biases[i].token);
+        put_i64(m, bits_of(&biases[i].nats));
     }
-    put_later_number(m, "presence_penalty", bits_of(&s->presence_penalty));
-    put_later_text(m, "regex", s->regex);
-    put_later_text(m, "schema", s->schema);
+}
+
+static void put_later_settings(message *m, const intattn_settings *s) {
+#define PUT_integer(name) put_later_number(m, #name, s->name);
+#define PUT_real(name) put_later_number(m, #name, bits_of(&s->name));
+#define PUT_text(name) put_later_text(m, #name, s->name);
+#define PUT_biases(name) put_later_biases(m, #name, s->biases, s->bias_count);
+#define PUT(name, kind) PUT_##kind(name)
+    LATER_SETTINGS(PUT)
 }
 
 static void put_request(message *m, const intattn_model *model, const intattn_settings *s, const int32_t *prompt,

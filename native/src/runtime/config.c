@@ -1,27 +1,17 @@
-/* A config's whole numbers and choices, within the limits that Python's has. Its real numbers come derived. */
+/* A config's whole numbers and choices, within the limits of formats.h. Its real numbers come derived. */
 #include "header.h"
-
-static const char *const FIELDS[] = {
-    "activation",    "context",       "family",        "gain_offset", "head_dim",      "heads",   "hidden",
-    "kv_heads",      "layer_ropes",   "layer_windows", "layers",      "logit_softcap", "mlp",     "mlp_bias",
-    "norm_eps",      "out_bias",      "output_norms",  "qk_norm",     "qkv_bias",      "ropes",   "scale_embedding",
-    "score_divisor", "score_softcap", "stop_tokens",   "tied_head",   "vocab",         "weights", NULL};
-
-static const struct {
-    const char *stored, *name;
-    int layer_bits, table_bits;
-} FORMATS[] = {{"", "int8", 8, 8}, {"\"fit8\"", "fit8", 8, 8}, {"\"fit6\"", "fit6", 6, 6}, {"\"fit4\"", "fit4", 4, 6}};
 
 static bool read_size(slice json, const char *name, int64_t limit, int64_t *size) {
     return json_integer(json_field(json, name), 1, limit, size);
 }
 
 static bool read_sizes(slice json, model_config *c) {
-    return read_size(json, "vocab", 1 << 20, &c->vocab) && read_size(json, "hidden", 8192, &c->hidden) &&
-           read_size(json, "mlp", 65536, &c->mlp) && read_size(json, "layers", MAX_LAYERS, &c->layers) &&
-           read_size(json, "heads", 1024, &c->heads) && read_size(json, "kv_heads", 1024, &c->kv_heads) &&
-           read_size(json, "head_dim", 512, &c->head_dim) && read_size(json, "context", MAX_CONTEXT, &c->context) &&
-           c->head_dim % 2 == 0 && c->heads % c->kv_heads == 0 && c->heads * c->head_dim <= 65536;
+    return read_size(json, "vocab", MAX_VOCAB, &c->vocab) && read_size(json, "hidden", MAX_HIDDEN, &c->hidden) &&
+           read_size(json, "mlp", MAX_MLP, &c->mlp) && read_size(json, "layers", MAX_LAYERS, &c->layers) &&
+           read_size(json, "heads", MAX_HEADS, &c->heads) && read_size(json, "kv_heads", MAX_HEADS, &c->kv_heads) &&
+           read_size(json, "head_dim", MAX_MODEL_HEAD_DIM, &c->head_dim) &&
+           read_size(json, "context", MAX_CONTEXT, &c->context) && c->head_dim % 2 == 0 &&
+           c->heads % c->kv_heads == 0 && c->heads * c->head_dim <= MAX_QUERY_WIDTH;
 }
 
 static bool read_either(slice json, const char *name, const char *no, const char *yes, bool *is_yes) {
@@ -49,23 +39,16 @@ static bool read_layers(slice json, model_config *c) {
            json_integers(json_field(json, "layer_windows"), -1, MAX_CONTEXT, c->layer_windows, MAX_LAYERS) == c->layers;
 }
 
-static bool read_format(slice json, model_config *c) {
-    for (size_t i = 0; i < sizeof FORMATS / sizeof *FORMATS; i++) {
-        if (!slice_is(json_field(json, "weights"), FORMATS[i].stored)) continue;
-        c->weights = FORMATS[i].name;
-        c->layer_bits = FORMATS[i].layer_bits;
-        c->table_bits = FORMATS[i].table_bits;
-        c->is_fitted = i > 0;
-    }
-    return c->weights;
+static const weight_format *format_of(slice json) {
+    const slice named = json_inside(json_field(json, "weights"), "\"\""),
+                name = named.start ? named : slice_of(PLAIN_WEIGHTS);
+    const weight_format *format = WEIGHT_FORMATS;
+    while (format->name && !slice_is(name, format->name)) format++;
+    return format;
 }
 
 bool read_config(slice json, model_config *config) {
-    if (!json_has_only(json, FIELDS)) return false;
-    for (const char *const *name = FIELDS; *name; name++) {
-        if (!json_field(json, *name).start && strcmp(*name, "weights")) return false;
-    }
     config->stop_tokens = json_field(json, "stop_tokens");
-    return read_sizes(json, config) && read_choices(json, config) && read_layers(json, config) &&
-           read_format(json, config);
+    config->weights = *format_of(json);
+    return config->weights.name && read_sizes(json, config) && read_choices(json, config) && read_layers(json, config);
 }

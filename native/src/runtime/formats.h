@@ -110,9 +110,7 @@ static const stored_field MODEL_FILE_FIELDS[] = {
     {"text_amendments", "{", 2, MODEL_FILE_TEXT_AMENDMENTS, 0},
     {0}};
 #define DEFAULT_SETTINGS \
-    .max_tokens = 256, \
-    .top_p = 1.0, \
-    .repetition_penalty = 1.0,
+    .max_tokens = 256, .top_p = 1.0, .repetition_penalty = 1.0
 #define INTEGER_SETTINGS(X) \
     X(max_tokens, 0u, 2147483647u) \
     X(top_k, 0u, 2147483647u) \

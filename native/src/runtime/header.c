@@ -1,9 +1,7 @@
 #include "header.h"
 
-#define MAX_HEADER_BYTES (1 << 24)
 #define MAX_FILE_BYTES (1ll << 48) /* so that no sum or product of sizes overflows */
 #define MAX_TENSORS (64 * MAX_LAYERS)
-#define FORMAT_VERSION 2
 
 static const char SIGNATURE[] = "{\"__metadata__\":{\"intattn\":";
 enum { SIGNATURE_BYTES = sizeof SIGNATURE - 1 };
@@ -61,8 +59,6 @@ static bool matches_checksum(const model_header *header, int64_t bytes, slice es
 
 static intattn_status read_metadata(model_header *header, int64_t bytes, slice metadata) {
     static const char *const only_ours[] = {"intattn", NULL};
-    static const char *const known[] = {"adapter", "arithmetic", "checksum", "config",          "digest", "export",
-                                        "format",  "name",       "revision", "text_amendments", NULL};
     const slice escaped = json_inside(json_field(metadata, "intattn"), "\"\"");
     if (!escaped.start || !json_has_only(metadata, only_ours)) return INTATTN_CORRUPTED;
     if (!(header->metadata = allocate(escaped.size))) return INTATTN_NO_MEMORY;
@@ -73,15 +69,16 @@ static intattn_status read_metadata(model_header *header, int64_t bytes, slice m
     if (!json_integer(json_field(fields, "format"), 1, INT64_MAX, &format) ||
         !json_integer(json_field(fields, "arithmetic"), 1, INT64_MAX, &arithmetic))
         return INTATTN_CORRUPTED;
-    if (format > FORMAT_VERSION || arithmetic > ARITHMETIC_VERSION) return INTATTN_NEWER_VERSION;
-    if (!matches_checksum(header, bytes, escaped, fields) || !json_has_only(fields, known)) return INTATTN_CORRUPTED;
+    if (format > NEWEST_MODEL_FILE_VERSION || arithmetic > ARITHMETIC_VERSION) return INTATTN_NEWER_VERSION;
+    if (!matches_checksum(header, bytes, escaped, fields)) return INTATTN_CORRUPTED;
     if (!json_field(fields, "export").start) return INTATTN_NOT_EXPORTED;
+    const int64_t needed = lowest_version(fields, MODEL_FILE_FIELDS);
+    if (needed == FIELDS_UNKNOWN) return INTATTN_NEWER_VERSION;
 
     header->config_json = json_field(fields, "config");
     header->digest = hash_field(fields, "digest");
     header->export_digest = hash_field(fields, "export");
-    bool is_named = json_field(fields, "name").start && json_field(fields, "revision").start;
-    bool is_whole = format == FORMAT_VERSION && is_named && header->digest.start && header->export_digest.start;
+    const bool is_whole = format == needed && header->digest.start && header->export_digest.start;
     return is_whole && read_config(header->config_json, &header->config) ? INTATTN_OK : INTATTN_CORRUPTED;
 }
 

@@ -1,11 +1,7 @@
 /* A model file's header, checked as far as it can be without the tensors. docs/model-file.md specifies it. */
 #pragma once
+#include "formats.h"
 #include "hash.h"
-#include "json.h"
-
-#define MAX_LAYERS 1024
-#define MAX_ROPES 2
-#define MAX_CONTEXT INT32_MAX
 
 typedef struct {
     intattn_reader *read;
@@ -16,9 +12,8 @@ typedef struct {
 typedef struct {
     int64_t vocab, hidden, mlp, layers, heads, kv_heads, head_dim, context, ropes;
     int64_t layer_ropes[MAX_LAYERS], layer_windows[MAX_LAYERS];
-    bool gelu, tied_head, qkv_bias, out_bias, mlp_bias, qk_norm, output_norms, is_fitted;
-    const char *weights;
-    int layer_bits, table_bits; /* of a weight in the layers, and in the embedding and the head */
+    bool gelu, tied_head, qkv_bias, out_bias, mlp_bias, qk_norm, output_norms;
+    weight_format weights;
     slice stop_tokens; /* an array, unchecked */
 } model_config;
 
@@ -45,6 +40,7 @@ typedef struct {
 /* Takes a zeroed header, which needs `free_header` whatever comes of it. */
 intattn_status read_header(const model_source *source, model_header *header);
 void free_header(model_header *header);
+/* Of a config whose fields `lowest_version` has checked. */
 bool read_config(slice json, model_config *config);
 /* Its index, or -1. */
 int64_t find_tensor(const model_header *header, const char *name);

@@ -2,8 +2,6 @@
 #pragma once
 #include "header.h"
 
-#define LARGEST_LOGIT (1 << 30)
-
 struct intattn_model {
     intattn_model_facts facts;
     hash_words key; /* stands for the digest in saved states and in the chain */

@@ -59,7 +59,7 @@ static void note_said(intattn_sampler *s, int32_t token) {
 
 static int64_t penalised(int64_t logit, int64_t penalty) {
     const int64_t z = logit > 0 ? (2 * Q16_ONE * logit + penalty) / (2 * penalty) : rnd_shift(logit * penalty, 16);
-    return clamp64(z, -LARGEST_LOGIT, LARGEST_LOGIT);
+    return clamp64(z, -MAX_LOGIT, MAX_LOGIT);
 }
 
 static const int32_t *adjusted_logits(intattn_sampler *s, const int32_t *logits) {
@@ -68,7 +68,7 @@ static const int32_t *adjusted_logits(intattn_sampler *s, const int32_t *logits)
     for (const int32_t *token = s->adjusted; token < s->adjusted + s->adjusted_count; token++) {
         const token_state *state = &s->tokens[*token];
         const int64_t z = state->is_seen ? penalised(logits[*token], s->repetition) : logits[*token];
-        s->logits[*token] = (int32_t)clamp64(z + state->offset, -LARGEST_LOGIT, LARGEST_LOGIT);
+        s->logits[*token] = (int32_t)clamp64(z + state->offset, -MAX_LOGIT, MAX_LOGIT);
     }
     return s->logits;
 }
@@ -96,7 +96,7 @@ static int64_t choose(intattn_sampler *s, const int32_t *logits, int64_t count) 
 
 static bool are_logits(const int32_t *logits, int32_t count) {
     int outside = 0;
-    for (int32_t i = 0; i < count; i++) outside |= (logits[i] > LARGEST_LOGIT) | (logits[i] < -LARGEST_LOGIT);
+    for (int32_t i = 0; i < count; i++) outside |= (logits[i] > MAX_LOGIT) | (logits[i] < -MAX_LOGIT);
     return !outside;
 }
 
@@ -161,8 +161,8 @@ static intattn_status start_reply(intattn_sampler *s, const intattn_settings *se
     return INTATTN_OK;
 }
 
-intattn_status intattn_sampler_new(const intattn_model *model, const intattn_settings *settings, const int32_t *prompt,
-                                   int64_t count, intattn_sampler **out) {
+intattn_status intattn_sampler_new_sized(const intattn_model *model, const intattn_settings *settings, size_t size,
+                                         const int32_t *prompt, int64_t count, intattn_sampler **out) {
     if (out) *out = NULL;
     if (!model || !settings || !prompt || count < 1 || !out) return INTATTN_BAD_ARGUMENT;
     intattn_sampler *s = calloc(1, sizeof *s);
@@ -170,7 +170,7 @@ intattn_status intattn_sampler_new(const intattn_model *model, const intattn_set
     s->model = model;
     intattn_settings settled;
     void *lists;
-    intattn_status status = settle_settings(model, settings, &settled, &lists);
+    intattn_status status = settle_settings(model, settings, size, &settled, &lists);
     if (!status) status = start_reply(s, &settled, prompt, count);
     release(lists);
     if (status)

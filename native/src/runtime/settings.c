@@ -2,52 +2,86 @@
 
 #include <stdlib.h>
 
-#define MAX_STOPS 64
-#define MAX_STOP_BYTES 1024 /* Python's 256 characters */
-#define MAX_LISTED (1 << 24) /* stop tokens or biases, and the bytes of a constraint */
+void intattn_default_settings_sized(const intattn_model *model, intattn_settings *settings, size_t size) {
+    const intattn_settings defaults = {DEFAULT_SETTINGS, .stop_tokens = model ? model->stop_tokens : NULL,
+                                       .stop_token_count = model ? model->stop_token_count : 0};
+    if (settings) memcpy(memset(settings, 0, size), &defaults, size < sizeof defaults ? size : sizeof defaults);
+}
 
-static const double ONE = 1, HUNDRED = 100;
-
-intattn_settings intattn_default_settings(const intattn_model *model) {
-    return (intattn_settings){.max_tokens = 256,
-                              .top_p = ONE,
-                              .repetition_penalty = ONE,
-                              .stop_tokens = model ? model->stop_tokens : NULL,
-                              .stop_token_count = model ? model->stop_token_count : 0};
+/* What the caller's struct lacks is zero. What it has beyond ours must be, or we would ignore a setting. */
+static intattn_status copy_known(intattn_settings *s, const void *given, size_t size) {
+    if (size < FIRST_SETTINGS_BYTES) return INTATTN_BAD_ARGUMENT;
+    for (size_t i = sizeof *s; i < size; i++) {
+        if (((const char *)given)[i]) return INTATTN_NEWER_VERSION;
+    }
+    memcpy(memset(s, 0, sizeof *s), given, size < sizeof *s ? size : sizeof *s);
+    return INTATTN_OK;
 }
 
 static bool within(int64_t value, int64_t low, int64_t high) { return value >= low && value <= high; }
 static bool is_list(const void *items, int64_t count, int64_t most) { return within(count, 0, items ? most : 0); }
 
-/* Each of these makes -0 into 0. */
-static bool settle_signed(double *number, const double *largest) {
-    const int64_t size = bits_of(number) & INT64_MAX;
-    if (!size) memset(number, 0, sizeof *number);
-    return size <= bits_of(largest);
+/* A negative one is past every limit. */
+static bool is_integer_within(uint64_t value, uint64_t low, uint64_t high) { return value >= low && value <= high; }
+
+/* Doubles are in the order of these. Infinities and NaNs lie beyond all others. */
+static int64_t ordinal_of(const double *number) {
+    const int64_t bits = bits_of(number);
+    return bits < 0 ? -(bits & INT64_MAX) : bits;
 }
 
-static bool settle_unsigned(double *number, const double *largest) {
-    return settle_signed(number, largest) && bits_of(number) >= 0;
+/* It makes -0 into 0. The bounds are ordinals. */
+static bool settle_real(double *number, int64_t low, int64_t high) {
+    const int64_t ordinal = ordinal_of(number);
+    if (!ordinal) memset(number, 0, sizeof *number);
+    return within(ordinal, low, high);
 }
 
 static bool settle_numbers(const intattn_model *model, intattn_settings *s) {
-    static const double hottest = 1e6, least_penalty = 0.01;
     if (s->context == model->facts.context) s->context = 0;
-    return within(s->max_tokens, 0, MAX_CONTEXT) && within(s->top_k, 0, MAX_CONTEXT) &&
-           within(s->context, 0, model->facts.longest_context) && settle_unsigned(&s->temperature, &hottest) &&
-           settle_unsigned(&s->top_p, &ONE) && settle_unsigned(&s->min_p, &ONE) &&
-           within(bits_of(&s->repetition_penalty), bits_of(&least_penalty), bits_of(&HUNDRED)) &&
-           settle_signed(&s->presence_penalty, &HUNDRED) && settle_signed(&s->frequency_penalty, &HUNDRED);
+    bool valid = within(s->context, 0, model->facts.longest_context);
+#define CHECK_INTEGER(name, low, high) valid &= is_integer_within((uint64_t)s->name, low, high);
+#define SETTLE_REAL(name, low, high) valid &= settle_real(&s->name, low, high);
+    INTEGER_SETTINGS(CHECK_INTEGER)
+    REAL_SETTINGS(SETTLE_REAL)
+    return valid;
+}
+
+/* The bytes of the character that starts a text, or 0 if that is not valid UTF-8. */
+static size_t character_bytes(const uint8_t *text, size_t size) {
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000}; /* by bytes: a smaller one has a shorter form */
+    if (text[0] < 0x80) return 1;
+    const size_t bytes = 8 - (size_t)bit_length(text[0] ^ 0xFF);
+    if (bytes < 2 || bytes > 4 || bytes > size) return 0;
+    uint32_t point = text[0] & 0x7F >> bytes;
+    for (size_t i = 1; i < bytes; i++) {
+        if (text[i] >> 6 != 2) return 0;
+        point = point << 6 | (text[i] & 0x3F);
+    }
+    return within(point, least[bytes], 0x10FFFF) && !within(point, 0xD800, 0xDFFF) ? bytes : 0;
+}
+
+/* Its length is in code points, as in Python. */
+static bool is_text(intattn_text text, int64_t shortest, int64_t longest) {
+    int64_t length = 0;
+    for (size_t at = 0, bytes; at < text.size; at += bytes) {
+        bytes = text.utf8 ? character_bytes((const uint8_t *)text.utf8 + at, text.size - at) : 0;
+        if (!bytes || ++length > longest) return false;
+    }
+    return length >= shortest;
 }
 
 static bool texts_are_valid(const intattn_settings *s) {
-    const int constraints = !!s->schema.utf8 + !!s->regex.utf8 + !!s->grammar.utf8;
-    if (!is_list(s->stops, s->stop_count, MAX_STOPS) || constraints + (s->stop_count > 0) > 1) return false;
+    if (!is_list(s->stops, s->stop_count, MAX_STOPS)) return false;
     for (int64_t i = 0; i < s->stop_count; i++) {
-        if (!s->stops[i].size || !is_list(s->stops[i].utf8, s->stops[i].size, MAX_STOP_BYTES)) return false;
+        if (!is_text(s->stops[i], 1, MAX_STOP_CHARACTERS)) return false;
     }
-    return is_list(s->schema.utf8, s->schema.size, MAX_LISTED) && is_list(s->regex.utf8, s->regex.size, MAX_LISTED) &&
-           is_list(s->grammar.utf8, s->grammar.size, MAX_LISTED);
+    int endings = s->stop_count > 0; /* a stop string could cut a reply before its constraint is met */
+#define CHECK_CONSTRAINT(name)                                                                                         \
+    if (!is_text(s->name, 0, MAX_CONSTRAINT_CHARACTERS)) return false;                                                 \
+    endings += s->name.utf8 != NULL;
+    CONSTRAINTS(CHECK_CONSTRAINT)
+    return endings <= 1;
 }
 
 /* Of tokens, and of biases, which start with theirs. */
@@ -81,18 +115,19 @@ static intattn_status settle_biases(const intattn_model *model, intattn_settings
     s->bias_count = 0;
     for (intattn_bias *bias = biases; bias < biases + count; bias++) {
         if (!tokens_are_valid(model, &bias->token, 1)) return INTATTN_BAD_TOKEN;
-        if (!settle_signed(&bias->nats, &HUNDRED)) return INTATTN_BAD_ARGUMENT;
+        if (!settle_real(&bias->nats, BIAS_BOUNDS)) return INTATTN_BAD_ARGUMENT;
         if (bits_of(&bias->nats)) biases[s->bias_count++] = *bias;
     }
     return INTATTN_OK;
 }
 
-intattn_status settle_settings(const intattn_model *model, const intattn_settings *given, intattn_settings *s,
-                               void **memory) {
-    *s = *given;
+intattn_status settle_settings(const intattn_model *model, const intattn_settings *given, size_t size,
+                               intattn_settings *s, void **memory) {
     *memory = NULL;
-    if (!settle_numbers(model, s) || !texts_are_valid(s) || !is_list(s->stop_tokens, s->stop_token_count, MAX_LISTED) ||
-        !is_list(s->biases, s->bias_count, MAX_LISTED))
+    const intattn_status status = copy_known(s, given, size);
+    if (status) return status;
+    if (!settle_numbers(model, s) || !texts_are_valid(s) ||
+        !is_list(s->stop_tokens, s->stop_token_count, MAX_STOP_TOKENS) || !is_list(s->biases, s->bias_count, MAX_VOCAB))
         return INTATTN_BAD_ARGUMENT;
     if (!tokens_are_valid(model, s->stop_tokens, s->stop_token_count)) return INTATTN_BAD_TOKEN;
 

@@ -1,7 +1,6 @@
 /* A sequence as bytes that are the same on every tier. docs/saved-state.md specifies them. */
 #include "sequence.h"
 
-#define FORMAT_VERSION 1
 #define KEY_STEP_BITS 4
 #define VALUE_STEP_BITS 15
 #define ZERO_STEP ((STEP_BIAS - EXPONENT_LIMIT) << 16 | 1) /* of a vector of zeros */
@@ -15,7 +14,7 @@ typedef struct {
 
 static state_header header_of(const intattn_model *model, int64_t tokens) {
     return (state_header){
-        {'I', 'A', 'T', 'T', 'N', 'S', 'E', 'Q'}, FORMAT_VERSION, ARITHMETIC_VERSION, model->key, tokens};
+        {'I', 'A', 'T', 'T', 'N', 'S', 'E', 'Q'}, NEWEST_SAVED_STATE_VERSION, ARITHMETIC_VERSION, model->key, tokens};
 }
 
 /* A state need not be aligned. */
@@ -162,7 +161,7 @@ static bool restore_contents(intattn_sequence *s, const uint8_t *contents, int64
     s->length = s->fed = s->feed_end = tokens;
     s->has_logits = true;
     for (int32_t i = 0; i < s->model->facts.vocab; i++) {
-        if (magnitude(s->logits[i]) > LARGEST_LOGIT) return false;
+        if (magnitude(s->logits[i]) > MAX_LOGIT) return false;
     }
     uint8_t *layers = (uint8_t *)contents + token_bytes + logit_bytes; /* restoring only reads them */
     return tokens_are_valid(s->model, s->tokens, tokens) && each_vector(s, layers, restore_vector);
