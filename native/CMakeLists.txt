@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(intattn VERSION 0.1.0 LANGUAGES NONE)
+project(intattn VERSION 0.2.0 LANGUAGES NONE)
 
 option(INTATTN_PYTHON "Build the Python binding instead of the plain library" OFF)
 option(INTATTN_EMULATE "Build the AMX, AVX-512 and VNNI tiers over SIMDe, to test them on an AVX2 CPU" OFF)

@@ -85,9 +85,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(option, nargs="*" if choices is _PEERS else "+", metavar="NAME", help=listed)
     group.add_argument("--seconds", type=float, help="each case's time budget; two rounds always run")
     group.add_argument("--one-setting", action="store_true", help="model: race each peer in its usual setting only")
-    # Scripts shorten --depths and --revision to these, which would otherwise be ambiguous with --draft and --reply.
-    group.add_argument("--d", dest="depths", nargs="+", type=int, help=argparse.SUPPRESS)
-    group.add_argument("--r", "--re", dest="revision", help=argparse.SUPPRESS)
     group = parser.add_argument_group("model: our formats, and the part `speculation`")
     group.add_argument("--weights", nargs="*", choices=_FITTED, help="race these beside int8 (default: fit4)")
     group.add_argument("--draft", metavar="MODEL", help="also speculate with this smaller model")

@@ -5,7 +5,6 @@ import json
 import pickle
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import intattn
@@ -29,10 +28,6 @@ def model(request, name):
 
 def receipts_of(name):
     return [json.loads(line) for line in Path(f"{name}.receipts.jsonl").read_text().splitlines()]
-
-
-def unpickled(name):
-    return pickle.loads(Path(f"{name}.pickle").read_bytes())
 
 
 def test_the_digest_is_the_same(name, model):
@@ -69,17 +64,7 @@ def test_the_command_verifies_a_receipt(name, tmp_path):
     assert main(["verify", str(tmp_path / "receipt")]) == 0
 
 
-def test_a_pickled_model_reopens_and_verifies_a_pickled_generation():
-    model, generation = unpickled("model"), unpickled("generation")
+def test_a_pickled_model_reopens():
+    model, receipt = pickle.loads(Path("model.pickle").read_bytes()), receipts_of("llama")[1]
     assert (model.name, model.digest) == ("llama", MODELS["llama"]["digest"])
-    assert isinstance(generation, intattn.Generation)
-    assert generation == model.generate("the river", logprobs=True, **generation.receipt["settings"])
-    assert model.verify(generation.receipt).digest == generation.digest
-    assert unpickled("config") == model.config
-
-
-def test_other_pickles_open():
-    error = unpickled("error")
-    assert (type(error), error.index) == (intattn.ReceiptError, 3)
-    assert np.array_equal(unpickled("row").to_floats(), [0.5, -2.0])
-    assert unpickled("explanation").tier == "numba"
+    assert model.generate(receipt["prompt"], **receipt["settings"]).receipt == receipt

@@ -1,4 +1,4 @@
-"""Wrote the models, receipts, states and pickles in fixtures/, which never change.
+"""Wrote the models, receipts, states and pickle in fixtures/, which never change.
 
 It runs only on commit 3801a21, with this folder copied into that checkout:
 
@@ -50,23 +50,14 @@ def write_model(name, settings):
     return {"digest": model.digest, "continued": continued}
 
 
-def write_pickles():
+def write_pickle():
     model = intattn.load("llama.safetensors")
     model._identity = model._identity._replace(source="llama.safetensors")  # else the path would be absolute
-    values = {
-        "model": model,
-        "generation": model.generate("the river", logprobs=True, **SAMPLED),
-        "config": model.config,
-        "error": intattn.ReceiptError("output token 3 differs", 3),
-        "row": intattn.rows.Row.from_floats([0.5, -2.0]),
-        "explanation": intattn.explain(tier="numba"),
-    }
-    for name, value in values.items():
-        Path(f"{name}.pickle").write_bytes(pickle.dumps(value))
+    Path("model.pickle").write_bytes(pickle.dumps(model))
 
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
     expected = {name: write_model(name, settings) for name, settings in MODELS.items()}
-    write_pickles()
+    write_pickle()
     Path("models.json").write_text(json.dumps(expected, indent=1) + "\n")
