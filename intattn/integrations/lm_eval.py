@@ -1,6 +1,6 @@
 """The model `intattn` for lm-eval. Importing this registers it, and running it is lm-eval's own command."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +12,21 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from ..checks import integer
+from ..runtime.decoding.sampling import draw
 from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
 from ..runtime.loading import DEFAULT_MODEL, load
 from ..runtime.model import Model
 
 _SMALLEST_BATCH = 16  # lm-eval's default of 1 would only be slower
+# Arguments of lm-eval's other models that choose how floats are computed and where, or allow code that we never run.
+_IDLE_ARGUMENTS = {
+    "attn_implementation", "device", "device_map", "dtype", "logits_cache", "low_cpu_mem_usage",
+    "mixed_precision_dtype", "parallelize", "softmax_dtype", "torch_dtype", "trust_remote_code", "use_fast_tokenizer",
+}  # fmt: skip
+# Settings of other generators: those that change no single reply, and those that ask for nothing at this value.
+_IDLE_SETTINGS = {"early_stopping", "length_penalty", "pad_token_id", "use_cache"}
+_IDLE_VALUES = {"best_of": 1, "n": 1, "num_beam_groups": 1, "num_beams": 1, "num_return_sequences": 1, "typical_p": 1}
+_IDLE_VALUES |= {"min_length": 0, "min_new_tokens": 0, "min_tokens": 0, "no_repeat_ngram_size": 0, "top_k": -1}
 
 
 @register_model("intattn")
@@ -33,10 +43,12 @@ class IntattnLM(TemplateLM):
         add_bos_token: bool = True,
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
-        device: str | None = None,  # lm-eval always gives one
         **options: Any,
     ) -> None:
         super().__init__()
+        options = {name: value for name, value in options.items() if name not in _IDLE_ARGUMENTS}
+        if options and isinstance(pretrained, Model):
+            raise TypeError(f"{min(options)} cannot go with a model that is already loaded")
         self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
         context = self.model.config.context
         self.max_length = integer(context if max_length is None else max_length, "max_length", 3, context)
@@ -103,13 +115,18 @@ class IntattnLM(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         batch, streams = self.model.batch(size=self._batch_size), []
-        for context, given in (request.args for request in requests):
-            settings: dict[str, Any] = dict(normalize_gen_kwargs(given, self._max_gen_toks))
+        repeats = Counter[tuple[Any, ...]]()
+        for request in requests:
+            context, given = request.args
+            settings = _task_settings(given, self._max_gen_toks)
             limit = integer(settings.pop("max_gen_toks"), "max_gen_toks", 0, self.max_length - 1)
             stops = [stop for stop in settings.pop("until") if stop]
-            del settings["do_sample"]
             ends = {self.eot_token_id, *self.model.config.stop_tokens, *self._text.turn_end_tokens}
             settings = {"seed": self._seed, "max_tokens": limit, "stop": stops, "stop_tokens": ends, **settings}
+            # lm-eval asks for a task's `repeats` by giving one request again. A sum would share seeds between runs.
+            if repeat := repeats[key := (getattr(request, "task_name", None), context, repr(given))]:
+                settings["seed"] = draw(settings["seed"], repeat)
+            repeats[key] += 1
             prompt = self.tok_encode(context) or [self.prefix_token_id]
             streams.append(batch.add(prompt[limit - self.max_length :], **settings))
         texts = []
@@ -125,6 +142,15 @@ class IntattnLM(TemplateLM):
             if token is not None:
                 return token
         raise ValueError(f"lm-eval needs a token that ends a text, and {self.model.name} names none")
+
+
+def _task_settings(given: dict[str, Any], max_gen_toks: int) -> dict[str, Any]:
+    """Less those that ask for nothing. The model refuses by name any other that it lacks."""
+    asked = {name: value for name, value in given.items() if value is not None and name not in _IDLE_SETTINGS}
+    if asked.get("do_sample"):
+        asked.setdefault("temperature", 1.0)
+    settings = normalize_gen_kwargs(asked, max_gen_toks)
+    return {name: value for name, value in settings.items() if name != "do_sample" and value != _IDLE_VALUES.get(name)}
 
 
 if __name__ == "__main__":

@@ -77,3 +77,35 @@ def test_a_chat_template_gives_the_ids_of_a_chat(tiny):
     model, messages = IntattnLM(opened(tiny)), [{"role": "user", "content": "Hi"}]
     assert model.tok_encode(model.apply_chat_template(messages)) == opened(tiny).encode_chat(messages)
     assert model.tok_encode("Hi") == opened(tiny).encode("Hi")
+
+
+def generated(model, repeats=1, **settings):
+    from lm_eval.api.instance import Instance
+
+    request = Instance("generate_until", {}, ("Once", {"max_gen_toks": 12} | settings), 0, ("task", 0, repeats))
+    return model.generate_until([request] * repeats, disable_tqdm=True)
+
+
+def test_each_repeat_has_its_own_seed(tiny):
+    from intattn.integrations.lm_eval import IntattnLM
+
+    model, hot = IntattnLM(opened(tiny)), {"do_sample": True, "temperature": 6.0}
+    texts = generated(model, 4, **hot)
+    assert len(set(texts)) == 4 and texts == generated(model, 4, **hot) and texts[:2] == generated(model, 2, **hot)
+    assert texts[0] == opened(tiny).generate("Once", temperature=6.0, seed=1234, max_tokens=12).text
+    assert not set(texts) & set(generated(model, 4, seed=1235, **hot))
+    texts = generated(model, 4, do_sample=True, repetition_penalty=5.0)
+    assert len(set(texts)) == 4 and texts == generated(model, 4, temperature=1.0, repetition_penalty=5.0)
+
+
+def test_what_asks_for_nothing_is_accepted_and_the_rest_is_refused_by_name(tiny):
+    from intattn.integrations.lm_eval import IntattnLM
+
+    model = IntattnLM.create_from_arg_string(f"pretrained={tiny},trust_remote_code=True,dtype=auto", {"device": "cuda"})
+    idle = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True, "top_k": -1, "top_p": None}
+    assert generated(model, **idle) == generated(model)
+    with pytest.raises(TypeError, match="num_beams"):
+        generated(model, num_beams=4)
+    for pretrained in (tiny, opened(tiny)):
+        with pytest.raises(TypeError, match="think_end_token"):
+            IntattnLM(pretrained, think_end_token="</think>")

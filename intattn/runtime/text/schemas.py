@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...files import json_object, one_line
+from ..formats.limits import MAX_CONSTRAINT_CHARACTERS
 from .schema_numbers import is_fatal, number_fault, tighter_bounds
-
-MAX_CONSTRAINT_CHARACTERS = 1 << 18
 
 # With flexible white space, small models pad for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
