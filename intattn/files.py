@@ -7,8 +7,10 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import stat
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +22,9 @@ MAX_BYTES = 1 << 28
 
 _REPLACE_TRIES, _SECONDS_A_TRY = 20, 0.25  # on Windows: long enough for a virus scanner to let go of a file
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_ENDING_SIGNALS = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
+
+_partial_files: dict[Path, int] = {}  # with the process that writes each, since a forked child inherits this
 
 
 def text_encoding(data: bytes) -> str:
@@ -55,6 +60,14 @@ def checked_text(value: object, name: str) -> str:
 def whole_number(value: Any) -> Any:
     """Data frames write 2 as 2.0 once a column has a gap. From 2^53 on, digits may have been lost."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def copied_id(value: Any) -> Any:
+    """A record's `id`, of any JSON type, for its result. NaN and the infinities, which JSON lacks, become null."""
+    try:
+        return json.loads(json.dumps(whole_number(value)), parse_constant=lambda _: None)
+    except RecursionError:
+        raise ValueError("id is nested too deeply") from None
 
 
 def read_to_end(file: BinaryIO, name: str) -> bytes:
@@ -119,6 +132,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place and the mode of `path`, once it is whole and on disk."""
     target = Path(os.path.realpath(path))
     partial = target.parent / f".intattn-{secrets.token_hex(8)}.partial"
+    with _removed_on_signals(partial):
+        yield from _replacing(path, target, partial)
+
+
+def _replacing(path: Path, target: Path, partial: Path) -> Iterator[BinaryIO]:
     is_kept = False
     try:
         if target.exists() and not target.is_file():  # renaming would remove a device or a pipe
@@ -142,6 +160,33 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if not is_kept:
             with suppress(OSError):
                 partial.unlink()
+
+
+@contextmanager
+def _removed_on_signals(partial: Path) -> Iterator[None]:
+    """SIGTERM and SIGHUP run no `finally`. A program that handles or ignores them itself is left alone."""
+    may_handle = threading.current_thread() is threading.main_thread()
+    taken = [number for number in _ENDING_SIGNALS if may_handle and signal.getsignal(number) is signal.SIG_DFL]
+    try:
+        _partial_files[partial] = os.getpid()
+        for number in taken:
+            signal.signal(number, _remove_partial_files_and_end)
+        yield
+    finally:
+        for number in taken:
+            if signal.getsignal(number) is _remove_partial_files_and_end:
+                signal.signal(number, signal.SIG_DFL)
+        _partial_files.pop(partial, None)
+
+
+def _remove_partial_files_and_end(number: int, _: object) -> None:
+    for partial, writer in list(_partial_files.items()):
+        if writer == os.getpid():
+            with suppress(OSError):
+                partial.unlink()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # a container's first process outlives such a signal
 
 
 def _replace_once_closed(new: Path, target: Path) -> bool:

@@ -1,5 +1,8 @@
 import os
+import signal
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -73,3 +76,40 @@ def test_only_a_regular_file_is_replaced(tmp_path):
 def test_control_characters_are_spelled_out():
     assert printable("é\x1b[2J\r\x9b\x7f\n\t") == r"é\x1b[2J\r\x9b\x7f\n\t"
     assert printable("a\r\n", keep="\n") == "a\\r\n"
+
+
+WRITER = """
+import os, signal, sys
+from pathlib import Path
+from intattn.files import replacing
+
+{before}
+with replacing(Path("a")) as outer, replacing(Path("b")):
+    outer.write(b"new")
+    {during}
+    os.kill(os.getpid(), signal.{name})
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "during", "status", "left"),
+    [
+        ("SIGTERM", "", "", -15, {"a": b"old"}),
+        ("SIGHUP", "", "", -1, {"a": b"old"}),
+        ("SIGHUP", "signal.signal(signal.SIGHUP, signal.SIG_IGN)", "", 0, {"a": b"new", "b": b""}),
+        ("SIGCONT", "", "os.wait() if os.fork() else os.kill(os.getpid(), 15)", 0, {"a": b"new", "b": b""}),
+    ],
+)
+@needs_posix("signals")
+def test_a_signal_that_ends_the_writer_leaves_no_partial_file(tmp_path, name, before, during, status, left):
+    (tmp_path / "a").write_bytes(b"old")
+    program = WRITER.format(name=name, before=before or "signal.signal(signal.SIGHUP, signal.SIG_DFL)", during=during)
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path, timeout=60).returncode == status
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == left
+
+
+def test_signals_are_handled_as_before_once_a_file_is_written(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    with replacing(tmp_path / "a"):
+        pass
+    assert signal.getsignal(signal.SIGTERM) is before
