@@ -6,7 +6,7 @@ import json
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-from ..files import decode_text, json_object, text_encoding, whole_number
+from ..files import copied_id, decode_text, json_object, text_encoding, whole_number
 from ..runtime.decoding.settings import CONSTRAINTS, NAMES
 from .common import print_json
 from .prompting import check_prompt, messages_for, result_fields
@@ -19,13 +19,11 @@ if TYPE_CHECKING:
 
 Options = dict[str, Any]
 
-ARRAY_REMEDY = "an object on each line: jq -c '.[]' writes that"
-
 _RUNNING = 16
 _CHAT_KINDS: dict[str, Any] = {"template_args": dict, "continue_last": bool, "control_tokens": bool}
 _CHAT_KINDS |= {"tools": list, "tool_choice": str | dict, "parallel_tool_calls": bool}
 # Every key but the prompt, the messages and the settings, which the model checks.
-_KINDS = {"id": str | int, "raw": bool, "system": str, "logprobs": bool, "receipt": bool, "top_logprobs": int}
+_KINDS = {"id": object, "raw": bool, "system": str, "logprobs": bool, "receipt": bool, "top_logprobs": int}
 _KINDS |= _CHAT_KINDS
 
 
@@ -38,7 +36,9 @@ def numbered_lines(data: bytes, name: str) -> list[tuple[int, bytes]]:
     if not filled:
         raise ValueError(f"{name} is empty")
     if filled[0][1].lstrip().startswith(b"[") and _is_json(data):
-        raise ValueError(f"{name} is one JSON array, but a batch file has {ARRAY_REMEDY}")
+        raise ValueError(
+            f"{name} is one JSON array, but a batch file has an object on each line: jq -c '.[]' writes that"
+        )
     return filled
 
 
@@ -99,8 +99,8 @@ class _Line:
         """The line's keys, less those that only shape its outcome."""
         given = json_object(decode_text(self._data, "the line"), "the line")
         request = {name: whole_number(value) for name, value in given.items() if value is not None}
-        if isinstance(request.get("id"), str | int):  # first, so that an error carries it too
-            self._labels["id"] = request.pop("id")
+        if "id" in request:  # first, so that an error carries it too
+            self._labels["id"] = copied_id(request.pop("id"))
         if unknown := request.keys() - {"prompt", "messages", *_KINDS, *NAMES}:
             raise ValueError(
                 f"unknown key {min(unknown)!r:.40}; the keys are {', '.join(['prompt', 'messages', *_KINDS, *NAMES])}"

@@ -23,21 +23,19 @@ from .stdio import STDIN, STDOUT, is_terminal, report, same_file
 if TYPE_CHECKING:
     from ..runtime.encoder import Encoder
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "input", nargs="?", default="-", metavar="FILE", help="a text on each line (default: -, standard input)"
+        "input", nargs="?", default="-", metavar="FILE", help="text, JSON, CSV or TSV (default: -, standard input)"
     )
     parser.add_argument(
         "-o", "--output", default="-", metavar="FILE", help="NAME.npy, or else JSON Lines (default: standard output)"
     )
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument(
-        "--field", metavar="NAME", help="read JSON Lines, and embed this field (default: text, in a .jsonl file)"
+        "--field", metavar="NAME", help="the column of a table, or the field of JSON records (default there: text)"
     )
-    kind.add_argument("--lines", action="store_true", help="embed each whole line, even if it is JSON")
+    kind.add_argument("--lines", action="store_true", help="embed each whole line, even of JSON or a table")
     parser.add_argument("--dtype", choices=("float32", "int8"), default="float32", help="(default: %(default)s)")
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", help='to put before each text, such as "query: "')
@@ -51,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     counts = Counter(lines=0, embedded=0, truncated=0, bad=0)
     with _opened(args.input) as file, writing(args.output) as writer:  # first, so that a bad path costs no download
         name = "standard input" if args.input == "-" else args.input
-        reader, size = Reader(file, name, _field(args), is_sure=args.lines), _size(args.input)
+        reader, size = Reader(file, name, args.field, whole_lines=args.lines), _size(args.input)
         encoder = load_encoder(args)
         _embedded(encoder, [], args)  # refuses a wrong model or prompt before any input is awaited
         with _progress(name, args) as advance:
@@ -84,11 +82,6 @@ def _size(path: str) -> int:
     return os.path.getsize(path) if path != "-" and os.path.isfile(path) else 0
 
 
-def _field(args: argparse.Namespace) -> str | None:
-    is_implied = args.field is None and not args.lines and args.input.lower().endswith(_JSON_SUFFIXES)
-    return "text" if is_implied else args.field
-
-
 def _progress(name: str, args: argparse.Namespace) -> AbstractContextManager[Callable[[int, int], None]]:
     """None where a bar would be drawn over the typing or the results."""
     if (args.input == "-" and is_terminal(sys.stdin)) or (is_standard_output(args.output) and is_terminal(sys.stdout)):
@@ -100,11 +93,11 @@ def _batches(reader: Reader, encoder: "Encoder", args: argparse.Namespace, count
     for lines in reader.batches():
         batch, bad = _embedded(encoder, lines, args), [line for line in lines if line.error is not None]
         for line in bad:
-            report(f"{reader.name}, line {line.number}: {line.error}")
+            report(f"{reader.name}, {reader.unit} {line.number}: {line.error}")
         if batch.cut:
-            report(f"{reader.name}, {_spelled(batch.cut)}: cut to {encoder.max_tokens} tokens")
+            report(f"{reader.name}, {_spelled(batch.cut, reader.unit)}: cut to {encoder.max_tokens} tokens")
         if blank := [line.number for line in lines if line.text is not None and not line.text.strip()]:
-            report(f"{reader.name}, {_spelled(blank)}: blank, and embedded all the same")
+            report(f"{reader.name}, {_spelled(blank, reader.unit)}: blank, and embedded all the same")
         embedded = sum(line.text is not None for line in lines)
         counts.update(lines=len(lines), embedded=embedded, truncated=len(batch.cut), bad=len(bad))
         yield batch
@@ -120,11 +113,11 @@ def _embedded(encoder: "Encoder", lines: list[Line], args: argparse.Namespace) -
     return Embedded(lines, vectors, [lines[row].number for row, tokenized in read if tokenized.truncated])
 
 
-def _spelled(numbers: list[int]) -> str:
+def _spelled(numbers: list[int], unit: str) -> str:
     """As in "lines 2, 5-7"."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"lines {spans}" if len(numbers) > 1 else f"line {spans}"
+    return f"{unit}s {spans}" if len(numbers) > 1 else f"{unit} {spans}"
 
 
 def _summarize(encoder: "Encoder", args: argparse.Namespace, counts: Counter[str]) -> None:

@@ -37,7 +37,7 @@ class JsonLines:
     def write(self, batch: Embedded) -> None:
         cut = set(batch.cut)
         for line, vector in zip(batch.lines, batch.vectors, strict=True):
-            result: dict[str, Any] = {"line": line.number} | ({} if line.id is None else {"id": line.id})
+            result: dict[str, Any] = {"line": line.number} | ({"id": line.label[0]} if line.label else {})
             if line.error is not None:
                 result["error"] = line.error
             elif line.text is not None:  # a double holds a float32 exactly, so no reader rounds twice

@@ -121,10 +121,91 @@ def test_json_is_not_taken_for_text_unasked(embed, encoder, run, pipe):
     for flags, text in ((["--field", "body"], "a"), (["--lines"], '{"body": "a"}')):
         pipe([b'{"body": "a"}\n'])
         assert bits(run(*embed, *flags)[1]) == encoder.embed([text]).tobytes()
-    for data, flags, cause in ((b'\n{"a": "b"}', [], "--field NAME"), (b'[{"a": "b"}]', ["--field", "a"], "jq -c")):
-        pipe([data])
-        status, _, err = run(*embed, *flags)
-        assert status == 1 and cause in err
+
+
+RECORDS = ['a, "b"\nc;', "d"]
+TABLE = 'id,body\n7,"a, ""b""\nc;"\n\n8,d\n'
+OBJECTS = [{"id": str(7 + n), "body": text} for n, text in enumerate(RECORDS)]
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.csv", TABLE),
+        ("a.CSV", "\ufeff\n" + TABLE.replace("\n", "\r\n") + ",\r\n"),
+        ("a.csv", '"Body";"ID"\n"a, ""b""\nc;";7\nd;8'),
+        ("a.txt", 'id, body\n7, "a, ""b""\nc;"\n8, d\n'),
+        ("a.tsv", 'id\tbody\n7\t"a, ""b""\nc;"\n8\td\n'),
+        ("a.json", json.dumps(OBJECTS)),
+        ("a.jsonl", json.dumps(OBJECTS, indent=1)),
+        ("a.csv", "".join(json.dumps(record, indent=0).replace("\n", " ") + "\n" for record in OBJECTS)),
+    ],
+)
+def test_records_are_read_by_their_field_from_a_file_or_a_pipe(embed, encoder, run, pipe, tmp_path, name, data):
+    (tmp_path / name).write_bytes(data.encode())
+    pipe(bytes([byte]) for byte in data.encode())
+    status, out, _ = run(*embed, name, "--field", "body")
+    assert (status, out) == run(*embed, "--field", "body")[:2]
+    assert status == 0 and bits(out) == encoder.embed(RECORDS).tobytes()
+    assert [found["id"] for found in results(out)] == ["7", "8"]
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "texts"),
+    [
+        ('["a", {"text": "b"}]', [], ["a", "b"]),
+        ('{\n"body": "a"\n}', ["--field", "body"], ["a"]),
+        ("[1] a\n{b}", [], ["[1] a", "{b}"]),
+        ("a, b\nc, d", [], ["a, b", "c, d"]),
+        ('["a"]\nid,text', ["--lines"], ['["a"]', "id,text"]),
+        ('text\tn\n"a" b\t1\n"c\t2\nd "e"\t3\nf\t4', ["--field", "text"], ['"a" b', '"c', 'd "e"', "f"]),
+    ],
+)
+def test_what_a_pipe_holds(embed, encoder, run, pipe, data, flags, texts):
+    pipe([data.encode()])
+    assert bits(run(*embed, *flags)[1]) == encoder.embed(texts).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "flags", "cause"),
+    [
+        ("a.csv", "n;body\n1;a", [], "columns ['n', 'body']: --field NAME"),
+        ("a", TABLE, [], "columns ['id', 'body']: --field NAME"),
+        ("a.csv", TABLE, ["--field", "text"], "columns ['id', 'body']"),
+        ("a.csv", "a,a\n1,2", ["--field", "a"], "exactly one"),
+        ("a.csv", 'a,b\n1,"2\n3,4', ["--field", "a"], "line 2 is malformed"),
+        ("a", '\n{ "text": "a" }', [], "--field NAME"),
+        ("a", '{\n "text": "a"\n}', [], "--field NAME"),
+        ("a", '[{"text": "a"}, {"te', [], "not valid JSON"),
+        ("a", '["a"]\n["b"]', [], "--lines"),
+    ],
+)
+def test_syntax_is_never_embedded(embed, run, tmp_path, name, data, flags, cause):
+    (tmp_path / name).write_text(data)
+    status, _, err = run(*embed, name, *flags, "-o", "out.npy")
+    assert status == 1 and cause in err and not (tmp_path / "out.npy").exists()
+
+
+def test_a_bad_record_keeps_its_row(embed, encoder, run, tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'id,text\n1,"a\nb"\n2,c,d\n\n3,\xe9\nid,text\n,\n5,\n4,e')
+    status, _, err = run(*embed, "a.csv", "--field", "text", "-o", "out.npy")
+    assert status == 1 and np.load("out.npy").any(axis=1).tolist() == [True, *[False] * 5, True]
+    assert all(cause in err for cause in ("line 4: the record has 3 cells", "line 6: the line is not", "7: the record"))
+
+
+def test_an_id_of_any_type_is_copied(embed, run, tmp_path):
+    ids = [None, True, 1.5, 2**70, "é", [1, "a"], {"$oid": "5f"}]
+    (tmp_path / "a.json").write_text(json.dumps([{"id": id, "text": "a"} for id in [*ids, float("nan")]]))
+    for _ in range(2):  # the second time, over the first's
+        assert run(*embed, "a.json", "-o", "out.jsonl")[0] == 0
+    assert [found["id"] for found in results((tmp_path / "out.jsonl").read_text())] == [*ids, None]
+
+
+def test_an_array_on_one_line_may_pass_the_limit_of_a_line(embed, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(embed_input, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(embed_input, "_BLOCK_BYTES", 64)
+    (tmp_path / "a.json").write_text(json.dumps(["a"] * 60))
+    assert [found["line"] for found in results(run(*embed, "a.json")[1])] == list(range(1, 61))
 
 
 def test_each_line_of_a_pipe_is_answered_before_the_next_is_read(embed, run, pipe, capfd, monkeypatch):
@@ -161,7 +242,7 @@ def test_refusals(embed, refusal, tiny, tmp_path):
     assert "cannot write" in refusal(*embed, "in.jsonl", "-o", "absent/out.npy")
     assert "cannot read" in refusal(*embed, "absent")
     for model in (tiny, write_encoder(tmp_path / "ranker", ranks=True)):
-        refusal(*embed, "in.jsonl", "--model", model)
+        assert "twice" not in refusal("embed", "in.jsonl", "--model", model)
 
 
 def test_results_are_not_added_to_the_input(embed, shell, tmp_path):
