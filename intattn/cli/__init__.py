@@ -17,7 +17,7 @@ from . import stdio
 COMMANDS = {
     "generate": ("generate", "Answer a prompt, or a file of prompts"),
     "chat": ("chat", "Talk with a model"),
-    "embed": ("embed", "Turn each line of a file into a vector"),
+    "embed": ("embed", "Turn each line or record of a file into a vector"),
     "serve": ("serve", "Answer OpenAI's clients over HTTP"),
     "convert": ("convert", "Write a checkpoint as one integer model file"),
     "export": ("export", "Write a model as the file that C programs and the verifier page open"),
@@ -30,7 +30,26 @@ COMMANDS = {
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
+class _StoreOnce(argparse.Action):
+    """argparse's own action lets a flag's last value win without a word."""
+
+    _is_given = False
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if self._is_given:
+            raise argparse.ArgumentError(self, "cannot be given twice")
+        self._is_given = True
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
+    """For one command line."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        for name in (None, "store"):
+            self.register("action", name, _StoreOnce)
+
     def error(self, message: str) -> NoReturn:
         stdio.report(f"{message} (see {self.prog} --help)")
         self.exit(2)

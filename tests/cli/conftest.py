@@ -11,6 +11,12 @@ from intattn import cli
 from tests.runtime.generating import opened
 
 
+def changed(argv, flag, value):
+    """The command line with another value for one of its flags, since none may be given twice."""
+    place = argv.index(flag) + 1
+    return [*argv[:place], value, *argv[place + 1 :]]
+
+
 @pytest.fixture
 def run(capfd):
     """Gives the exit status, standard output and standard error."""

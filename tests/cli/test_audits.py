@@ -7,6 +7,7 @@ import pytest
 
 from intattn.server.app import listener
 from tests.checkpoints import save_llama
+from tests.cli.conftest import changed
 from tests.runtime.generating import opened
 
 
@@ -97,7 +98,7 @@ def test_constraint_and_tool_flags(result, refusal, generate, tmp_path):
     assert result(*generate, "Hi", "--logit-bias", '{"65": 100}', "--frequency-penalty", 1)["text"] == "AAAA"
     assert "not valid JSON" in refusal(*generate, "Hi", "--schema", path)
     path.write_text('[{"name": "now"}]')
-    called = result(*generate, "Hi", "--tools", path, "--tool-choice", "now", "--max-tokens", 99)
+    called = result(*changed(generate, "--max-tokens", 99), "Hi", "--tools", path, "--tool-choice", "now")
     assert (called["tool_calls"][0]["function"], called["answer"]) == ({"name": "now", "arguments": {}}, "")
     assert "only one flag" in refusal(*generate, "--prompt-file", "-", "--schema", "-")
     assert "not a size" in refusal(*generate, "Hi", "--memory", "much")

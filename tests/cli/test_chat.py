@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from tests.cli.conftest import changed
 from tests.platforms import needs_posix
 from tests.runtime.generating import opened, passes, scripted
 
@@ -63,7 +64,7 @@ def test_chat_keeps_its_history_and_its_cache(tiny, chat, run, monkeypatch):
     model = opened(tiny)
     monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffHi\n\n/help\nMore\r\n/reset\nHi\n/exit\nunread\n"))
     with scripted(b"onetwosix"), passes() as rows:
-        _, out, err = run(*chat, "--max-tokens", 3, "--no-speculate")
+        _, out, err = run(*changed(chat, "--max-tokens", 3), "--no-speculate")
     assert out == "one\ntwo\nsix\n" and "/reset" in err
     first = model.encode_chat([user("Hi")])
     second = model.encode_chat([user("Hi"), {"role": "assistant", "content": "one"}, user("More")])
@@ -80,7 +81,7 @@ def test_a_conversation_outlives_an_interrupt_and_a_refusal(tiny, chat, run, mon
     monkeypatch.setattr("intattn.cli.chat.is_terminal", lambda stream: stream is typed)
     monkeypatch.setattr("sys.stdin", typed)
     with scripted(map(token_or_interrupt, b"on\x03two")), passes() as rows:
-        status, out, err = run(*chat, "--max-tokens", 3, "--no-speculate")
+        status, out, err = run(*changed(chat, "--max-tokens", 3), "--no-speculate")
     assert (status, out) == (0, "on\ntwo\n") and "(/reset starts over)" in err
     history = [user("Hi"), {"role": "assistant", "content": "on"}, user("More")]
     assert rows[3] == len(opened(tiny).encode_chat(history))

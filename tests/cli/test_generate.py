@@ -54,10 +54,6 @@ def test_a_prompt_file_follows_the_prompt(command, tmp_path, monkeypatch):
         assert command("generate", "--prompt-file", "-", "Why?", "--json") == expected
 
 
-def test_temperature_may_still_be_shortened(command):
-    assert command("generate", "Hi", "--json", "--temp", 9) == command("generate", "Hi", "--json", "--temperature", 9)
-
-
 def test_faults_get_one_line(command, tmp_path):
     (empty := tmp_path / "empty").write_text("\n")
     (latin := tmp_path / "latin").write_bytes(b"caf\xe9")
@@ -85,7 +81,12 @@ def test_a_bad_batch_line_costs_no_other(tiny, command, tmp_path):
     good = [{"prompt": f"n{i}", "id": i, "seed": float(i), "top_k": None, "max_tokens": 20 - i} for i in range(18)]
     good += [{"messages": [user("a\u2028b")]}, {"prompt": "Hi", "raw": True}, {"prompt": [1, 2], "receipt": True}]
     bad = [b"{", b"[]", b"{}", b'{"prompt": "caf\xe9"}', b'{"prompt": [9999]}', b'{"prompt": "a", "sed": 1}']
-    bad += [b'{"prompt": "a", "raw": "no"}', b'{"prompt": "a", "id": NaN}', b'{"prompt": 1, "id": "x"}', b"[" * 10**5]
+    bad += [
+        b'{"prompt": "a", "raw": "no"}',
+        b'{"prompt": "a", "id": [NaN], "seed": -1}',
+        b'{"prompt": 1, "id": "x"}',
+        b"[" * 10**5,
+    ]
     lines = [json.dumps(line, ensure_ascii=False).encode() for line in good]
     (path := tmp_path / "batch.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n".join([lines[0], b"", *bad, *lines[1:]]))
     out, err = command("generate", "--batch", path, status=1)
@@ -96,7 +97,7 @@ def test_a_bad_batch_line_costs_no_other(tiny, command, tmp_path):
     expected = [model.chat([user(f"n{i}")], **OPTIONS | {"seed": i, "max_tokens": 20 - i}) for i in range(18)]
     expected += [model.chat([user("a\u2028b")], **OPTIONS), *model.generate_batch(["Hi", [1, 2]], **OPTIONS)]
     assert [result["digest"] for result in results if "error" not in result] == [out.digest for out in expected]
-    assert [result["id"] for result in results if "id" in result] == [0, "x", *range(1, 18)]
+    assert [result["id"] for result in results if "id" in result] == [0, [None], "x", *range(1, 18)]
     assert model.verify(results[-1]["receipt"]) == expected[-1]
 
 

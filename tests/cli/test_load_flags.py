@@ -10,6 +10,7 @@ import pytest
 
 import intattn
 from tests.checkpoints import save_adapter, save_llama
+from tests.cli.conftest import changed
 from tests.release.interface import command_flags
 from tests.runtime.generating import opened
 
@@ -72,7 +73,9 @@ def test_a_receipt_adds_no_adapter_to_the_model_that_is_insisted_on(tiny, adapte
 
 
 def test_a_receipt_of_the_base_model_verifies_beside_an_adapter(tuned, generate, result, tmp_path):
-    result(*generate, "Hi", "--model", tuned, "--no-adapter", "--receipt", receipt := tmp_path / "receipt.json")
+    result(
+        *changed(generate, "--model", tuned), "Hi", "--no-adapter", "--receipt", receipt := tmp_path / "receipt.json"
+    )
     assert result("verify", receipt) == result("verify", receipt, "--model", tuned)
     assert "adapter" not in result("verify", receipt)
 
@@ -82,7 +85,7 @@ def test_convert_merges_an_adapter(tiny, adapter, tuned, generate, result, tmp_p
     assert result("convert", path, "--model", tuned, "--no-adapter")["digest"] == opened(tiny).digest
     facts = result("convert", path, "--model", tiny, "--adapter", adapter)
     assert (facts["digest"], facts["adapter"]) == (opened(tiny, adapter=adapter).digest, str(adapter))
-    result(*generate, "Hi", "--model", path, "--receipt", receipt)
+    result(*changed(generate, "--model", path), "Hi", "--receipt", receipt)
     assert result("verify", receipt) == result("verify", receipt, "--model", path)
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from intattn import cli
+from tests.cli.conftest import changed
 from tests.platforms import needs_posix
 from tests.runtime.generating import opened, scripted
 
@@ -93,7 +94,7 @@ def test_a_file_on_standard_input_gets_the_note_only_if_nothing_reads_it(generat
 
 def test_only_a_terminal_has_control_characters_spelled_out(generate, run, terminal):
     reply = "\x1b]0;x\x07\r\x9b2J\n\té"
-    arguments = *generate, "Hi", "--max-tokens", len(reply.encode())
+    arguments = *changed(generate, "--max-tokens", len(reply.encode())), "Hi"
     with scripted(reply.encode() * 2):
         assert run(*arguments)[1] == reply + "\n"
         terminal()
@@ -104,7 +105,7 @@ def test_only_a_terminal_has_control_characters_spelled_out(generate, run, termi
 def test_names_from_files_are_spelled_out(tiny, generate, run, result, refusal, tmp_path):
     (folder := tmp_path / "a\x1b[2J\x9b").symlink_to(tiny)
     _, out, err = run("convert", converted := tmp_path / "a.safetensors", "--model", folder)
-    result(*generate, "Hi", "--model", converted, "--receipt", receipt := tmp_path / "receipt.json")
+    result(*changed(generate, "--model", converted), "Hi", "--receipt", receipt := tmp_path / "receipt.json")
     valid = run("verify", receipt, "--model", converted)[1]
     for text in (out, err, valid, refusal("convert", tmp_path / "b", "--model", folder / "absent")):
         assert "a\\x1b[2J\\x9b" in text and "\x1b" not in text
