@@ -13,10 +13,11 @@ SOURCE = Path(__file__).parents[1] / "intattn"
 # Lowest first. A module belongs to the longest name that it starts with, and imports only from there and below.
 LAYERS = """
     _native checks files fixed dlpack floats backend reference tiers options attend cache rows
-    runtime.progress runtime.identity runtime.formats.limits runtime.formats.weight_formats
-    runtime.formats.setting_table runtime.formats.fields runtime.formats.versions runtime.config runtime.encoder_config
-    runtime.text runtime.formats runtime.checkpoint runtime.engine runtime.decoding runtime.fitting runtime.accuracy
-    runtime.encoding runtime.loaded runtime.model runtime
+    runtime.progress runtime.formats.limits runtime.formats.weight_formats
+    runtime.formats.setting_table runtime.formats.fields runtime.formats.versions runtime.identity runtime.config
+    runtime.encoder_config runtime.text runtime.formats runtime.checkpoint runtime.engine runtime.decoding
+    runtime.fitting runtime.accuracy runtime.encoding runtime.loaded runtime.derived runtime.model runtime.results
+    runtime.audit runtime
     integrations server golden bench cli __main__
 """.split()  # noqa: SIM905
 # Pickles name `runtime.model._reopen`, which has to load.
@@ -66,7 +67,7 @@ def defined_in(tree):
 def foreign_private_names(module, tree):
     """Private attributes that only other modules of the package define, and private names that it imports."""
     anywhere = set().union(*map(defined_in, MODULES.values()))
-    names = attributes(tree, of_self=False) & (anywhere - defined_in(tree))
+    names = attributes(tree, of_self=False) & (anywhere - defined_in(tree) - {"_replace"})  # a NamedTuple's
     names |= {name.split(".")[-1] for name in imported_names(module, tree)}
     return sorted(name for name in names if name.startswith("_") and not name.endswith("__"))
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..files import copied_id, decode_text, json_object, text_encoding, whole_number
 from ..runtime.decoding.settings import CONSTRAINTS, NAMES
+from ..runtime.results.line import result_fields
 from .common import print_json
-from .prompting import check_prompt, messages_for, result_fields
+from .prompting import check_prompt, messages_for
 from .stdio import describe, report
 
 if TYPE_CHECKING:

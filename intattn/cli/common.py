@@ -102,6 +102,10 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), flush=True)
 
 
+def readable(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: " ".join(value) if isinstance(value, list) else value for name, value in fields.items() if value}
+
+
 def print_fields(fields: dict[str, Any]) -> None:
     width = max(map(len, fields))
     for name, value in fields.items():

@@ -12,6 +12,7 @@ from .common import (
     add_weights_argument,
     print_fields,
     print_json,
+    readable,
 )
 
 
@@ -48,14 +49,16 @@ def checked_output(args: argparse.Namespace) -> str:
 
 
 def report_file(identity: Identity, as_json: bool, **more: str) -> None:
-    name, revision, digest, path, adapter, weights = identity
-    fields = {"model": name, "revision": revision, "digest": digest, **more}
-    described = fields | {"file": path, "bytes": os.path.getsize(str(path))}
-    if adapter:
-        described["adapter"] = adapter_argument(adapter)
-    if weights != "int8":
-        described["weights"] = weights
+    described: dict[str, object] = {"model": identity.name, "revision": identity.revision}
+    described |= {"digest": identity.full_digest or identity.digest, **more}
+    described |= {"file": identity.source, "bytes": os.path.getsize(str(identity.source))}
+    if identity.adapter:
+        described["adapter"] = adapter_argument(identity.adapter)
+    if identity.weights != "int8":
+        described["weights"] = identity.weights
+    if identity.file:  # they are copied from its header, which no digest covers
+        described["not_checked"] = [name for name in ("model", "revision", "adapter") if described.get(name)]
     if as_json:
         print_json(described)
     else:
-        print_fields({name: value for name, value in described.items() if value is not None})
+        print_fields(readable(described))

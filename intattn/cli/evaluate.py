@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
     names = {"model": identity.name} | ({"adapter": adapter_argument(identity.adapter)} if identity.adapter else {})
     names |= {"weights": identity.weights} if identity.weights != "int8" else {}
     if args.json:
-        print_json(names | {"digest": identity.digest, "window": window} | result._asdict())
+        digest = identity.with_amendments(assets.amendments).full_digest
+        print_json(names | {"digest": digest, "window": window} | result._asdict())
         return 0
     fields = names | {"tokens": f"{result.tokens}, in windows of {window}", "perplexity": f"{result.perplexity:.3f}"}
     if isinstance(result, Accuracy):

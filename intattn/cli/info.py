@@ -10,7 +10,7 @@ from .. import tiers
 from ..bench.report import cpu_name
 from ..runtime.loading import cache_folder, describe_file
 from ..tiers.registry import CHOOSING_PRECISIONS, DTYPES, KINDS, PRECISIONS
-from .common import add_engine_arguments, print_fields, print_json
+from .common import add_engine_arguments, print_fields, print_json, readable
 
 _NO_COMPILER = (
     "the C library is missing, so only the slow numba tier runs: install a C compiler, then reinstall intattn"
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print_json(described)
         else:
-            print_fields(_readable({name: value for name, value in described.items() if name != "config"}))
+            print_fields(readable({name: value for name, value in described.items() if name != "config"}))
         return 0
     request = {name: getattr(args, name) for name in ("head_dim", "dtype", "precision", "page_size", "kinds")}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the notice below says the same
@@ -56,13 +56,9 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json(facts | {"request": request, "explanation": asdict(explanation)})
     else:
-        print_fields(_readable(facts))
-        print("\nFor attention with", ", ".join(f"{name} {value}" for name, value in _readable(request).items()) + ":")
+        print_fields(readable(facts))
+        print("\nFor attention with", ", ".join(f"{name} {value}" for name, value in readable(request).items()) + ":")
         print(explanation)
     if explanation.tier is None:
         tiers.select(args.tier)  # raises, with the reason that any other command would give
     return 0
-
-
-def _readable(fields: dict[str, object]) -> dict[str, object]:
-    return {name: " ".join(value) if isinstance(value, list) else value for name, value in fields.items() if value}

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..files import json_object, printable
 from ..runtime.decoding.settings import NAMES, Settings
+from ..runtime.results.line import result_fields
 from .common import add_draft_argument, print_json
 from .stdio import read_input_text, report
 
 if TYPE_CHECKING:
-    from ..runtime.decoding.generation import Generation
     from ..runtime.decoding.stream import Stream
 
 _FLAGS = {
@@ -105,14 +105,3 @@ def print_reply(stream: "Stream", max_tokens: int, *, as_json: bool) -> None:
     if result.finish_reason == "length" and (to_terminal or sys.stderr.isatty()):
         cause = "--max-tokens allows no more" if len(result.tokens) == max_tokens else "the model's context is full"
         report(f"the reply was cut after {len(result.tokens)} tokens: {cause}")
-
-
-def result_fields(result: "Generation") -> dict[str, Any]:
-    names = ("text", "tokens", "finish_reason", "digest", "prompt_tokens", "logprobs", "reasoning", "tool_calls")
-    fields = {name: getattr(result, name) for name in names if getattr(result, name) is not None}
-    if result.answer != result.text:
-        fields["answer"] = result.answer
-    if result.top_logprobs is not None:
-        rows = result.top_logprobs
-        fields["top_logprobs"] = [[other._asdict() | {"bytes": list(other.bytes)} for other in row] for row in rows]
-    return fields

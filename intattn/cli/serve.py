@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
             report("anyone who can reach this address can use the model: --api-key prevents that")
         report(f"serving {', '.join(model.name for model in models)} at {url}")
         if args.json:
-            first, *others = ({"model": model.name, "digest": model.digest} for model in models)
+            first, *others = ({"model": model.name, "digest": model.full_digest} for model in models)
             print_json({"url": url} | first | ({"encoders": others} if others else {}))
         server.run([listening])
     return 0

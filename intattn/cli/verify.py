@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections import Counter
 from functools import lru_cache
 from itertools import chain, islice
@@ -9,28 +10,30 @@ from typing import TYPE_CHECKING, Any
 
 import intattn
 
-from ..files import printable
-from ..runtime import verdicts
+from ..runtime.audit.checker import check_digest, judge
+from ..runtime.audit.wording import in_words
 from ..runtime.checkpoint.lora import AdapterChoice
-from ..runtime.formats.receipt import OtherModelError, ReceiptError, UncheckedReceiptError, read
-from ..runtime.identity import Identity
+from ..runtime.decoding.verify import check_model
+from ..runtime.formats.receipt import OtherModelError, ReceiptError, UncheckedReceiptError
+from ..runtime.identity import Identity, may_be_full_digest
 from ..runtime.loading import converted_file
-from .claims import check_claims
+from ..runtime.text.quoting import visible
 from .common import adapter_argument, add_adapter_arguments, add_engine_arguments, add_weights_argument, print_json
-from .receipt_sources import Found, find_receipts
-from .stdio import describe, report
+from .receipt_sources import find_results
+from .stdio import report
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
 
 INVALID, UNCHECKED = 1, 3
 _KEPT_MODELS = 2
-_SHOWN_CHARACTERS = 400
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = f"It exits with {INVALID} if a receipt is invalid, else with {UNCHECKED} if one was not checked."
-    parser.add_argument("file", metavar="FILE", help="a receipt, JSON Lines or a folder; - is standard input")
+    parser.add_argument(
+        "file", metavar="FILE", help="receipts, results or streams, or a folder of them; - is standard input"
+    )
     parser.add_argument("more", nargs="*", metavar="FILE", help="more of them")
     parser.add_argument("--json", action="store_true", help="print each verdict as one JSON object")
     parser.add_argument("--model", help="a hub name, a checkpoint folder or a converted file (default: the receipt's)")
@@ -48,39 +51,29 @@ def _digest(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    found = find_receipts([args.file, *args.more])
-    first = list(islice(found, 2))
-    is_one, auditor, counts = len(first) == 1, _Auditor(args), Counter[str]()
-    for item in chain(first, found):
-        verdict = auditor.verdict(item)
+    models = _Models(args)
+    judged = (
+        (found.place, verdict)
+        for saved in find_results([args.file, *args.more])
+        for found, verdict in zip(saved.replies, judge(saved, models.model_for), strict=True)
+    )
+    first = list(islice(judged, 2))
+    is_one, counts = len(first) == 1, Counter[str]()
+    separator = "\n  " if sys.stdout.isatty() else "; "  # a program gets one line for each
+    for place, verdict in chain(first, judged):
         counts[verdict["verdict"]] += 1
         if args.json:
-            print_json(verdict | {"source": item.place})
+            print_json(verdict | {"source": place})
         elif verdict["valid"] or not is_one:
-            print(printable(("" if is_one else f"{item.place}: ") + _in_words(verdict)), flush=True)
+            print(("" if is_one else f"{visible(place)}: ") + separator.join(in_words(verdict)), flush=True)
         if is_one and not verdict["valid"]:
-            report(verdict["error"])
+            report(visible(verdict["error"]))
     if not is_one:
         report(", ".join(f"{counts[kind]} {kind}" for kind in ("valid", "invalid", "unchecked")))
     return INVALID if counts["invalid"] else UNCHECKED if counts["unchecked"] else 0
 
 
-def _in_words(verdict: dict[str, Any]) -> str:
-    prompt = verdict.get("prompt", "")
-    if len(prompt) > _SHOWN_CHARACTERS:
-        shown = f"{prompt[-_SHOWN_CHARACTERS:]!r} after {len(prompt) - _SHOWN_CHARACTERS} more (--json shows all)"
-    else:
-        shown = repr(prompt)
-    named = [f"model digest {verdict['model_digest']:.64}"] if "model_digest" in verdict else []
-    named += [f"prompt {shown}"] if prompt else []
-    if not verdict["valid"]:
-        return f"{verdict['verdict']}: {verdict['error']}" + (f"; it claims {', '.join(named)}" if named else "")
-    source = verdict["model"] + (f" at {verdict['weights']}" if "weights" in verdict else "")
-    source += f" with adapter {verdict['adapter']}" if "adapter" in verdict else ""
-    return f"valid: {verdict['tokens']} tokens from {source}, {', '.join(named)}, digest {verdict['digest']}"
-
-
-class _Auditor:
+class _Models:
     """It keeps the last models, and remembers those that it could not load."""
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -88,34 +81,19 @@ class _Auditor:
         self._loaded = lru_cache(_KEPT_MODELS)(self._load)
         self._faults: dict[tuple[Any, ...], str] = {}
 
-    def verdict(self, item: Found) -> dict[str, Any]:
-        claimed: dict[str, Any] = {}
-        try:
-            if isinstance(item.receipt, ReceiptError):
-                raise item.receipt
-            if not isinstance(item.receipt, dict):
-                raise ReceiptError(f"a receipt is a JSON object, not a {type(item.receipt).__name__}")
-            receipt = read(item.receipt)
-            claimed = {"model_digest": receipt.model.digest, "prompt": receipt.prompt}
-            model = self._model_for(receipt.model)
-            if model.digest == receipt.model.digest:
-                claimed["prompt"] = verdicts.prompt_text(model, receipt.prompt)
-            result = model.verify(item.receipt)
-            check_claims(model, result, item.holder)
-            return verdicts.confirmed(model, result)
-        except OtherModelError as error:  # unless the caller chose the model, the right one may just be elsewhere
-            is_chosen = self._args.model or self._args.revision or self._args.weights or self._args.adapter is not None
-            return verdicts.refused(error if is_chosen else UncheckedReceiptError(str(error))) | claimed
-        except ReceiptError as error:
-            return verdicts.refused(error) | claimed
-        except (MemoryError, OSError, ValueError) as error:
-            return verdicts.refused(UncheckedReceiptError(describe(error))) | claimed
-
-    def _model_for(self, named: Identity) -> "Model":
+    def model_for(self, named: Identity) -> "Model":
         args = self._args
-        if args.digest not in (None, named.digest):
+        if args.digest and not may_be_full_digest(args.digest, named.digest):
             raise ReceiptError(f"receipt is for another model: its digest is {named.digest!r:.80}, not {args.digest}")
-        return self._named_model(named) if args.model is None else self._expected_model(named)
+        model = self._named_model(named) if args.model is None else self._expected_model(named)
+        try:
+            check_model(named, model.identity)
+        except OtherModelError as error:  # unless the caller chose the model, the right one may just be elsewhere
+            is_chosen = args.model or args.revision or args.weights or args.adapter is not None
+            raise (error if is_chosen else UncheckedReceiptError(str(error))) from None
+        if args.digest:
+            check_digest(model, args.digest)
+        return model
 
     def _named_model(self, named: Identity) -> "Model":
         revision, adapter = self._args.revision or named.revision, self._args.adapter

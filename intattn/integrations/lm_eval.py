@@ -67,11 +67,11 @@ class IntattnLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.model.digest
+        return self.model.full_digest
 
     def get_model_info(self) -> dict[str, Any]:
         """lm-eval adds it to the results."""
-        return {"model_digest": self.model.digest, "model_revision": self.model.revision}
+        return {"model_digest": self.model.full_digest, "model_revision": self.model.revision}
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._text.assets.chat_template if chat_template else None

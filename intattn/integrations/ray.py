@@ -13,14 +13,26 @@ import pyarrow as pa
 import ray
 
 from ..files import checked_text, json_object
+from ..runtime.audit.checker import Audit
+from ..runtime.audit.saved import Found
 from ..runtime.decoding.generation import Generation, Scored
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.stream import Pending, Stream
 from ..runtime.encoder_loading import load_encoder
-from ..runtime.formats.receipt import UncheckedReceiptError
+from ..runtime.formats.receipt import ReceiptError, UncheckedReceiptError
 from ..runtime.loading import Location, load
 from ..tiers.selection import MAX_THREADS
-from .ray_columns import Row, cell, check_batch, message_of, messages_of, whole, with_columns
+from .ray_columns import (
+    Row,
+    cell,
+    check_batch,
+    message_of,
+    messages_of,
+    reply_columns,
+    shown_reply,
+    whole,
+    with_columns,
+)
 
 __all__ = ["Chat", "Embed", "Generate", "Score", "Verify"]
 
@@ -42,13 +54,15 @@ def _assigned_threads() -> int | None:
 def _load_pinned(loader: Callable[..., Any], model: Location, digest: str, options: dict[str, Any]) -> Any:
     """Ray restarts a worker that dies, but ends the job if a constructor raises."""
     if not (isinstance(digest, str) and re.fullmatch("[0-9a-fA-F]{64}", digest)):
-        raise ValueError(f"digest must be the 64 hex digits of a loaded model's `digest`, not {digest!r:.80}")
+        raise ValueError(f"digest must be the 64 hex digits of a loaded model's `full_digest`, not {digest!r:.80}")
     if options.get("threads") is None:
         options = options | {"threads": _assigned_threads()}
     loaded = loader(model, **options)
-    if loaded.digest != digest.lower():
+    if loaded.digest == digest.lower() != loaded.full_digest:
+        raise ValueError(f"the digest of {loaded.name} leaves out its tokenizer's amendments: give its `full_digest`")
+    if loaded.full_digest != digest.lower():
         raise ValueError(
-            f"{loaded.name} is another model on this worker: its digest is {loaded.digest}, not {digest.lower()}"
+            f"{loaded.name} is another model on this worker: its digest is {loaded.full_digest}, not {digest.lower()}"
         )
     return loaded
 
@@ -254,26 +268,39 @@ class Score(_ModelStage):
         return {"logprobs": result.logprobs, "total": result.total}
 
 
-class Verify(_ModelStage):
-    """`Model.verify` on a column of receipts as JSON. `options` are those of `intattn.load`."""
+class Verify(_Stage):
+    """Checks a column of receipts as JSON, and the reply's columns beside it. `options` are those of `intattn.load`."""
 
     _error_column = "verify_error"
 
     def __init__(
         self, model: Location, *, digest: str, column: str = "receipt", prefix: str = "", **options: Any
     ) -> None:
-        super().__init__(model, digest, column, prefix, options)
-        self._types = {"verdict": pa.string()}
+        super().__init__(column, prefix)
+        self._model = _load_pinned(load, model, digest, options)
+        self._types = {"verdict": pa.string(), "not_checked": pa.list_(pa.string())}
 
-    def _add(self, batch: Batch, table: pa.Table, index: int) -> Pending[Generation]:
-        text = cell(table, self._column, index)
-        if not isinstance(text, str):  # a struct takes on the fields of its neighbours, so a true one could fail
-            raise UncheckedReceiptError(f"{self._column} must be JSON text, not {type(text).__name__}")
-        return batch.add_verify(json_object(text, self._column))
+    def _rows(self, table: pa.Table) -> Iterator[Row]:
+        columns = reply_columns(table, self._column)
+        others = sorted(set(table.column_names) - {self._column, *columns.values()})
+        for first in range(0, len(table), _RUNNING):
+            batch, rows = self._model.batch(size=_RUNNING), range(first, min(first + _RUNNING, len(table)))
+            audits = [Audit(self._found(table, columns, index)) for index in rows]
+            for audit in audits:
+                audit.start(lambda _: self._model, batch)
+            for verdict in map(Audit.verdict, audits):
+                if verdict["valid"]:
+                    yield {"verdict": "valid", "not_checked": others + verdict["not_checked"]}
+                else:
+                    yield {"verdict": verdict["verdict"], **self._failed(ValueError(verdict["error"]))}
 
-    def _row(self, result: Generation) -> Row:
-        return {"verdict": "valid"}
-
-    def _failed(self, error: Exception) -> Row:
-        may_be_true = isinstance(error, MemoryError | UncheckedReceiptError)
-        return {"verdict": "unchecked" if may_be_true else "invalid", **super()._failed(error)}
+    def _found(self, table: pa.Table, columns: dict[str, str], index: int) -> Found:
+        try:
+            text = cell(table, self._column, index)
+            if not isinstance(text, str):  # a struct takes on the fields of its neighbours, so a true one could fail
+                raise UncheckedReceiptError(f"{self._column} must be JSON text, not {type(text).__name__}")
+            return Found(self._column, json_object(text, self._column), shown_reply(table, columns, index))
+        except MemoryError as error:
+            return Found(self._column, UncheckedReceiptError(message_of(error)), {})
+        except ValueError as error:
+            return Found(self._column, error if isinstance(error, ReceiptError) else ReceiptError(str(error)), {})

@@ -3,6 +3,7 @@
 Arrow gives a column one type for a whole block, so a cell may carry marks of its neighbours. None may reach a result.
 """
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,16 @@ from ..files import json_value, whole_number
 Row = Mapping[str, Any]
 
 _FIRST_KEYS = ("role", "content", "type", "text")
+_REPLY_FIELDS: tuple[str, ...] = (
+    "text",
+    "tokens",
+    "finish_reason",
+    "digest",
+    "prompt_tokens",
+    "logprobs",
+    "top_logprobs",
+)
+_REPLY_FIELDS += ("answer", "reasoning", "tool_calls")
 
 
 def check_batch(batch: Any, inputs: Iterable[str], outputs: Iterable[str]) -> None:
@@ -72,6 +83,27 @@ def _own_fields(struct: Any, where: str) -> Any:
         elif value is not None:
             raise TypeError(f"{where}[{key!r:.40}] is not text, so Arrow may have changed it: give the chat as JSON")
     return fields
+
+
+def reply_columns(batch: pa.Table, receipts: str) -> dict[str, str]:
+    """The columns that a stage wrote beside this one of receipts, by their fields' names.
+
+    `digest` marks them: without it, a column such as `text` may be anything. So may the `logprobs` beside a `total`,
+    which are those of a score.
+    """
+    prefix, names = receipts.removesuffix("receipt"), set(batch.column_names)
+    if prefix == receipts or f"{prefix}digest" not in names:
+        return {}
+    names -= {f"{prefix}logprobs"} if f"{prefix}total" in names else set()
+    return {field: prefix + field for field in _REPLY_FIELDS if prefix + field in names}
+
+
+def shown_reply(batch: pa.Table, columns: Mapping[str, str], index: int) -> dict[str, Any]:
+    """A row's reply as `generate --json` would print it."""
+    fields = {field: batch[column][index].as_py() for field, column in columns.items()}
+    if isinstance(fields.get("tool_calls"), str):
+        fields["tool_calls"] = json_value(fields["tool_calls"], columns["tool_calls"])
+    return json.loads(json.dumps(fields, default=lambda value: list(value) if isinstance(value, bytes) else str(value)))
 
 
 def message_of(error: Exception) -> str:

@@ -6,7 +6,9 @@ from ..fixed import scale_pair
 from .config import Config
 from .engine.engine import embedding_scale, score_scale
 from .engine.rope import frequencies
+from .formats.model_file import export_digest
 from .formats.tensors import Tensors
+from .identity import Identity
 from .text.assets import TextAssets
 from .text.stream import TextStream
 from .text.tokenizer import Tokenizer
@@ -26,6 +28,14 @@ def derived_tensors(config: Config, text: TextAssets) -> Tensors:
         "token_bytes": np.frombuffer(b"".join(spellings) + b"\0", np.uint8),  # so that it is never empty
     }
     return {f"derived.{name}": tensor for name, tensor in tensors.items()}
+
+
+def check_export(identity: Identity, config: Config, text: TextAssets) -> None:
+    """A model's digest speaks for an export only if its derived tensors are those that follow from the model."""
+    if identity.export is not None and identity.export != export_digest(identity.digest, derived_tensors(config, text)):
+        raise ValueError(
+            f"{identity.origin} holds derived tensors that are not its model's: do not trust it, and export it again"
+        )
 
 
 def _token_bytes(vocab: int, text: TextAssets) -> list[bytes]:

@@ -35,4 +35,5 @@ def export_to_file(
         derived = derived_tensors(config, text)
         name, revision, merged = identity.name, identity.revision, identity.adapter
         digest = write_model(file, config, tensors | derived, text, name=name, revision=revision, adapter=merged)
-    return identity._replace(digest=digest, source=str(path.absolute())), export_digest(digest, derived)
+    written = identity._replace(digest=digest, source=str(path.absolute())).with_amendments(text.amendments)
+    return written, export_digest(digest, derived)

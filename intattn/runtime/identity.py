@@ -1,8 +1,14 @@
 """What names a model in saved states, receipts and pickles."""
 
-from typing import NamedTuple
+import hashlib
+import os
+from typing import Any, NamedTuple
 
 from blake3 import blake3
+
+from .formats.versions import canonical_json
+
+_TAG_DIGITS = 8
 
 
 class AdapterName(NamedTuple):
@@ -13,13 +19,6 @@ class AdapterName(NamedTuple):
         """As `adapter=` takes it."""
         return self.name if self.revision is None else f"{self.name}@{self.revision}"
 
-    @classmethod
-    def from_stored(cls, stored: object) -> "AdapterName":
-        match stored:
-            case {"name": str(name), "revision": str() | None as revision, **rest} if not rest:
-                return cls(name, revision)
-        raise ValueError("its adapter must have a name and a revision, and nothing else")
-
 
 class Identity(NamedTuple):
     name: str
@@ -28,8 +27,46 @@ class Identity(NamedTuple):
     source: str | None  # the converted file's absolute path; None for a model made in memory
     adapter: AdapterName | None = None  # merged into the weights, so the digest covers it
     weights: str = "int8"  # their format, which the digest covers too
+    full_digest: str | None = None  # covers a language model's amendments too; None where they are not known
+    file: str | None = None  # as the caller named it, if the names above are only what that file's header says
+    export: str | None = None  # the export digest that its file's header holds
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether it came from the hub by its name, so that the name is a fact."""
+        return self.file is None and self.revision is not None
+
+    @property
+    def origin(self) -> str:
+        """Where it was loaded from: a hub name, or a path that cannot be taken for one."""
+        return self.name if self.is_fetched else as_path(self.file or self.name)
+
+    def with_amendments(self, amendments: dict[str, Any]) -> "Identity":
+        """docs/model-file.md specifies the full digest."""
+        full = self.digest
+        if amendments:
+            start = _sha256(canonical_json({"model": self.digest, "text_amendments": amendments}))[:-_TAG_DIGITS]
+            full = start + _tag(start, self.digest)
+        return self._replace(full_digest=full)
 
     @property
     def key(self) -> bytes:
         """32 bytes that stand for the digest in binary formats."""
         return blake3(self.digest.encode()).digest()
+
+
+def may_be_full_digest(candidate: str, digest: str) -> bool:
+    """Whether it can be that of a model with this digest. Its last digits tell, so no model need be loaded."""
+    return candidate == digest or candidate[-_TAG_DIGITS:] == _tag(candidate[:-_TAG_DIGITS], digest)
+
+
+def as_path(place: str) -> str:
+    return place if os.path.isabs(place) or place.startswith((".", "~")) else os.path.join(os.curdir, place)
+
+
+def _tag(start: str, digest: str) -> str:
+    return _sha256(canonical_json([start, digest]))[:_TAG_DIGITS]
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -22,6 +22,16 @@ class Loaded:
         return self._identity.digest
 
     @property
+    def full_digest(self) -> str:
+        """The one to pin a model by. It is `digest`, unless the tokenizer has amendments that `digest` leaves out."""
+        return self._identity.full_digest or self.digest
+
+    @property
+    def identity(self) -> Identity:
+        """For this package's checker. Its interface may change."""
+        return self._identity
+
+    @property
     def tier(self) -> str:
         return self._engine.tier.name
 

@@ -18,13 +18,12 @@ from .checkpoint.reader import GGUF_REMEDY, Checkpoint, declared_config
 from .checkpoint.weights import WeightSource
 from .config import WEIGHTS, Config, Weights
 from .conversion_cache import ConversionCache, cache_folder, read_entry, write_entry
-from .derived import derived_tensors
+from .derived import check_export
 from .encoding.checkpoint import EncoderCheckpoint, declares_encoder
 from .encoding.convert import Converted
 from .engine.engine import Engine
 from .formats.model_file import (
     ModelReader,
-    export_digest,
     holds_encoder,
     is_model_file,
     model_digest,
@@ -110,7 +109,8 @@ def load_parts(
             _check_merged_adapter(path, reader.adapter, adapter)
             if weights not in (None, held := reader.config.weights):
                 raise ValueError(f"{path} holds {held} weights, which cannot be changed: load its checkpoint instead")
-        return _read(path, tier, threads)
+        parts = _read(path, tier, threads)
+        return parts._replace(identity=parts.identity._replace(file=os.fspath(model)))
     located_adapter = locate_adapter(adapter)
     return _through_cache(locate(os.fspath(model), revision), located_adapter, context, Recipe(chosen, tier, threads))
 
@@ -155,7 +155,7 @@ def convert_to_file(
             return Identity(folder.name, folder.commit, digest, os.path.abspath(path))
         source = Checkpoint(folder, locate_adapter(adapter))
         digest = _write(file, source, recipe.config(source), _convert(source, recipe))
-    return _identity(source, recipe, digest, os.path.abspath(path))
+    return _identity(source, recipe, digest, os.path.abspath(path)).with_amendments(source.text_assets.amendments)
 
 
 def replaceable_path(output: Location) -> Path:
@@ -174,14 +174,17 @@ def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
     with opened_encoder(path) if holds_encoder(path) else opened_model(path) as reader:
         reader.check(tiers.thread_count(threads))
     config, text = reader.config, reader.text
-    derived = derived_tensors(config, text) if isinstance(config, Config) and reader.export is not None else None
-    if derived and reader.export != export_digest(reader.digest, derived):
-        raise ValueError(f"{path} holds derived tensors that are not its model's: do not trust it, and export it again")
+    identity = Identity(reader.name, reader.revision, reader.digest, None, export=reader.export)
+    if isinstance(config, Config):
+        identity = identity.with_amendments(text.amendments)
+        check_export(identity._replace(file=str(path)), config, text)
     facts = {"name": reader.name, "revision": reader.revision, "adapter": reader.adapter and str(reader.adapter)}
     sizes = _DECODER_FACTS if isinstance(config, Config) else _ENCODER_FACTS
     return {
         **facts,
-        "digest": reader.digest,
+        "not_checked": [name for name, claim in facts.items() if claim is not None],  # no digest covers them
+        "digest": identity.full_digest or identity.digest,
+        **({"amendments": sorted(text.amendments)} if text.amendments else {}),
         **({"export": reader.export} if reader.export else {}),
         "format": reader.version,
         "bytes": path.stat().st_size,
@@ -244,7 +247,9 @@ def _read(path: Path, tier: str, threads: int) -> Parts:
     with opened_model(path) as reader:
         engine = Engine(reader.config, reader, tier, threads)
     source, weights = os.path.abspath(path), reader.config.weights
-    identity = Identity(reader.name, reader.revision, reader.digest, source, reader.adapter, weights)
+    identity = Identity(
+        reader.name, reader.revision, reader.digest, source, reader.adapter, weights, export=reader.export
+    )
     return Parts(engine, reader.text, identity)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Any, Literal, overload
 
@@ -19,6 +19,7 @@ from .decoding.scheduler import MAX_BATCH_SIZE, Batch
 from .decoding.sequence import Sequence, SequenceState, restored
 from .decoding.stream import Stream
 from .decoding.verify import verify
+from .derived import check_export
 from .engine.engine import LOGIT_SCALE, Engine
 from .engine.pages import Past
 from .engine.runner import Runner
@@ -46,6 +47,7 @@ class Model(Loaded):
         draft: "Model | None" = None,
         memory: int | None = None,
     ) -> None:
+        identity = identity.with_amendments(text.amendments)
         self._engine, self._tokenizer, self._identity = engine, Tokenizer(text), identity
         self._runner, self._memory = Runner(engine, context, memory), memory
         self._config = replace(engine.config, context=self._runner.context)
@@ -208,6 +210,19 @@ class Model(Loaded):
         """The generation that a receipt records, checked by one prefill. Raises ReceiptError if it is not true."""
         return verify(self._intake, read_receipt(receipt))
 
+    def check_export(self) -> None:
+        """For this package's checker. Raises ValueError if its file is an export that its digest cannot speak for."""
+        if self._export_fault:
+            raise ValueError(self._export_fault)
+
+    @cached_property
+    def _export_fault(self) -> str | None:
+        try:
+            check_export(self._identity, self._engine.config, self._tokenizer.assets)
+        except ValueError as error:
+            return str(error)
+        return None
+
 
 @lru_cache(maxsize=4)  # a pool's worker unpickles the model, and its draft, again for every task
 def _reopen(
@@ -223,6 +238,7 @@ def _reopen(
 
     known_tier = tier if tier in tiers.available_tiers() else None
     parts = load_parts(str(identity.source), revision=None, tier=known_tier, threads=threads)
-    if parts.identity.digest != identity.digest:
+    found = parts.identity.with_amendments(parts.text.amendments)
+    if found.digest != identity.digest or identity.full_digest not in (None, found.full_digest):
         raise ValueError(f"{identity.source} no longer holds the model that was pickled")
     return Model(parts.engine, parts.text, identity, context, draft, memory)

@@ -18,7 +18,7 @@ from .embeddings import EmbeddingsBody, EncoderBody, RerankBody, embeddings, rer
 from .encoding import Encoding, Turns
 from .errors import REQUEST_FAULTS, ApiError, refusal
 from .exchange import Body, Exchange, Json
-from .guards import Policy, json_response, read_json
+from .guards import Policy, json_response, read_body, read_json
 from .queueing import Queue
 from .response_input import ResponseBody
 from .responses import Response as ResponseExchange
@@ -103,8 +103,9 @@ def _api(catalog: Catalog, policy: Policy) -> APIRouter:
 
     @api.post("/verify")
     async def verify(request: Request) -> Response:
-        body = await read_for("generate", request)
-        return await request.state.service.verify(body.get("receipt", body), request.receive)
+        body = await read_body(request, "text/event-stream", "application/jsonl", "application/x-ndjson")
+        catalog.first("generate")
+        return await request.state.service.verify(body, request.receive)
 
     return api
 

@@ -28,7 +28,7 @@ class Catalog:
         self._named: dict[str, Model | Encoder] = {}
         for model in models:
             for name in (model.name, *(aliases if model is models[0] else ())):
-                if self._named.setdefault(name, model).digest != model.digest:
+                if self._named.setdefault(name, model).full_digest != model.full_digest:
                     raise ValueError(f"two different models would be served as {name!r:.200}")
 
     def listing(self) -> list[Json]:
@@ -37,7 +37,7 @@ class Catalog:
     def described(self, name: str) -> Json:
         model = self._find(name)
         entry = {"id": name, "object": "model", "created": self._started, "owned_by": "intattn"}
-        entry |= {"task": _task(model), "digest": model.digest}
+        entry |= {"task": _task(model), "digest": model.full_digest}
         if isinstance(model, Model):
             return entry | {"weights": model.weights, "context": model.config.context}
         vectors = {} if model.ranks else {"dimensions": model.dimensions, "prompts": dict(model.prompts)}
@@ -61,9 +61,11 @@ class Catalog:
         return model
 
     def _find(self, name: str) -> Model | Encoder:
-        known = {model.digest: model for model in reversed(self._models)} | self._named
+        known = {model.full_digest: model for model in reversed(self._models)} | self._named
         if name not in known:
             names = ", ".join(dict.fromkeys(repr(model.name) for model in self._models))
             message = f"the model {name!r:.200} is not served here, only {names}; --alias adds a name for the first"
+            if any(name == model.digest for model in self._models):
+                message = f"the digest {name} leaves out the model's amendments: /v1/models has one that covers them"
             raise ApiError(404, message, param="model", code="model_not_found")
         return known[name]

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from ..runtime.decoding.generation import Generation
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.model import Model
+from ..runtime.results.choices import CHAT, CHAT_CHUNK, chat_logprobs, message, streamed_calls
 from .exchange import (
     Body,
     ChatFields,
@@ -14,7 +14,6 @@ from .exchange import (
     Json,
     ResponseFormat,
     TopCount,
-    call_arguments,
     with_known_role,
 )
 from .worker import Update
@@ -33,7 +32,7 @@ class ChatBody(Body, ChatFields):
 
 
 class Chat(ChoicesExchange):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_kind, chunk_kind = "chatcmpl-", CHAT, CHAT_CHUNK
 
     def __init__(self, model: Model, body: ChatBody) -> None:
         super().__init__(model, body, body.n, 1)
@@ -41,7 +40,7 @@ class Chat(ChoicesExchange):
 
     def add_to(self, batch: Batch) -> None:
         body = self._body
-        messages = [with_known_role(message, f"messages[{n}]") for n, message in enumerate(body.messages)]
+        messages = [with_known_role(given, f"messages[{n}]") for n, given in enumerate(body.messages)]
         limits = [limit for limit in (body.max_completion_tokens, body.max_tokens) if limit is not None]
         if limits[1:] and limits[0] != limits[1]:
             raise ValueError("max_tokens and max_completion_tokens differ: give one")
@@ -53,10 +52,7 @@ class Chat(ChoicesExchange):
 
     def choice(self, update: Update) -> Json:
         assert update.result is not None
-        calls = _calls(update.result)
-        message = {"role": "assistant", "content": update.answer or (None if calls else ""), "refusal": None}
-        message |= {"reasoning_content": update.reasoning} if update.reasoning else {}
-        return {"message": message | ({"tool_calls": calls} if calls else {})} | self._logprobs(update)
+        return {"message": message(update.result)} | self._logprobs(update)
 
     def opening(self) -> Iterator[str]:
         for choice in range(self.choices):
@@ -68,8 +64,8 @@ class Chat(ChoicesExchange):
             delta = {name: text for name, text in texts.items() if text}
             yield self._delta(update.choice, delta, **self._logprobs(update))
         if update.result:
-            for index, call in enumerate(_calls(update.result)):
-                yield self._delta(update.choice, {"tool_calls": [{"index": index} | call]})
+            for call in streamed_calls(update.result):
+                yield self._delta(update.choice, {"tool_calls": [call]})
             yield self.chunk(self.framed(update, {"delta": {}}))
 
     def _delta(self, choice: int, delta: Json, logprobs: Json | None = None) -> str:
@@ -77,9 +73,4 @@ class Chat(ChoicesExchange):
 
     def _logprobs(self, update: Update) -> Json:
         is_wanted = self._body.logprobs or self._body.top_logprobs
-        return {"logprobs": {"content": self.token_entries(update.logprobs), "refusal": None} if is_wanted else None}
-
-
-def _calls(result: Generation) -> list[Json]:
-    calls = result.tool_calls or ()
-    return [call | {"function": call["function"] | {"arguments": call_arguments(call)}} for call in calls]
+        return {"logprobs": chat_logprobs(self.model, update.logprobs) if is_wanted else None}

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from ..runtime.decoding.generation import Candidate, Generation
+from ..runtime.decoding.generation import Generation
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.settings import NAMES
 from ..runtime.formats.limits import MAX_TOP_LOGPROBS
 from ..runtime.model import Model
+from ..runtime.results.choices import ending, model_fields, usage
 from .worker import Order, Update
 
 Json = dict[str, Any]
@@ -126,18 +127,6 @@ def with_known_role(message: Json, where: str) -> Json:
     return message | {"role": "system" if role == "developer" else role}
 
 
-def token_text(data: bytes) -> str:
-    """As OpenAI writes it, so that two parts of characters never look alike."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def call_arguments(call: Json) -> str:
-    return json.dumps(call["function"]["arguments"], ensure_ascii=False)
-
-
 def event(data: Json) -> str:
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {json.dumps(data)}\n\n"
@@ -175,17 +164,8 @@ class Exchange(ABC):
         """The last event of a stream that cannot go on."""
         return event(body)
 
-    def proof(self, result: Generation) -> Json:
-        return {"digest": result.digest} | ({"receipt": result.receipt} if self._common.receipt else {})
-
-    def token_entries(self, logprobs: list[tuple[int, float, list[Candidate]]]) -> list[Json]:
-        def entry(data: bytes, logprob: float) -> Json:
-            return {"token": token_text(data), "logprob": logprob, "bytes": list(data)}
-
-        return [
-            entry(self.model.token_bytes(token), logprob) | {"top_logprobs": [entry(*other[1:]) for other in others]}
-            for token, logprob, others in logprobs
-        ]
+    def receipt(self, result: Generation) -> Json:
+        return {"receipt": result.receipt} if self._common.receipt else {}
 
 
 class ChoicesExchange(Exchange):
@@ -217,17 +197,11 @@ class ChoicesExchange(Exchange):
 
     def framed(self, update: Update, fields: Json) -> Json:
         choice = {"index": update.choice, "logprobs": None, "finish_reason": None} | fields
-        if (result := update.result) is None:
-            return choice
-        has_called = result.tool_calls and result.finish_reason == "stop"
-        return choice | {"finish_reason": "tool_calls" if has_called else result.finish_reason} | self.proof(result)
+        return choice | ending(update.result) | self.receipt(update.result) if update.result else choice
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:
-        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model.name}
-        return head | {"system_fingerprint": self.model.digest, "choices": choices}
+        head = {"id": self.id, "object": kind, "created": self.created}
+        return head | model_fields(self.model) | {"choices": choices}
 
     def _usage(self) -> Json:
-        results = [stream.result for stream in self.order.streams if stream.result]
-        read = sum(result.prompt_tokens for result in results[:: self._n])
-        written = sum(result.completion_tokens for result in results)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return usage([stream.result for stream in self.order.streams if stream.result], self._n)

@@ -46,8 +46,14 @@ class Policy:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    # A web page may send other types to any address without asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    data = await read_body(request)
+    return _parsed(data) if len(data) <= _SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, data)
+
+
+async def read_body(request: Request, *other_types: str) -> bytes:
+    # A web page may send plain text and forms to any address without asking first.
+    content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if content_type not in ("application/json", *other_types):
         raise ApiError(415, "the request needs the header Content-Type: application/json")
     data = bytearray()
     try:
@@ -58,11 +64,11 @@ async def read_json(request: Request) -> dict[str, Any]:
                     raise ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
     except (ClientDisconnect, TimeoutError):
         raise ApiError(408, f"the body did not arrive whole within {BODY_SECONDS} seconds") from None
-    return _parsed(data) if len(data) <= _SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, data)
+    return bytes(data)
 
 
-def _parsed(data: bytearray) -> dict[str, Any]:
-    return json_object(decode_text(bytes(data), "the body"), "the body")
+def _parsed(data: bytes) -> dict[str, Any]:
+    return json_object(decode_text(data, "the body"), "the body")
 
 
 def json_response(content: Any, status: int = 200) -> Response:

@@ -12,14 +12,14 @@ class Queue:
     """Counts what runs or waits. For the event loop's thread."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self.length = limit, 0
+        self.limit, self.length = limit, 0
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:
-        if count > self._limit:
-            raise ApiError(413, f"the request has {count} choices, past the queue's limit of {self._limit}")
-        if self.length + count > self._limit:
-            raise ApiError(429, f"the queue is full, at {self._limit} choices; try again", code="queue_full")
+        if count > self.limit:
+            raise ApiError(413, f"the request has {count} choices, past the queue's limit of {self.limit}")
+        if self.length + count > self.limit:
+            raise ApiError(429, f"the queue is full, at {self.limit} choices; try again", code="queue_full")
         self.length += count
         try:
             yield

@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from itertools import islice
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from ..runtime import verdicts
+from ..runtime.audit.checker import Audit, conclude
+from ..runtime.audit.reading import NotJsonError, results_in
+from ..runtime.audit.saved import Saved
+from ..runtime.audit.verdicts import overall
 from ..runtime.decoding.scheduler import Batch
-from ..runtime.formats.receipt import ReceiptError
 from ..runtime.model import Model
-from .errors import refusal
+from .errors import ApiError, refusal
 from .exchange import Exchange, Json
 from .guards import json_response
 from .queueing import Queue, departure
@@ -53,15 +56,35 @@ class Service:
         events += [exchange.failure(refusal(news.error).body())] if news.error else exchange.closing()
         await write(events, more=False)
 
-    async def verify(self, receipt: Json, receive: Receive) -> Response:
+    async def verify(self, body: bytes, receive: Receive) -> Response:
+        """Its replies run one after another, so that they hold one place in the queue."""
+        verdicts: list[Json] = []
+        for saved in await asyncio.to_thread(self._results_in, body):
+            audits = list(map(Audit, saved.replies))
+            for audit in audits:
+                await self._run(audit, receive)
+            verdicts += await asyncio.to_thread(conclude, saved, audits)
+        return json_response(overall(verdicts))
+
+    def _results_in(self, body: bytes) -> list[Saved]:
+        results = list(islice(results_in(body, "the body"), self._queue.limit + 1))
+        first, *others = (found.receipt for saved in results for found in saved.replies)
+        if isinstance(first, NotJsonError) and not others:
+            raise ApiError(400, str(first))
+        if len(others) >= self._queue.limit:
+            raise ApiError(413, f"the body has more replies than the queue's limit of {self._queue.limit}")
+        return results
+
+    async def _run(self, audit: Audit, receive: Receive) -> None:
         order = Order(is_streamed=False)
-        try:
-            async with self._running(order, 1, lambda batch: order.pending.append(batch.add_verify(receipt)), receive):
-                if error := (await order.inbox.get()).error:
-                    raise error
-        except ReceiptError as fault:
-            return json_response(verdicts.refused(fault))
-        return json_response(await asyncio.to_thread(verdicts.confirmed, self._model, order.pending[0].wait()))
+
+        def add_to(batch: Batch) -> None:
+            order.pending += audit.start(lambda _: self._model, batch)
+
+        async with self._running(order, 1, add_to, receive):
+            error = (await order.inbox.get()).error
+        if isinstance(error, ApiError):  # any other is the audit's own
+            raise error
 
     @asynccontextmanager
     async def _running(

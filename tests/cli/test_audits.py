@@ -51,13 +51,13 @@ def test_files_and_folders(run, receipt, tmp_path):
         (tmp_path / ignored).write_text("no receipt")
     status, out, err = run("verify", tmp_path, tmp_path / "a.json")
     assert (status, err) == (0, "intattn: 4 valid, 0 invalid, 0 unchecked\n")
-    assert out.count(f"model digest {receipt['model']['digest']}, prompt '<s>Hello\\x1b'") == 4
+    assert out.count(f"model digest {receipt['model']['digest']}; ") == out.count("prompt <s> 'Hello\\x1b'; ") == 4
     assert kinds(run, tmp_path / "absent", tmp_path / "a.json") == (3, ["unchecked", "valid"])
     (tmp_path / "empty").mkdir()
     assert kinds(run, tmp_path / "empty") == (3, ["unchecked"])
     line = json.dumps(receipt).encode()
     (tmp_path / "cut").write_bytes(b"\n".join([line[:50], b"\xff", line, b'{"receipt": 5}']))
-    assert kinds(run, tmp_path / "cut") == (1, ["invalid", "invalid", "valid", "invalid"])
+    assert kinds(run, tmp_path / "cut") == (1, ["invalid", "valid", "invalid"])
 
 
 def test_invalid_is_told_from_unchecked(run, receipt, tiny, tmp_path):

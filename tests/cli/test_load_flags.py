@@ -58,7 +58,7 @@ def test_generate_and_chat_take_an_adapter_or_leave_it_out(tiny, adapter, tuned,
 def test_verify_loads_the_receipts_adapter(adapter, generate, run, result, tmp_path):
     result(*generate, "Hi", "--adapter", adapter, "--receipt", receipt := tmp_path / "receipt.json")
     assert result("verify", receipt)["adapter"] == str(adapter)
-    assert f" with adapter {adapter}, " in run("verify", receipt)[1]
+    assert f" with adapter {adapter}; " in run("verify", receipt)[1]
 
 
 def test_a_receipt_adds_no_adapter_to_the_model_that_is_insisted_on(tiny, adapter, tuned, generate, run, tmp_path):
@@ -86,7 +86,8 @@ def test_convert_merges_an_adapter(tiny, adapter, tuned, generate, result, tmp_p
     facts = result("convert", path, "--model", tiny, "--adapter", adapter)
     assert (facts["digest"], facts["adapter"]) == (opened(tiny, adapter=adapter).digest, str(adapter))
     result(*changed(generate, "--model", path), "Hi", "--receipt", receipt)
-    assert result("verify", receipt) == result("verify", receipt, "--model", path)
+    by_names, by_file = result("verify", receipt), result("verify", receipt, "--model", path)
+    assert by_names == by_file | {"model": str(tiny), "adapter": str(adapter)} and "adapter" not in by_file
 
 
 def test_eval_merges_the_adapter_into_both_passes(tiny, adapter, tuned, text, result, tmp_path):

@@ -106,7 +106,7 @@ def test_names_from_files_are_spelled_out(tiny, generate, run, result, refusal, 
     (folder := tmp_path / "a\x1b[2J\x9b").symlink_to(tiny)
     _, out, err = run("convert", converted := tmp_path / "a.safetensors", "--model", folder)
     result(*changed(generate, "--model", converted), "Hi", "--receipt", receipt := tmp_path / "receipt.json")
-    valid = run("verify", receipt, "--model", converted)[1]
+    valid = run("verify", receipt)[1]
     for text in (out, err, valid, refusal("convert", tmp_path / "b", "--model", folder / "absent")):
         assert "a\\x1b[2J\\x9b" in text and "\x1b" not in text
 

@@ -242,6 +242,22 @@ def test_verdicts(tiny, literal):
     assert rows(stage, receipt=[true])[0]["verdict"] == "unchecked"
 
 
+@pytest.mark.parametrize("prefix", ["", "first_"])
+def test_the_columns_beside_a_receipt_are_checked_or_listed(tiny, prefix):
+    (row,) = rows(made(Chat, tiny, max_tokens=3, top_logprobs=1, prefix=prefix), messages=[HELLO])
+    stage = made(Verify, tiny, column=f"{prefix}receipt")
+
+    def judged(fields):
+        return rows(stage, **{name: [value] for name, value in fields.items()})[0]
+
+    assert set(judged(row)["not_checked"]) == {f"{prefix}chat_error", "messages", "receipt.model.name"}
+    others = [[{"token": 1, "bytes": b"a", "logprob": -1.0}]] * 3
+    false = {"text": "x", "answer": "x", "reasoning": "x", "logprobs": [-1.0] * 3, "top_logprobs": others}
+    false |= {"tokens": [1], "prompt_tokens": 1, "finish_reason": "x", "digest": "x", "tool_calls": "[{}]"}
+    assert {judged(row | {prefix + name: value})["verdict"] for name, value in false.items()} == {"invalid"}
+    assert "text" in judged({f"{prefix}receipt": row[f"{prefix}receipt"], "text": "x"})["not_checked"]
+
+
 @pytest.mark.parametrize(("cpus", "given", "threads"), [(3.0, None, 3), (0.5, None, 1), (0, None, 1), (3.0, 2, 2)])
 def test_threads_follow_the_assigned_cpus(tiny, monkeypatch, cpus, given, threads):
     resources = {"CPU": cpus} if cpus else {}

@@ -95,9 +95,12 @@ class Batch:
         scan.read([logits] if added else [])
         return Pending(self._queued(scan), self.step, self._still_waiting.discard)
 
-    def add_verify(self, receipt: Mapping[str, Any]) -> Pending[Generation]:
+    def add_verify(
+        self, receipt: Mapping[str, Any], *, logprobs: bool = False, top_logprobs: int = 0
+    ) -> Pending[Generation]:
         """As `Model.verify`. A fault that shows without running the model is raised at once."""
-        return self._scan(Check(self._intake, read_receipt(receipt)), False)
+        scores = self._intake.scores(top_logprobs) if logprobs or top_logprobs else None
+        return self._scan(Check(self._intake, read_receipt(receipt), scores), False)
 
     def step(self, layers: int | None = None, tokens: int | None = None) -> None:
         """A token for each running request, or a chunk of its prompt. Or only that many layers of the pass for it.

@@ -19,7 +19,7 @@ from .sampling import Sampler
 from .scores import Scores
 
 
-def _with_parts(result: Generation, layout: Layout) -> Generation:
+def with_parts(result: Generation, layout: Layout) -> Generation:
     splitter = Splitter(layout)
     reasoning, answer = splitter.finish(result.text)
     calls = [
@@ -96,7 +96,7 @@ class Transcript:
         logprobs = scores.logprobs[:count] if scores else None
         candidates = scores.candidates[:count] if scores and scores.candidates is not None else None
         result = Generation(text, self.tokens[:], reason, chain[-1], logprobs, receipt.write(record), candidates)
-        self.result = _with_parts(result, self.request.layout) if self.request.layout else result
+        self.result = with_parts(result, self.request.layout) if self.request.layout else result
 
     def _limit_within(self, context: int) -> int:
         return min(self._settings.max_tokens, context - len(self.request.prompt))

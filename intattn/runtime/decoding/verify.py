@@ -5,9 +5,11 @@ from ..formats.chain import first_link
 from ..formats.masks import Masks
 from ..formats.receipt import OtherModelError, Receipt, ReceiptError, UncheckedReceiptError
 from ..identity import Identity
+from ..text.quoting import contrast, quoted
 from .constraint import Constraint, ConstraintError, ExhaustedError, library_version
 from .generation import Generation
 from .request import Intake
+from .scores import Scores
 from .settings import Settings
 from .transcript import Transcript
 
@@ -23,8 +25,8 @@ def verify(intake: Intake, receipt: Receipt) -> Generation:
 class Check:
     """Takes the logits that lead to each of `tokens[first:]`, and raises ReceiptError at the first fault."""
 
-    def __init__(self, intake: Intake, receipt: Receipt) -> None:
-        _check_model(receipt.model, intake.identity)
+    def __init__(self, intake: Intake, receipt: Receipt, scores: Scores | None = None) -> None:
+        check_model(receipt.model, intake.identity)
         try:
             request = intake.from_receipt(receipt)
             self.tokens = intake.runner.checked_ids(request.prompt + receipt.tokens, "tokens", context=request.context)
@@ -36,8 +38,8 @@ class Check:
         if (receipt.masks is None) != (request.settings.constraint is None):
             raise ReceiptError("receipt must have masks if it has a schema, regex or grammar, and not otherwise")
         self._masks = _CarriedMasks(receipt.masks, intake, request.settings) if receipt.masks else None
-        self._receipt, self.first = receipt, len(request.prompt)
-        self._transcript = Transcript(intake, request._replace(masks=self._masks))
+        self._intake, self._receipt, self.first = intake, receipt, len(request.prompt)
+        self._transcript = Transcript(intake, request._replace(masks=self._masks), scores)
 
     def take(self, logits: Array) -> None:
         index = len(self._transcript.tokens)
@@ -45,7 +47,8 @@ class Check:
             raise ReceiptError(f"output token {index} differs: the request ends before it", index)
         token, claimed = self._transcript.advance(logits), self._receipt.tokens[index]
         if token != claimed:
-            raise ReceiptError(f"output token {index} differs: receipt has {claimed}, the model gives {token}", index)
+            has, gives = self._described(claimed), self._described(token)
+            raise ReceiptError(f"output token {index} differs: receipt has {has}, the model gives {gives}", index)
         self._link = self._transcript.link_after(self._link, index)
         if self._link.hex() != self._receipt.chain[index + 1]:
             cause = "the logits or the mask are not the model's" if self._masks else "the logits are not the model's"
@@ -59,22 +62,27 @@ class Check:
             raise ReceiptError("receipt names a context that does not decide its result")
         for name in ("text", "finish_reason"):
             if getattr(self._receipt, name) != getattr(result, name):
-                raise ReceiptError(f"receipt's {name} is not what its tokens give")
+                has, gives = contrast(getattr(self._receipt, name), getattr(result, name))
+                raise ReceiptError(f"receipt's {name} is not what its tokens give: it has {has}, but they give {gives}")
         if self._masks:
             self._masks.finish()
         return result
 
+    def _described(self, token: int) -> str:
+        data = self._intake.token_bytes(token)
+        return f"{token} ({quoted(data.decode(errors='replace'))})" if data else str(token)
 
-def _check_model(named: Identity, identity: Identity) -> None:
+
+def check_model(named: Identity, identity: Identity) -> None:
     if named.weights != identity.weights:
         raise OtherModelError(
             f"receipt is for another model: it names {named.weights} weights, "
-            f"but {identity.name} has {identity.weights} (weights= or --weights chooses them)"
+            f"but {identity.origin} has {identity.weights} (weights= or --weights chooses them)"
         )
     if named.digest != identity.digest:
         raise OtherModelError(
             f"receipt is for another model: {named.name!r:.80} with digest {named.digest!r:.80}, "
-            f"but {identity.name} has digest {identity.digest}"
+            f"but {identity.origin} has digest {identity.full_digest}"
         )
 
 

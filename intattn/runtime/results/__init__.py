@@ -1,0 +1,1 @@
+"""Results as JSON data. The commands and the server write them from here, and `audit` writes them again to compare."""
