@@ -17,8 +17,8 @@ from .checkpoint.hub import Folder
 from .checkpoint.lora import LocatedAdapter
 from .checkpoint.reader import fingerprint
 
-# Raised when the same files convert to a fuller model file. Older entries stay, since pickles refer to them.
-_CONVERTER_VERSION = 2
+# Raised when the same files convert otherwise, or are refused. Older entries stay, since pickles refer to them.
+_CONVERTER_VERSION = 3
 
 Entry = TypeVar("Entry")
 

@@ -48,6 +48,7 @@ _COMMON_KEYS = {
     "tied_head": "tie_word_embeddings",
 }
 _REFUSED = ("quantization_config", "use_bidirectional_attention", "attention_chunk_size", "per_layer_config")
+_TOKEN_RULES = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id")
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(
     ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"
 )
@@ -141,14 +142,15 @@ def read_config(config: Settings, generation_config: Settings | None = None) -> 
     """The `Config` of a parsed config.json. What is not supported is refused by name, with a ValueError."""
     family = _family(config)
     try:
-        return _read_config(family, config, generation_config or {})
+        return _read_config(family, config, generation_config)
     except TypeError as error:  # in a file, a wrong type is a wrong value
         raise ValueError(str(error)) from None
 
 
-def _read_config(family: Family, config: Settings, generation_config: Settings) -> Config:
+def _read_config(family: Family, config: Settings, generation_config: Settings | None) -> Config:
     settings = family.defaults | config
     _refuse_unsupported(family, settings)
+    _refuse_token_rules(config if generation_config is None else generation_config)
     heads = integer(settings["num_attention_heads"], "num_attention_heads", 1, MAX_CONTEXT)
     if settings["num_key_value_heads"] is None:
         settings["num_key_value_heads"] = heads
@@ -172,7 +174,7 @@ def _read_config(family: Family, config: Settings, generation_config: Settings) 
         layer_ropes=tuple(ropes.index(rope_of[kind]) for kind in kinds),
         # transformers' window counts the query's own key.
         layer_windows=tuple(window - 1 if kind == _SLIDING else -1 for kind in kinds),
-        stop_tokens=_stop_tokens(vocab, settings, generation_config),
+        stop_tokens=_stop_tokens(vocab, settings, generation_config or {}),
         **values,
     )
 
@@ -207,6 +209,14 @@ def _refuse_unsupported(family: Family, settings: Settings) -> None:
         raise ValueError("unsupported setting rope_interleaved = True")
 
 
+def _refuse_token_rules(generation: Settings) -> None:
+    """Unlike a temperature, these are no matter of taste: the model was never meant to run without them."""
+    for key in _TOKEN_RULES:
+        if generation.get(key) not in (None, [], {}):
+            remedy = "remove it from a copy of the checkpoint, and give requests a logit_bias in its place"
+            raise ValueError(f"unsupported generation setting {key} = {generation[key]!r:.60}: {remedy}")
+
+
 def _layer_kinds(family: Family, settings: Settings) -> list[str]:
     layers = integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS)
     kinds = settings.get("layer_types")
@@ -220,11 +230,12 @@ def _layer_kinds(family: Family, settings: Settings) -> list[str]:
 
 
 def _section(settings: Settings, key: str) -> Settings:
-    """An object's non-null entries; null and absent mean the same in RoPE settings."""
+    """An object's non-null entries; null and absent mean the same in RoPE settings, but a null `truncate` is false."""
     section = settings.get(key) or {}
     if not isinstance(section, dict):
         raise ValueError(f"{key} must be a JSON object, not {section!r:.40}")
-    return {name: value for name, value in section.items() if value is not None}
+    given = {name: value for name, value in section.items() if value is not None}
+    return {"truncate": False} | given if "truncate" in section else given
 
 
 def _rope_parameters(family: Family, settings: Settings, kind: str) -> Settings:
@@ -260,6 +271,8 @@ def _rope(given: Settings, settings: Settings) -> Rope:
         values["factor"] = given["factor"] if "factor" in given else _stretch(settings, values["original_context"])
         values |= {"slow_turns": given.get("beta_slow") or 1, "fast_turns": given.get("beta_fast") or 32}
         values["truncate"] = given.get("truncate", True)
+        if values["truncate"] is False and FAMILIES[settings["model_type"]].sliding_theta_key:
+            raise ValueError("unsupported setting truncate, which transformers does not apply by layer type")
         if given.get("attention_factor") == 0:
             raise ValueError("RoPE attention_factor must be positive, not 0")
         if "attention_factor" in given:

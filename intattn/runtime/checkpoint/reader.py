@@ -13,7 +13,7 @@ import numpy as np
 from ...files import read_json_object
 from ..config import Config
 from ..identity import AdapterName
-from ..text.assets import TEXT_FILES, TextAssets
+from ..text.assets import RARE_TEXT_FILES, TEXT_FILES, TextAssets
 from .families import read_config, stored_name
 from .hub import Folder, UnknownFileError, locate
 from .lora import (
@@ -59,14 +59,19 @@ class Checkpoint:
         self.name, self.revision = folder.name, folder.commit
         self.known_without_adapter = False
         config = declared_config(folder)
-        self._text_files = found_files(folder, TEXT_FILES)
+        self._text_files = text_files(folder)
         chosen = self._adapter_beside(folder) if adapter is None else adapter
         self._adapter = Adapter(chosen, config) if chosen else None  # before the base weights are fetched
         self.adapter = AdapterName(chosen.name, chosen.commit) if chosen else None
         files = shard_names(folder)
         shards = Shards(f"model {self.name!r}", (required_file(folder, name) for name in files))
         self._stored = _StoredWeights(self.name, config, shards)
-        self.fingerprint = fingerprint(folder.stamp([_CONFIG, _GENERATION, *TEXT_FILES, *files]), chosen)
+        if read_json_object(required_file(folder, _CONFIG)).get("auto_map") and (unused := self._stored.unused()):
+            raise ValueError(
+                f"model {self.name!r} has code of its own (auto_map), and tensors that {config.family} has no use for, "
+                f"such as {unused[0]!r:.120}"
+            )
+        self.fingerprint = fingerprint(folder.stamp([_GENERATION, *self._text_files, *files]), chosen)
 
     @classmethod
     def open(
@@ -148,6 +153,10 @@ class _StoredWeights:
             raise ValueError(f"model {self._name!r} has no tensor with role {role!r} and layer {layer!r}")
         return self._shards.read(self._names[role, layer])
 
+    def unused(self) -> list[str]:
+        """Early checkpoints also store RoPE's frequencies, which follow from the config."""
+        return sorted(name for name in {*self._shards} - {*self._names.values()} if ".rotary_emb." not in name)
+
     def _spelling(self, key: TensorKey) -> str | None:
         """A model that was saved without its head has no "model." in its names."""
         name = stored_name(self._declared, *key)
@@ -158,13 +167,22 @@ def _warn(notice: str) -> None:
     warnings.warn(notice, RuntimeWarning, stacklevel=2)
 
 
-def found_files(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
+def text_files(folder: Folder) -> dict[str, Path]:
+    """Offline, a rare file counts as absent unless it is known to exist: whatever filled the cache would have it."""
+    files = _found_files(folder, TEXT_FILES)
+    for name in RARE_TEXT_FILES:
+        with suppress(UnknownFileError):
+            files |= _found_files(folder, (name,))
+    return files
+
+
+def _found_files(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
     return {name: path for name in filenames if (path := folder.find(name))}
 
 
 def _chat_template(folder: Folder) -> str | None:
     with suppress(ValueError):  # it decides only a warning
-        return TextAssets.from_files(found_files(folder, _TEMPLATE_FILES)).chat_template
+        return TextAssets.from_files(_found_files(folder, _TEMPLATE_FILES)).chat_template
     return None
 
 
@@ -186,15 +204,28 @@ def required_file(folder: Folder, filename: str) -> Path:
 
 
 def shard_names(folder: Folder) -> list[str]:
-    # What is at hand is looked at first, so that a cached model needs no request for the other layout.
-    index = None if folder.at_hand(_WHOLE) else folder.find(_INDEX)
+    config = required_file(folder, _CONFIG)
+    index: Path | None
+    if (named := read_json_object(config).get("transformers_weights")) is None:
+        # What is at hand is looked at first, so that a cached model needs no request for the other layout.
+        index = None if folder.at_hand(_WHOLE) else folder.find(_INDEX)
+    elif _is_beside(named, ".safetensors"):
+        return [named]
+    elif _is_beside(named, ".safetensors.index.json"):
+        index = required_file(folder, named)
+    else:
+        raise ValueError(f"{config}: transformers_weights is {named!r:.80}, not a safetensors file or index beside it")
     if index is None:
         return [_WHOLE]
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ValueError(f"{index} has no weight_map")
     for name in weight_map.values():
-        plain = isinstance(name, str) and name.isprintable() and len(name) < 256
-        if not plain or Path(name).name != name or not name.endswith(".safetensors"):
+        if not _is_beside(name, ".safetensors"):
             raise ValueError(f"{index} names {name!r:.80}, which is not a .safetensors file beside it")
     return sorted(set(weight_map.values()))
+
+
+def _is_beside(name: object, suffix: str) -> bool:
+    is_plain = isinstance(name, str) and name.isprintable() and len(name) < 256 and Path(name).name == name
+    return is_plain and str(name).endswith(suffix)

@@ -36,6 +36,8 @@ _KEYS = {
 }
 _ONLY = {"hidden_act": "gelu", "position_embedding_type": "absolute"}
 _REFUSED = ("quantization_config", "is_decoder", "is_causal", "add_cross_attention", "auto_map")
+# The body, with a prefix or without, and the heads of pretraining, which no one expects in a vector.
+_BODY_PARTS = ("bert.", "roberta.", "embeddings.", "encoder.", "pooler.", "cls.", "lm_head.")
 
 _TOP_MODULES = {
     "words": "embeddings.word_embeddings",
@@ -85,6 +87,11 @@ def tensor_shapes(config: EncoderConfig) -> dict[TensorKey, tuple[int, ...]]:
     shapes |= {(f"{role}_bias", layer): shape[:1] for (role, layer), shape in shapes.items()}
     tables = {"words": config.vocab, "positions": config.positions, "types": config.types}
     return {(role, None): (rows, hidden) for role, rows in tables.items()} | shapes
+
+
+def is_head(stored_name: str) -> bool:
+    """Whether a tensor was trained for some task, on top of the body."""
+    return not stored_name.startswith(_BODY_PARTS)
 
 
 def stored_names(config: EncoderConfig, role: str, layer: int | None) -> list[str]:

@@ -5,15 +5,20 @@ from typing import Any
 
 from ...checks import integer
 from ...files import json_value, read_json_object, read_text
-from ..checkpoint.hub import Folder
+from ..checkpoint.hub import Folder, UnknownFileError
 
 Settings = dict[str, Any]
 
-_BODY_FILES = ("sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json")
+DROPPED_HEAD = (
+    "and a vector would leave out that head. To pool the body alone, save it with sentence-transformers, "
+    "whose modules.json then says how"
+)
+
+_BODY_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 # Of the body's settings: those that are followed, and those that change no result.
-_BODY_KEYS = (
-    "max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name", "unpad_inputs",
-)  # fmt: skip
+_BODY_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs")
+_OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
+_VECTOR = "sentence_embedding"
 _MODULES = ("Transformer", "Pooling", "Normalize")
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "first", "cls_token": "first"}
 _ACTIVATIONS = {"Identity": "logit", "Sigmoid": "sigmoid"}
@@ -25,25 +30,38 @@ class Modules:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.filenames: list[str] = []  # all that were looked for
+        self.names_pooling = False
 
     def fields(self, config: Settings, shape: Settings) -> Settings:
         """Those of an `EncoderConfig` beyond its `shape`. `config` is the parsed config.json."""
         paths, overall = self._module_paths(), self._read("config_sentence_transformers.json")
-        fields = self._text_fields(shape["positions"] - shape["pad_token"] - 1) | _prompt_fields(overall)
-        if "Pooling" not in paths and "ForSequenceClassification" in str(config.get("architectures")):
+        self.names_pooling, classes = "Pooling" in paths, str(config.get("architectures"))
+        ranks = not self.names_pooling and "ForSequenceClassification" in classes
+        if overall.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder"):
+            raise ValueError(f"unsupported sentence-transformers model_type {overall['model_type']!r:.60}")
+        if not self.names_pooling and any(head in classes for head in _OTHER_HEADS):
+            raise ValueError(f"its architecture is {classes:.80}, {DROPPED_HEAD}")
+        fields = self._text_fields(shape["positions"] - shape["pad_token"] - 1, ranks) | _prompt_fields(overall)
+        if ranks:
             return fields | {"pooling": "first", "output": _score_kind(config, overall), "dimensions": 1}
         if paths and "Pooling" not in paths:
             raise ValueError("modules.json names no Pooling module")
         hidden = integer(shape["hidden"], "hidden_size", 1, 2**31)
         return fields | {
             "pooling": self._pooling(paths["Pooling"]) if paths else "mean",
-            "output": "unit_vector" if "Normalize" in paths else "vector",
+            "output": "unit_vector" if "Normalize" in paths and self._normalizes(paths["Normalize"]) else "vector",
             "dimensions": min(integer(overall.get("truncate_dim") or hidden, "truncate_dim", 1, 2**31), hidden),
         }
 
-    def _read(self, filename: str) -> Settings:
+    def _read(self, filename: str, is_rare: bool = False) -> Settings:
+        """Offline, a rare file counts as absent unless it is known to exist."""
         self.filenames.append(filename)
-        path = self._folder.find(filename)
+        try:
+            path = self._folder.find(filename)
+        except UnknownFileError:
+            if not is_rare:
+                raise
+            path = None
         return read_json_object(path) if path else {}
 
     def _module_paths(self) -> dict[str, str]:
@@ -58,14 +76,17 @@ class Modules:
         for index, (kind, _) in enumerate(modules):
             if not kind.startswith("sentence_transformers.") or (kind.split(".")[-1],) != _MODULES[index : index + 1]:
                 raise ValueError(f"unsupported module {kind!r:.100}; supported, in this order: {', '.join(_MODULES)}")
+        if modules and modules[0][1] not in ("", "."):
+            raise ValueError(f"unsupported Transformer module in the folder {modules[0][1]!r:.100}")
         return {name: place for name, (_, place) in zip(_MODULES, modules, strict=False)}
 
-    def _text_fields(self, positions: int) -> Settings:
-        body: Settings = next(filter(None, map(self._read, _BODY_FILES)), {})
+    def _text_fields(self, positions: int, ranks: bool) -> Settings:
+        bodies = (self._read(f"sentence_{name}_config.json", is_rare=name != "bert") for name in _BODY_NAMES)
+        body: Settings = next(filter(None, bodies), {})
         tokenizer = self._read("tokenizer_config.json")
         for key, value in body.items():
-            if value and key not in _BODY_KEYS:
-                raise ValueError(f"unsupported sentence-transformers setting {key} = {value!r:.60}")
+            if value and key not in _BODY_KEYS and value != _usual_body(ranks).get(key):
+                raise ValueError(f"unsupported sentence-transformers setting {key} = {value!r:.200}")
         if tokenizer.get("truncation_side", "right") != "right":
             raise ValueError(f"unsupported setting truncation_side = {tokenizer['truncation_side']!r:.40}")
         length = body.get("max_seq_length") or tokenizer.get("model_max_length") or positions
@@ -73,10 +94,21 @@ class Modules:
             raise ValueError(f"the maximum length must be a number, not {length!r:.40}")
         return {"max_tokens": min(positions, length), "lower_case": bool(body.get("do_lower_case"))}
 
+    def _module_settings(self, place: str, is_rare: bool = False) -> Settings:
+        return self._read(f"{place}/config.json", is_rare) if re.fullmatch(r"\w[\w.-]{0,99}", place) else {}
+
+    def _normalizes(self, place: str) -> bool:
+        """It may be set to work on something else, which leaves the pooled vector as it is."""
+        settings = self._module_settings(place, is_rare=True)
+        source = settings.get("module_input_name", _VECTOR)
+        target = settings.get("module_output_name") or source
+        if target == _VECTOR != source:
+            raise ValueError(f"unsupported Normalize module, with module_input_name = {source!r:.60}")
+        return target == _VECTOR
+
     def _pooling(self, place: str) -> str:
-        filename = f"{place}/config.json"
-        if not re.fullmatch(r"\w[\w.-]{0,99}", place) or not (settings := self._read(filename)):
-            raise ValueError(f"its Pooling module has no settings in {filename!r:.120}")
+        if not (settings := self._module_settings(place)):
+            raise ValueError(f"its Pooling module has no settings in {place + '/config.json'!r:.120}")
         flags = (key for key, value in settings.items() if key.startswith("pooling_mode_") and value)
         named = settings.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags] or "mean"
         mode = " + ".join(map(str, named)) if isinstance(named, list) else str(named)
@@ -87,6 +119,17 @@ class Modules:
         if _POOLINGS[mode] == "first":  # which token that is depends on the version of sentence-transformers
             raise ValueError("unsupported pooling 'cls' with include_prompt = False")
         return "mean_after_prompt"
+
+
+def _usual_body(ranks: bool) -> Settings:
+    """What sentence-transformers saves for a body that takes plain text, and gives its last layer or its score."""
+    return {
+        "transformer_task": "sequence-classification" if ranks else "feature-extraction",
+        "modality_config": {
+            "text": {"method": "forward", "method_output_name": "logits" if ranks else "last_hidden_state"}
+        },
+        "module_output_name": "scores" if ranks else "token_embeddings",
+    }
 
 
 def _prompt_fields(overall: Settings) -> Settings:

@@ -23,7 +23,7 @@ class Tokenized(NamedTuple):
 
 class Slot(NamedTuple):
     source: int | None  # which text goes here; None for a token that the tokenizer adds
-    token: int
+    token: int  # 0 for a text
     type: int
 
 
@@ -46,10 +46,11 @@ class Frame(NamedTuple):
         return Tokenized(tokens, types, truncated)
 
 
-def _frame(backend: Any, parts: int) -> Frame:
+def frame_of(backend: Any, parts: int) -> Frame:
     sample = backend.encode(*["a"] * parts)
     runs = groupby(map(Slot, sample.sequence_ids, sample.ids, sample.type_ids), lambda slot: slot.source)
-    frame = Frame(tuple(slot for source, run in runs for slot in list(run)[: None if source is None else 1]))
+    parted = (list(run) if source is None else [next(run)._replace(token=0)] for source, run in runs)
+    frame = Frame(tuple(slot for run in parted for slot in run))
     if not frame.added or len(frame.slots) != frame.added + parts:
         raise ValueError("tokenizer.json does not put special tokens around a text, as an encoder's must")
     return frame
@@ -70,7 +71,7 @@ class EncoderText:
             from tokenizers import normalizers
 
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-        self.frame = _frame(backend, 2 if config.ranks else 1)
+        self.frame = frame_of(backend, 2 if config.ranks else 1)
         self._room = config.max_tokens - self.frame.added
         if self._room < 1:
             raise ValueError(f"a maximum length of {config.max_tokens} tokens leaves no room for text")

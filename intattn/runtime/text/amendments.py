@@ -8,7 +8,7 @@ Amendments are JSON data, with a key only where it makes a difference:
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...files import one_line
@@ -22,21 +22,29 @@ Json = dict[str, Any]
 
 
 def find_amendments(
-    tokenizer_json: str, settings: Json, model_config: Json, templates: Mapping[str, str], known: Mapping[str, str]
+    tokenizer_json: str,
+    settings: Json,
+    model_config: Json,
+    templates: Mapping[str, str],
+    known: Mapping[str, str],
+    older: Sequence[str],
 ) -> Json:
-    """`settings` is the tokenizer's config, and `known` holds the special tokens that need no amendment."""
+    """`settings` is the tokenizer's config, and `known` holds the special tokens that need no amendment.
+
+    `older` are the tokens of added_tokens.json, in the order of their ids.
+    """
     try:
         file = json.loads(tokenizer_json)
         vocabulary = {entry if isinstance(entry, str) else entry[0] for entry in file["model"]["vocab"]}
         present = {token["content"]: _added_token(token) for token in file.get("added_tokens", [])}
-    except (ValueError, LookupError, TypeError, RecursionError):
+        kind = tokenizer_class(file, settings, model_config)
+    except (AttributeError, ValueError, LookupError, TypeError, RecursionError):
         return {}  # the model still works on ids, and the first use of text names the fault
-    kind = tokenizer_class(file, settings, model_config)
     named = _named_tokens(settings, kind, vocabulary | present.keys())
     spelled = "".join(templates.values())
     amendments = {
         "pipeline": kind.pipeline,
-        "added_tokens": _missing_tokens(settings, named, present, vocabulary, model_config.get("vocab_size")),
+        "added_tokens": _missing_tokens(settings, named, present, vocabulary, model_config.get("vocab_size"), older),
         "special_tokens": {
             name: token["content"]
             for name, token in named.items()
@@ -68,14 +76,17 @@ def _named_tokens(settings: Json, kind: TokenizerClass, spellings: set[str]) -> 
 
 
 def _missing_tokens(
-    settings: Json, named: dict[str, Json], present: Json, vocabulary: set[str], model_vocab: Any
+    settings: Json, named: dict[str, Json], present: Json, vocabulary: set[str], model_vocab: Any, older: Sequence[str]
 ) -> list[Json]:
     listed = settings.get("added_tokens_decoder")
     by_id = {int(key): entry for key, entry in listed.items() if key.isdecimal()} if isinstance(listed, dict) else {}
     wanted = {token["content"]: token for key in sorted(by_id) if (token := _added_token(by_id[key]))}
     unnamed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
     extra = [_added_token(entry, special=True) for entry in unnamed] if isinstance(unnamed, list) else []
-    for token in filter(None, [*named.values(), *extra]):
+    special = list(filter(None, [*named.values(), *extra]))
+    by_spelling = {token["content"]: token for token in special}
+    earlier = [by_spelling.get(spelling) or _added_token(spelling) for spelling in older]
+    for token in filter(None, [*earlier, *special]):
         if token["content"] not in present:
             wanted.setdefault(token["content"], token)
     spellings = vocabulary | present.keys()

@@ -16,6 +16,7 @@ TEXT_FILES = (
     "chat_template.jinja",
     "config.json",
 )
+RARE_TEXT_FILES = ("added_tokens.json", "additional_chat_templates/tool_use.jinja")
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,31 @@ class TextAssets:
 
     @classmethod
     def from_files(cls, files: Mapping[str, Path]) -> "TextAssets":
-        """From those of `TEXT_FILES` that a checkpoint has."""
+        """From those of `TEXT_FILES` and `RARE_TEXT_FILES` that a checkpoint has."""
         tokenizer, config, token_map, template, model_config = (files.get(name) for name in TEXT_FILES)
+        added, tool_template = (files.get(name) for name in RARE_TEXT_FILES)
         settings = read_json_object(config) if config else {}
-        if token_map and "added_tokens_decoder" not in settings:  # only the older layout defers to this file
+        is_older = "added_tokens_decoder" not in settings  # only that layout defers to the further files
+        if token_map and is_older:
             settings |= read_json_object(token_map)
+        if settings.get("split_special_tokens"):
+            raise ValueError(f"{config}: unsupported setting split_special_tokens = True")
         named = {name: settings[name] for name in SPECIAL_NAMES if settings.get(name)}
         special = {
             name: token.get("content", token) if isinstance(token, dict) else token for name, token in named.items()
         }
-        # A checkout's line ends must not change the model file.
-        templates = _by_name(read_text(template).replace("\r\n", "\n") if template else settings.get("chat_template"))
+        templates = _by_name(_template_in(template) if template else settings.get("chat_template"))
+        if tool_template:
+            templates["tool_use"] = _template_in(tool_template)
         assets = cls(read_text(tokenizer) if tokenizer else None, templates.get("default"), special)
         if assets.tokenizer_json is None:
             return assets
         model = read_json_object(model_config) if model_config else {}
         usable = {name: source for name, source in templates.items() if isinstance(source, str)}
-        return replace(assets, amendments=find_amendments(assets.tokenizer_json, settings, model, usable, special))
+        ids = read_json_object(added) if added and is_older else {}
+        older = sorted((spelling for spelling in ids if isinstance(ids[spelling], int)), key=ids.__getitem__)
+        amendments = find_amendments(assets.tokenizer_json, settings, model, usable, special, older)
+        return replace(assets, amendments=amendments)
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then tokenizer.json as it is: megabytes that need no escaping or second parse."""
@@ -75,6 +84,11 @@ class TextAssets:
             return cls(**header, amendments={} if amendments is None else amendments)
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"invalid tokenizer data: {one_line(error)}") from None
+
+
+def _template_in(path: Path) -> str:
+    """A checkout's line ends must not change the model file."""
+    return read_text(path).replace("\r\n", "\n")
 
 
 def _by_name(templates: Any) -> dict[str, Any]:

@@ -15,7 +15,10 @@ _FAMILY_CLASSES = {
     "gemma3_text": "GemmaTokenizer",
     "bert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
 }
+_LIKE_BERT = tuple(f"{name}Tokenizer" for name in ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert"))
+_LIKE_BERT += ("SqueezeBertTokenizer",)
 _BERT_SETTINGS = {
     "lowercase": ("do_lower_case", True),
     "strip_accents": ("strip_accents", None),
@@ -27,6 +30,8 @@ _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endofte
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_LOWERCASE = {"type": "Lowercase"}
+_JOIN_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}  # idle before a split at spaces
 _PIECE_DECODERS = [
     {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
     {"type": "ByteFallback"},
@@ -39,14 +44,28 @@ class TokenizerClass(NamedTuple):
     special_tokens: dict[str, str]  # for the names that the config leaves out
 
 
+def class_name(settings: dict[str, Any], model_config: dict[str, Any]) -> str:
+    usual = _FAMILY_CLASSES.get(str(model_config.get("model_type")))
+    return str(settings.get("tokenizer_class") or model_config.get("tokenizer_class") or usual).removesuffix("Fast")
+
+
+def pipeline_class(name: str, file: dict[str, Any]) -> str | None:
+    """The class whose pipeline an encoder's tokenizer gets, if it is one that fits the vocabulary."""
+    normalizer, words = ((file.get(part) or {}).get("type") for part in ("normalizer", "pre_tokenizer"))
+    if name in _LIKE_BERT and (normalizer == "BertNormalizer" or file["model"].get("type") == "WordPiece"):
+        return "BertTokenizer"
+    is_unigram = isinstance(file["model"].get("vocab"), list)
+    fits = {"RobertaTokenizer": words == "ByteLevel", "XLMRobertaTokenizer": is_unigram}
+    return name if fits.get(name) else None
+
+
 def tokenizer_class(file: dict[str, Any], settings: dict[str, Any], model_config: dict[str, Any]) -> TokenizerClass:
     """A class is passed over if it cannot fit the vocabulary, as when a byte-level one names LlamaTokenizer."""
     family = str(model_config.get("model_type"))
-    declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class") or _FAMILY_CLASSES.get(family)
-    name = str(declared).removesuffix("Fast")
+    name = class_name(settings, model_config)
     byte_level = '"ByteLevel"' in json.dumps([file.get(part) for part in PIPELINE_PARTS])
     if family in ENCODER_FAMILIES:
-        return TokenizerClass(_changed(_encoder_pipeline(name, file, settings), file), {})
+        return TokenizerClass(_encoder_amendments(name, file, settings), {})
     if family == "mistral" or file["model"].get("type", "BPE") != "BPE":  # transformers trusts Mistral's files
         return TokenizerClass({}, {})
     if name == "LlamaTokenizer" and not byte_level:
@@ -64,15 +83,59 @@ def _changed(pipeline: dict[str, Any], file: dict[str, Any]) -> dict[str, Any]:
     return {part: value for part, value in pipeline.items() if _effect(value) != _effect(file.get(part))}
 
 
+def _encoder_amendments(name: str, file: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """sentence-transformers saves `do_lower_case` only as a first normalizer. The model was trained so, so it stays."""
+    first, *rest = (file.get("normalizer") or {}).get("normalizers") or [None]
+    if first == _LOWERCASE:
+        file = file | {"normalizer": {"type": "Sequence", "normalizers": rest} if rest[1:] else next(iter(rest), None)}
+    changed = _changed(_encoder_pipeline(name, file, settings), file)
+    if first == _LOWERCASE and "normalizer" in changed:
+        changed["normalizer"] = {"type": "Sequence", "normalizers": [first, *filter(None, [changed["normalizer"]])]}
+    return changed
+
+
 def _encoder_pipeline(name: str, file: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The config's settings overrule the file's."""
-    normalizer, words = (file.get(part) or {} for part in ("normalizer", "pre_tokenizer"))
-    if name == "BertTokenizer" and normalizer.get("type") == "BertNormalizer":
-        chosen = {field: settings.get(key, default) for field, (key, default) in _BERT_SETTINGS.items()}
-        return {"normalizer": normalizer | chosen}
-    if name == "RobertaTokenizer" and words.get("type") == "ByteLevel":
-        return {"pre_tokenizer": words | {"add_prefix_space": bool(settings.get("add_prefix_space"))}}
+    match pipeline_class(name, file):
+        case "BertTokenizer":
+            chosen = {field: settings.get(key, default) for field, (key, default) in _BERT_SETTINGS.items()}
+            normalizer = {"type": "BertNormalizer", "clean_text": True} | chosen
+            return {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
+        case "RobertaTokenizer":
+            words = file["pre_tokenizer"] | {"add_prefix_space": bool(settings.get("add_prefix_space"))}
+            return {"normalizer": None, "pre_tokenizer": words | ({"use_regex": True} if "use_regex" in words else {})}
+        case "XLMRobertaTokenizer":
+            return _xlm_roberta_pipeline(file, settings)
     return {}
+
+
+def _xlm_roberta_pipeline(file: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Of the file's normalizers, only SentencePiece's own table counts. White space then parts the words."""
+    steps = _steps(file.get("normalizer"), "normalizers")
+    table = [step for step in steps if step.get("type") == "Precompiled"][:1]
+    scheme = "always" if settings.get("add_prefix_space", True) else "never"
+    words = [{"type": "WhitespaceSplit"}, _metaspace(scheme, split=True)]
+    pipeline: dict[str, Any] = {}
+    if [step for step in steps if step != _JOIN_SPACES and step.get("type") != "Strip"] != table:
+        pipeline["normalizer"] = table[0] if table else None
+    if list(map(_as_spelled_today, _steps(file.get("pre_tokenizer"), "pretokenizers"))) != words:
+        pipeline["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": words}
+    return pipeline
+
+
+def _steps(part: Any, key: str) -> list[dict[str, Any]]:
+    return [] if part is None else part.get(key, [part])
+
+
+def _as_spelled_today(step: dict[str, Any]) -> dict[str, Any]:
+    if step.get("type") != "Metaspace":
+        return step
+    scheme = step.get("prepend_scheme", "always") if step.get("add_prefix_space", True) else "never"
+    return _metaspace(scheme, step.get("split", True)) | {"replacement": step.get("replacement")}
+
+
+def _metaspace(scheme: str, split: bool) -> dict[str, Any]:
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
 
 
 def _llama_pipeline(settings: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +146,7 @@ def _llama_pipeline(settings: dict[str, Any]) -> dict[str, Any]:
         scheme, decoders = "never", _PIECE_DECODERS
     return {
         "normalizer": None,
-        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False},
+        "pre_tokenizer": _metaspace(scheme, split=False),
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
 

@@ -22,6 +22,30 @@ def test_rope_spellings_agree():
     assert read(rope_theta=5e5, rope_scaling=None) == read(rope_parameters={"rope_theta": 5e5}) != read()
 
 
+def test_a_null_truncate_is_false():
+    ropes = (read(rope_scaling={"type": "yarn", "factor": 2} | given).ropes[0] for given in ({}, {"truncate": None}))
+    assert [rope.truncate for rope in ropes] == [True, False]
+    with pytest.raises(ValueError, match="truncate"):
+        read("gemma3_text", rope_scaling={"type": "yarn", "factor": 2, "truncate": False})
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"suppress_tokens": [5]},
+        {"begin_suppress_tokens": [5]},
+        {"bad_words_ids": [[5, 6]]},
+        {"sequence_bias": [[[5], -1.0]]},
+        {"forced_bos_token_id": 0},
+    ],
+)
+def test_rules_on_tokens_are_refused_wherever_transformers_reads_them(rule):
+    for config, generation in (({}, rule), (rule, None)):
+        with pytest.raises(ValueError, match=next(iter(rule))):
+            read_config({"model_type": "llama"} | config, generation)
+    assert read_config({"model_type": "llama"} | rule, dict.fromkeys(rule) | {"temperature": 0.6}) == read()
+
+
 def test_gemma3_scales_only_its_full_layers():
     shape = {"num_hidden_layers": 3, "sliding_window": 8}
     linear = {"rope_type": "linear", "factor": 8.0}

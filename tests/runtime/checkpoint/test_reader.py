@@ -132,3 +132,44 @@ def test_what_is_not_a_checkpoint_is_refused(tmp_path):
         Checkpoint.open(tmp_path, "main")
     with pytest.raises(ValueError, match="q_bias"):
         Checkpoint.open(tmp_path).tensor("q_bias", 0)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_the_config_may_name_its_weights(tmp_path, shards):
+    expected = intattn.load(save_llama(tmp_path, seed=1, shards=shards)).digest
+    usual = WHOLE if shards == 1 else INDEX
+    (tmp_path / usual).rename(tmp_path / f"tuned.{usual}")
+    save_llama(tmp_path, transformers_weights=f"tuned.{usual}")
+    assert intattn.load(tmp_path).digest == expected
+    for name, cause in (
+        ("../a.safetensors", "transformers_weights"),
+        (7, "transformers_weights"),
+        ("a.safetensors", "has no a."),
+    ):
+        edit_json(tmp_path / "config.json", transformers_weights=name)
+        assert_refused(tmp_path, cause)
+
+
+def test_tensors_that_only_a_models_own_code_would_use_are_refused(tmp_path):
+    extra, ones = "model.layers.0.mlp.ffn_layernorm.weight", np.ones(4, np.float32)
+    expected = intattn.load(save_llama(tmp_path, auto_map={"AutoModelForCausalLM": "modeling.Own"})).digest
+    edit_tensors(tmp_path / WHOLE, {"model.layers.0.self_attn.rotary_emb.inv_freq": ones})
+    assert intattn.load(tmp_path).digest == expected
+    edit_tensors(tmp_path / WHOLE, {extra: ones})
+    assert_refused(tmp_path, f"auto_map.*{extra}")
+    edit_json(tmp_path / "config.json", auto_map=None)
+    assert intattn.load(tmp_path).digest == expected
+
+
+def test_the_tokenizers_further_files_are_read(tmp_path):
+    folder, text = save_llama(tmp_path, template_file=True), "a<|two|><|one|>"
+    intattn.load(folder)
+    (folder / "added_tokens.json").write_text(json.dumps({"<|two|>": 262, "<s>": 258, "<|one|>": 261}))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }} tools")
+    model, hello, given = intattn.load(folder), [{"role": "user", "content": "Hi"}], {"tools": [{}]}
+    assert model.encode(text) == [258, 97, 262, 261]
+    assert model.decode(model.encode_chat(hello, template_args=given)) == "1 tools"
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    assert theirs.encode(text) == model.encode(text)
+    assert theirs.apply_chat_template(hello, tokenize=False, **given) == "1 tools"

@@ -15,6 +15,9 @@ from tests.encoders import write_encoder, write_json, write_modules
 
 PLAIN = {"revision": None, "tier": None, "threads": None}
 POOLING, BIAS = "1_Pooling/config.json", "encoder.layer.1.output.dense.bias"
+BODY, NORMALIZE = "sentence_bert_config.json", "2_Normalize/config.json"
+LAST_LAYER = {"method": "forward", "method_output_name": "last_hidden_state"}
+FROM_THE_LEFT = {"direction": "Left", "max_length": 9, "strategy": "LongestFirst", "stride": 0}
 
 
 @pytest.fixture
@@ -117,6 +120,10 @@ def _tensors(changes):
     return lambda folder: edit_tensors(folder / "model.safetensors", changes)
 
 
+def _without_modules(change):
+    return lambda folder: [change(folder), (folder / "modules.json").unlink()]
+
+
 REFUSALS = {
     "models.Dense": lambda folder: write_modules(folder, "Transformer", "Pooling", "Dense"),
     "custom.Transformer": _written("modules.json", [{"type": "custom.Transformer", "path": ""}]),
@@ -142,6 +149,19 @@ REFUSALS = {
         write_encoder(folder, ranks=True, id2label=dict(enumerate("abc"))),
         write_modules(folder),
     ],
+    "truncation.direction = 'Left'": _edited("tokenizer.json", truncation=FROM_THE_LEFT),
+    "split_special_tokens": _edited("tokenizer_config.json", split_special_tokens=True),
+    "modality_config.*message": _edited(BODY, modality_config={"text": LAST_LAYER, "message": LAST_LAYER}),
+    "pooler_output": _edited(BODY, modality_config={"text": LAST_LAYER | {"method_output_name": "pooler_output"}}),
+    "fill-mask": _edited(BODY, transformer_task="fill-mask"),
+    "module_output_name": _edited(BODY, module_output_name="sentence_embedding"),
+    "SparseEncoder": _written("config_sentence_transformers.json", {"model_type": "SparseEncoder"}),
+    "0_Body": _written("modules.json", [{"type": "sentence_transformers.models.Transformer", "path": "0_Body"}]),
+    "module_input_name": _written(NORMALIZE, {"module_input_name": "a", "module_output_name": "sentence_embedding"}),
+    "BertForTokenClassification": _without_modules(
+        _edited("config.json", architectures=["BertForTokenClassification"])
+    ),
+    "linear.weight": _without_modules(_tensors({"linear.weight": np.ones((8, 64), np.float32)})),
     "no tokenizer.json": lambda folder: (folder / "tokenizer.json").unlink(),
     "special tokens around": _edited("tokenizer.json", post_processor=None),
     "merge the adapter": _written("adapter_config.json", {}),
@@ -155,6 +175,36 @@ def test_what_is_not_supported_is_refused_by_name(folder, words):
     REFUSALS[words](folder)
     with pytest.raises(ValueError, match=words):
         intattn.load_encoder(folder)
+
+
+def test_settings_that_change_no_vector_keep_the_digest(folder):
+    first = intattn.load_encoder(folder)
+    edit_json(folder / BODY, modality_config={"text": LAST_LAYER}, transformer_task="feature-extraction")
+    edit_json(folder / "tokenizer_config.json", model_input_names=["input_ids"], tokenizer_class="DistilBertTokenizer")
+    edit_json(
+        folder / "config.json", architectures=["BertForTokenClassification"], transformers_weights="a.safetensors"
+    )
+    write_json(folder / NORMALIZE, {"module_input_name": "sentence_embedding"})
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    assert same(first, intattn.load_encoder(folder))
+
+
+def test_normalizing_the_tokens_leaves_the_vector_as_it_is(folder):
+    write_json(folder / NORMALIZE, {"module_input_name": "token_embeddings"})
+    first = intattn.load_encoder(folder)
+    write_modules(folder, "Transformer", "Pooling")
+    assert same(first, intattn.load_encoder(folder))
+
+
+def test_a_conversion_by_an_earlier_reading_is_not_served(folder, monkeypatch):
+    edit_json(folder / "tokenizer.json", truncation=FROM_THE_LEFT)
+    with monkeypatch.context() as patch:
+        patch.setattr("intattn.runtime.conversion_cache._CONVERTER_VERSION", 2)
+        patch.setattr("intattn.runtime.encoding.checkpoint.reframed", lambda assets, *_: assets)
+        pickled = pickle.dumps(earlier := intattn.load_encoder(folder))
+    with pytest.raises(ValueError, match="direction"):
+        intattn.load_encoder(folder)
+    assert same(earlier, pickle.loads(pickled))
 
 
 def test_a_token_without_an_embedding_is_refused(tmp_path):
