@@ -27,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
-    # Scripts shorten --model to this, which would otherwise be ambiguous with --memory.
-    parser.add_argument("--m", dest="model", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -31,9 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--receipt", metavar="FILE", help="write a receipt for `intattn verify`; - prints it as the last line"
     )
-    # Scripts shorten flags to these, which later flags would have made ambiguous.
-    source.add_argument("--p", "--pr", dest="prompt_file", help=argparse.SUPPRESS)
-    parser.add_argument("--l", "--lo", "--log", dest="logprobs", action="store_true", help=argparse.SUPPRESS)
     add_prompting_arguments(parser)
     add_model_arguments(parser)
 

@@ -51,10 +51,6 @@ def add_prompting_arguments(parser: argparse.ArgumentParser) -> None:
     speed = parser.add_argument_group("speculation, which changes no result").add_mutually_exclusive_group()
     add_draft_argument(speed)
     speed.add_argument("--no-speculate", dest="speculate", action="store_false", help="check no drafts at all")
-    # Scripts shorten --temperature to these, which would otherwise be ambiguous with --template-args.
-    parser.add_argument(
-        "--temp", "--tem", "--te", dest="temperature", type=float, default=argparse.SUPPRESS, help=argparse.SUPPRESS
-    )
 
 
 def _json_flag(text: str) -> dict[str, Any]:

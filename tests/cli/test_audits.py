@@ -103,7 +103,6 @@ def test_constraint_and_tool_flags(result, refusal, generate, tmp_path):
     assert "only one flag" in refusal(*generate, "--prompt-file", "-", "--schema", "-")
     assert "not a size" in refusal(*generate, "Hi", "--memory", "much")
     assert "leaves room for 16 tokens" in refusal(*generate, "Hi " * 20, "--memory", "7 KiB")
-    assert result(*generate, "--pr", path, "--log") == result(*generate, "--prompt-file", path, "--logprobs")
 
 
 def test_serve_refuses_before_it_loads(refusal):
