@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .attend import attention
     from .cache import KVCache, PagePool
     from .fixed import ARITHMETIC_VERSION
+    from .runtime.audit.diff import diff
     from .runtime.decoding.generation import Generation, Scored
     from .runtime.decoding.scheduler import Batch
     from .runtime.decoding.sequence import Sequence
@@ -41,6 +42,7 @@ _HOMES = {
     "UncheckedReceiptError": "runtime.formats.receipt",
     "attention": "attend",
     "available_tiers": "tiers",
+    "diff": "runtime.audit.diff",
     "explain": "tiers",
     "load": "runtime.loading",
     "load_encoder": "runtime.encoder_loading",
@@ -64,6 +66,7 @@ __all__ = [
     "UncheckedReceiptError",
     "attention",
     "available_tiers",
+    "diff",
     "explain",
     "load",
     "load_encoder",

@@ -17,7 +17,7 @@ LAYERS = """
     runtime.formats.setting_table runtime.formats.fields runtime.formats.versions runtime.identity runtime.config
     runtime.encoder_config runtime.text runtime.formats runtime.checkpoint runtime.engine runtime.decoding
     runtime.fitting runtime.accuracy runtime.encoding runtime.loaded runtime.derived runtime.model runtime.results
-    runtime.audit runtime
+    runtime.conversion_cache runtime.audit runtime
     integrations server golden bench cli __main__
 """.split()  # noqa: SIM905
 # Pickles name `runtime.model._reopen`, which has to load.

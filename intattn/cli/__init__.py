@@ -23,6 +23,7 @@ COMMANDS = {
     "export": ("export", "Write a model as the file that C programs and the verifier page open"),
     "eval": ("evaluate", "Measure perplexity, and the distance from float32, on a text file"),
     "verify": ("verify", "Check receipts"),
+    "diff": ("diff", "Say what differs between receipts"),
     "digest": ("digest", "Check this machine's results against the pinned digests"),
     "bench": ("bench", "Time kernels, attention and models"),
     "info": ("info", "Show the CPU, its tiers and the fast paths of a request, or describe a model file"),

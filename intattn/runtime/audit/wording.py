@@ -70,14 +70,15 @@ def _shortened(whole: Spelled) -> str:
     """Both ends, since a system message stands at the start and the question at the end."""
     length = len(whole.text)
     if length <= 2 * _KEPT:
-        return _runs(whole)
-    return f"{_runs(whole.between(0, _KEPT))} {_gap(length)} {_runs(whole.between(length - _KEPT, length))}"
+        return runs_in_words(whole)
+    start, end = whole.between(0, _KEPT), whole.between(length - _KEPT, length)
+    return f"{runs_in_words(start)} {_gap(length)} {runs_in_words(end)}"
 
 
 def _gap(length: int) -> str:
     return f"[CUT: {length - 2 * _KEPT} characters are left out here; --json shows all]"
 
 
-def _runs(text: Spelled) -> str:
+def runs_in_words(text: Spelled) -> str:
     runs = (quoted(run) if token is None else run or f"[token {token}]" for run, token in text.runs())
     return " ".join(runs) or quoted("")

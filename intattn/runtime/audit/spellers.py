@@ -1,0 +1,51 @@
+"""Spelling a receipt's tokens with its own model, if that is at hand. Nothing is downloaded or converted."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ... import tiers
+from ..conversion_cache import cache_folder
+from ..formats.model_file import opened_model
+from ..model import Model
+from ..text.tokenizer import Tokenizer
+from .spelling import Spelled, spelled
+
+_KEPT_TOKENIZERS = 4
+
+
+class _Speller(NamedTuple):
+    tokenizer: Tokenizer
+    vocab: int
+
+
+class Spellers:
+    """A model is found by its digest, never by a name."""
+
+    def __init__(self, model: Model | None) -> None:
+        self._model = model
+        self._speller = lru_cache(_KEPT_TOKENIZERS)(self._find)
+
+    def spell(self, digest: str, ids: Sequence[int]) -> Spelled | None:
+        """Without the tokenizer's amendments: the digest leaves those out, so the receipt's may have been others."""
+        speller = self._speller(digest)
+        if speller and all(0 <= token < speller.vocab for token in ids):
+            with suppress(ValueError):  # the model has no tokenizer, or a broken one
+                return spelled(speller.tokenizer.unamended, ids)
+        return None
+
+    def _find(self, digest: str) -> _Speller | None:
+        if self._model and self._model.digest == digest:
+            return _Speller(self._model.tokenizer, self._model.config.vocab)
+        entries = sorted(path for path in cache_folder().glob("*.safetensors") if path.is_file())
+        return next(filter(None, (_from_file(path, digest) for path in entries)), None)
+
+
+def _from_file(path: Path, digest: str) -> _Speller | None:
+    with suppress(ValueError), opened_model(path) as reader:  # it may be an encoder, damaged, or a later release's
+        if reader.digest == digest:
+            reader.check(tiers.thread_count(None))  # only all of it shows that the digest is true of the tokenizer
+            return _Speller(Tokenizer(reader.text), reader.config.vocab)
+    return None
