@@ -5,7 +5,7 @@ import json
 import pytest
 
 import intattn
-from tests.release.grown import grow, run_in
+from tests.release.grown import LATER, grow, run_in
 from tests.release.test_stored import FIXTURES, MODELS
 
 PROGRAM = """
@@ -57,7 +57,7 @@ def test_the_new_setting_is_in_the_receipt_and_its_chain_unless_it_is_at_its_def
     found, _ = grown
     receipts = found["receipts"][:3]
     assert receipts[0] == json.loads((FIXTURES / "llama.receipts.jsonl").read_text().splitlines()[0])
-    assert [(receipt["version"], receipt["settings"]["novel"]) for receipt in receipts[1:]] == [(3, 1), (3, 2)]
+    assert [(receipt["version"], receipt["settings"]["novel"]) for receipt in receipts[1:]] == [(LATER, 1), (LATER, 2)]
     assert len({receipt["chain"][-1] for receipt in receipts}) == 3
     assert "its chain starts from" in found["altered"]
 
@@ -69,12 +69,12 @@ def test_the_new_config_field_is_in_the_file_and_its_digest(grown):
 
 def test_the_new_weight_format_is_in_the_receipt_and_raises_its_version(grown):
     receipt = grown[0]["receipts"][3]
-    assert (receipt["version"], receipt["model"]["weights"]) == (3, "novel8")
+    assert (receipt["version"], receipt["model"]["weights"]) == (LATER, "novel8")
 
 
 def test_this_release_calls_them_newer(grown):
     found, folder = grown
-    for name, finding in (("field", "the unknown field 'config.novel'"), ("format", "format version 3")):
+    for name, finding in (("field", "the unknown field 'config.novel'"), ("format", f"format version {LATER}")):
         with pytest.raises(ValueError, match=f"newer than this release.*{finding}"):
             intattn.load(folder / name)
     for receipt in found["receipts"][1:]:

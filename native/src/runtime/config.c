@@ -40,8 +40,8 @@ static bool read_layers(slice json, model_config *c) {
 }
 
 static const weight_format *format_of(slice json) {
-    const slice named = json_inside(json_field(json, "weights"), "\"\""),
-                name = named.start ? named : slice_of(PLAIN_WEIGHTS);
+    slice name = json_inside(json_field(json, "weights"), "\"\"");
+    if (!name.start) name = slice_of(PLAIN_WEIGHTS);
     const weight_format *format = WEIGHT_FORMATS;
     while (format->name && !slice_is(name, format->name)) format++;
     return format;
