@@ -1,6 +1,5 @@
 """Attention on whole tensors, with the semantics of ONNX's operator."""
 
-import warnings
 from functools import lru_cache
 from typing import Any
 
@@ -12,13 +11,9 @@ from .checks import integer
 from .options import MAX_KEYS, MAX_POSITION, MAX_WINDOW, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
 
-PRECISIONS = ("auto", "int8", "wide", "careful")
+PRECISIONS = ("auto", "int8", "wide", "careful", "auto1")
 SCORES = (None, "raw", "capped", "masked", "softmax")
 MAX_OFFSET = MAX_POSITION // 2  # so that a window cut to MAX_POSITION still reaches every key
-_ADVICE = (
-    'q or k has a channel so much larger than the rest that int8 roundings may add up: precision="careful" serves '
-    "those rows wide"
-)
 
 
 def attention(
@@ -67,8 +62,6 @@ def attention(
         threads=threads,
         by_row=False,
     )
-    if result.careful_differs:
-        warnings.warn(_ADVICE, RuntimeWarning, stacklevel=2)
     return result.y if return_scores is None else (result.y, result.scores)
 
 
@@ -106,7 +99,7 @@ def attend(
     threads: int | None = None,
     by_row: bool = True,
 ) -> Attended:
-    """`attention` on checked operands, for this package's own callers. It is silent, and says which rows went wide."""
+    """`attention` on checked operands, for this package's own callers. It also says which rows went wide."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if scores not in SCORES:

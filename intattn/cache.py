@@ -30,18 +30,19 @@ class _Slots:
         tier: str | None,
         threads: int | None,
     ) -> None:
-        if precision not in ("int8", "wide"):
-            raise ValueError(f"precision must be int8 or wide for a cache, which keeps no floats, not {precision!r}")
+        if precision not in ("auto", "int8", "wide"):
+            raise ValueError(f"precision must be auto, int8 or wide for a cache, not {precision!r}")
         kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
         v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
         self.page_size = check_page_size(page_size)
         self._tier, self.threads = tiers.select(tier), tiers.thread_count(threads)
-        self._precision, ratios, self._ratio_lift = precision, None, 0
+        self._precision, ratios, self._ratio_lift = "wide" if precision == "wide" else "int8", None, 0
         if key_ratios is not None:
             if precision == "wide":
                 raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
             self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
-        shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios)
+        residuals = precision == "auto" and ratios is None  # keys that come as int8 lose nothing
+        shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios, residuals)
         self.store = tiers.backend_of(self._tier).store(shape)
 
     def options(self, q: Array, heads: int, scale: float | None, softcap: float, left: int, sinks: Any) -> Options:
@@ -92,7 +93,7 @@ class PagePool:
         pages: int = 0,
         page_size: int = 16,
         v_head_dim: int | None = None,
-        precision: str = "int8",
+        precision: str = "auto",
         key_ratios: Any = None,
         tier: str | None = None,
         threads: int | None = None,
@@ -133,7 +134,7 @@ class PagePool:
         """For a shared page that one of its sequences is about to write to."""
         source, target = integer(source, "source", 0, self.pages - 1), integer(target, "target", 0, self.pages - 1)
         offsets = np.arange(self._page_size)
-        self._store.restore(target * len(offsets) + offsets, self._store.export(source * len(offsets) + offsets))
+        self._store.copy(source * len(offsets) + offsets, target * len(offsets) + offsets)
         self._written[target] = self._written[source]
 
     def attend(
@@ -192,7 +193,7 @@ class KVCache:
         head_dim: int,
         *,
         v_head_dim: int | None = None,
-        precision: str = "int8",
+        precision: str = "auto",
         tier: str | None = None,
         threads: int | None = None,
     ) -> None:

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ from intattn import KVCache, PagePool, attention, rows
 
 from .attend.formula import COMPILED, TIERS, assert_same, formula, normals, operands, relative_error
 
-each_precision = pytest.mark.parametrize("precision", ["int8", "wide"])
+each_precision = pytest.mark.parametrize("precision", ["auto", "int8", "wide"])
 each_tier = pytest.mark.parametrize("tier", TIERS)
 OPTIONS = {"scale": 0.3, "softcap": 4.0, "left_window_size": 21, "sinks": [0.0, 1.0, -2.0, 3.0]}
 
@@ -112,6 +114,17 @@ def test_empty_calls(tier):
     assert not pool.attend(q, [[], []], [0, 0]).any()
 
 
+@pytest.mark.parametrize("tier", COMPILED[:1])
+def test_the_default_takes_about_the_memory_of_float16(tier):
+    tracemalloc.start()
+    try:
+        pool = PagePool(4, 64, pages=8192, tier=tier)
+        used, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 1 < used / (pool.pages * pool.page_size * 4 * 2 * 64 * 2) < 1.07
+
+
 def random_ratios(rng, kind, shape):
     """127 times 8, 23 and 31 significant bits takes one, two and three pieces of 15 bits."""
     bits, shift = {"one": (8, 23), "two": (23, 8), "three": (31, 0), "above one": (32, 0), "small": (10, 0)}[kind]
@@ -163,8 +176,7 @@ Q, K, V = sequence(0, 2)
         (lambda pool: PagePool(0, 8), "kv_heads"),
         (lambda pool: PagePool(1, 8, page_size=24), "page_size must be a multiple of 16"),
         (lambda pool: PagePool(1, 8, pages=-1), "pages"),
-        (lambda pool: KVCache(1, 8, precision="auto"), "precision must be int8 or wide"),
-        (lambda pool: KVCache(1, 8, precision="careful"), "int8 or wide for a cache, which keeps no floats"),
+        (lambda pool: KVCache(1, 8, precision="careful"), "precision must be auto, int8 or wide for a cache"),
         (lambda pool: PagePool(1, 2, key_ratios=[1, 1], precision="wide"), "key_ratios go with int8"),
         (lambda pool: PagePool(1, 2, key_ratios=[1]), "key_ratios must have shape"),
         (lambda pool: PagePool(1, 2, key_ratios=[1, 2**32]), "key_ratios holds 4294967296"),

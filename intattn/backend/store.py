@@ -12,12 +12,14 @@ class StoreShape(NamedTuple):
     v_head_dim: int
     wide: bool
     ratios: Array | None = None  # int64 [kv_heads, head_dim]
+    residuals: bool = False  # it keeps what int8 drops from its keys, for the rows that need it
 
     @property
     def token_bytes(self) -> int:
-        """The codes and the two steps of each head."""
-        channels = padded_width(self.head_dim, 16) + padded_width(self.v_head_dim, 16)
-        return self.kv_heads * (channels * (3 if self.wide else 1) + 8)
+        """The codes and the two steps of each head, and its key's residuals and peak."""
+        key_width, value_width = padded_width(self.head_dim, 16), padded_width(self.v_head_dim, 16)
+        codes = (key_width + value_width) * (3 if self.wide else 1)
+        return self.kv_heads * (codes + 8 + (2 * key_width + 4 if self.residuals else 0))
 
 
 class Stored(NamedTuple):
@@ -40,5 +42,8 @@ class Store(Protocol):
     def attend_newest(self, q: Array, keys: int, options: Options, threads: int) -> Array:
         """For the one sequence in the first `keys` slots. Here q and the result are [heads, tokens, dim]."""
 
-    def export(self, slots: Array) -> Stored: ...
+    def copy(self, source: Array, target: Array) -> None: ...
+    def export(self, slots: Array) -> Stored:
+        """For a model's saved state, whose stores have no residuals."""
+
     def restore(self, slots: Array, stored: Stored) -> None: ...

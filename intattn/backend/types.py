@@ -70,7 +70,6 @@ class Attended(NamedTuple):
     y: Array
     scores: Array | None  # from a tier, int64: Q24 nats, or Q60 shares
     wide_rows: Array | None  # bool [batch, heads, queries]
-    careful_differs: bool = False  # at "auto": whether "careful" would serve more rows wide
 
 
 class Options(NamedTuple):

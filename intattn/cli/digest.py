@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_report(report: "Report", *, all_sections: bool) -> None:
-    groups = {"GLOBAL": report.first, "ADDED": report.added}
+    groups = {name.upper(): group for name, group in report.groups.items()}
     width = max(len(name) for group in groups.values() for name in group.sections)
     fields = {}
     for label, group in groups.items():

@@ -1,6 +1,5 @@
 """Attention at each precision, on whole tensors and through the caches. Each section yields its results."""
 
-import warnings
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -80,8 +79,7 @@ def tensors(precision: str, tier: str, threads: int) -> Iterator[Array]:
     formula = Formula("attention")
     for cases in (_sizes, _magnitudes, _settings):
         for operands, settings in cases(formula):
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # some are poor inputs for `auto`
-                result = attention(*operands, **settings, precision=precision, tier=tier, threads=threads)
+            result = attention(*operands, **settings, precision=precision, tier=tier, threads=threads)
             yield from result if isinstance(result, tuple) else (result,)
 
 
@@ -110,11 +108,47 @@ def _spikes(formula: Formula) -> Iterator[Case]:
 
 
 def careful(tier: str, threads: int) -> Iterator[Array]:
-    """The results, the rows that went wide, and whether `auto` would have warned."""
+    """The results, the rows that went wide, and whether `auto1` leaves any of those on int8."""
     for operands, settings in _spikes(Formula("careful")):
         result = attend(*operands, **settings, precision="careful", tier=tier, threads=threads)
         yield from (array for array in (result.y, result.scores, result.wide_rows) if array is not None)
-        yield np.array([attend(*operands, **settings, tier=tier, threads=threads).careful_differs])
+        noisy = attend(*operands, **settings, precision="auto1", tier=tier, threads=threads).wide_rows
+        yield np.array([np.any(noisy != result.wide_rows)])
+
+
+def _flat(formula: Formula, dim: int) -> tuple[Array, Array, Array]:
+    """Four equal channels make no spike. The queries' sizes take the best logit past the one that is suspect."""
+    q, k, v = _spiked(formula, dim, -8, -8)
+    q[..., 1:4], k[..., 1:4] = q[..., :1], k[..., :1]
+    return q, k, v
+
+
+def _suspects(formula: Formula) -> Iterator[Case]:
+    yield from _spikes(formula)
+    for dim in (32, 64, 528, 592):  # the last two take their products in two runs; the last leaves the 32-bit form
+        yield _flat(formula, dim), {"scale": 0.5, "right": 0}
+    yield _flat(formula, 64), {"scale": -0.5, "softcap": 300.0, "attn_mask": formula.reals((12, 20))}
+
+
+def measured(tier: str, threads: int) -> Iterator[Array]:
+    """`auto` on rows that it measures: the results, and the rows that went wide."""
+    for operands, settings in _suspects(Formula("measured")):
+        result = attend(*operands, **settings, tier=tier, threads=threads)
+        yield from (array for array in result if array is not None)
+
+
+def residuals(tier: str, threads: int) -> Iterator[Array]:
+    """The same inputs through caches at `auto`; and keys from vanishing to huge, on scattered pages."""
+    formula = Formula("residuals")
+    for (q, k, v), settings in _suspects(formula):
+        cache = KVCache(2, k.shape[3], tier=tier, threads=threads)
+        for part in (slice(17), slice(17, None)):
+            cache.append(k[0, :, part], v[0, :, part])
+        yield cache.attend(q[0], **{name: settings[name] for name in ("scale", "softcap", "sinks") if name in settings})
+    for lowest, highest in ((-420, -380), (-3, 6), (10, 20)):
+        k = formula.reals((70, 2, 24), formula.integers((70, 2, 1), lowest, highest), np.float64)
+        k[5] = 0
+        yield from _paged(formula, PagePool(2, 24, tier=tier, threads=threads), k, None)
 
 
 def caches(tier: str, threads: int) -> Iterator[Array]:

@@ -18,20 +18,19 @@ Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a threa
 
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 
-# The first release's. GLOBAL is the total of exactly these, so none is ever added here.
-SECTIONS: dict[str, Section] = {
+_FIRST_SECTIONS: dict[str, Section] = {
     "rows.tables": sites.tables,
     "rows.prob_v": sites.prob_v,
     "rows.requant": sites.requant,
     "rows.softmax": sites.softmax,
     "rows.score": sites.score,
-    **{f"attention.{precision}": partial(attention.tensors, precision) for precision in ("auto", "int8", "wide")},
+    "attention.auto": partial(attention.tensors, "auto1"),
+    **{f"attention.{precision}": partial(attention.tensors, precision) for precision in ("int8", "wide")},
     "attention.caches": attention.caches,
     "attention.ratios": attention.ratios,
     **{f"model.{family}": partial(models.small_model, family) for family in _FIRST_FAMILIES},
 }
-# Those that came later, whose total is ADDED.
-ADDED_SECTIONS: dict[str, Section] = {
+_ADDED_SECTIONS: dict[str, Section] = {
     "model.long_pass": models.long_pass,
     "attention.careful": attention.careful,
     "adapter.merge": models.merged_adapter,
@@ -43,6 +42,12 @@ ADDED_SECTIONS: dict[str, Section] = {
     "weights.fit4": partial(models.fitted_model, "fit4", "mistral"),
     **{f"encoder.{family}": partial(encoders.small_encoder, family) for family in ENCODER_FAMILIES},
 }
+_ADDED2_SECTIONS: dict[str, Section] = {
+    "attention.measured": attention.measured,
+    "attention.residuals": attention.residuals,
+}
+# By the name of their total. A release's total never changes, so a new section goes in a group that none has.
+GROUPS = {"global": _FIRST_SECTIONS, "added": _ADDED_SECTIONS, "added2": _ADDED2_SECTIONS}
 
 # A wheel carries the pins; a checkout has them at its top.
 _PACKAGED = Path(__file__).parent / "pins"
@@ -67,6 +72,10 @@ def section_digests(sections: dict[str, Section], tier: str, threads: int) -> di
 
 def total_digest(sections: dict[str, str]) -> str:
     return sha256(f"{name} {digest}".encode() for name, digest in sorted(sections.items()))
+
+
+def pins_name(group: str) -> str:
+    return "digest" if group == "global" else f"digest-{group}"
 
 
 def read_pins(name: str) -> dict[str, Any]:
@@ -101,26 +110,20 @@ class Group:
 @dataclass(frozen=True)
 class Report:
     tier: str
-    first: Group
-    added: Group
+    groups: dict[str, Group]
 
     @property
     def differing(self) -> list[str]:
-        return self.first.differing + self.added.differing
+        return [name for group in self.groups.values() for name in group.differing]
 
     def summary(self) -> dict[str, Any]:
-        return {
-            "tier": self.tier,
-            "sections": self.first.sections,
-            "global": self.first.total,
-            "added_sections": self.added.sections,
-            "added": self.added.total,
-            "differing": self.differing,
-        }
+        fields: dict[str, Any] = {"tier": self.tier}
+        for name, group in self.groups.items():
+            fields |= {"sections" if name == "global" else f"{name}_sections": group.sections, name: group.total}
+        return fields | {"differing": self.differing}
 
 
 def check(*, tier: str | None = None, threads: int | None = None) -> Report:
     tier, threads = tiers.select(tier).name, tiers.thread_count(threads)
-    first_pins, added_pins = read_pins("digest")["sections"], read_pins("digest-added")["sections"]
-    first = Group(section_digests(SECTIONS, tier, threads), first_pins)
-    return Report(tier, first, Group(section_digests(ADDED_SECTIONS, tier, threads), added_pins))
+    pins = {name: read_pins(pins_name(name))["sections"] for name in GROUPS}
+    return Report(tier, {name: Group(section_digests(GROUPS[name], tier, threads), pins[name]) for name in GROUPS})

@@ -11,7 +11,7 @@ from ..fixed import ARITHMETIC_VERSION
 from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.loading import DEFAULT_MODEL, from_source
 from ..runtime.model import Model
-from .digest import ADDED_SECTIONS, SECTIONS, Section, read_pins, section_digests, sha256, total_digest
+from .digest import GROUPS, Section, pins_name, read_pins, section_digests, sha256, total_digest
 from .models import real_model_logits
 
 REFERENCE = "numba"
@@ -34,8 +34,7 @@ def _real_model() -> dict[str, Any]:
 
 
 FILES: dict[str, Callable[[], dict[str, Any]]] = {
-    "digest": partial(_digest, SECTIONS, "global"),
-    "digest-added": partial(_digest, ADDED_SECTIONS, "added"),
+    **{pins_name(name): partial(_digest, sections, name) for name, sections in GROUPS.items()},
     "real-model": _real_model,
 }
 

@@ -109,18 +109,21 @@ class ReferenceBackend:
         y = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
         scores = None if options.scores is None else np.zeros((*q.shape[:3], keys), np.int64)
         wide_rows, choice = np.full(q.shape[:3], precision == "wide"), None
-        if precision in ("auto", "careful"):
+        if precision == "careful":
             codes, grids, _ = read_heads(k.swapaxes(1, 2).reshape(batch * keys, kv_heads, head_dim))
-            choice = Choice(precision == "careful", Keys(codes, grids), wide_rows)
+            choice = Choice(wide_rows, Keys(codes, grids))
+        elif precision in ("auto", "auto1"):
+            choice = Choice(wide_rows, None)
         layout = Layout(entry_spans(spans, batch, q.shape[2], keys), np.arange(batch), max(keys, 1))
         for wide in (False, True):
             if wide_rows.any() if wide else precision != "wide":
-                store = ReferenceStore(StoreShape(kv_heads, head_dim, v.shape[3], wide))
+                detailed = not wide and precision in ("auto", "careful")
+                store = ReferenceStore(StoreShape(kv_heads, head_dim, v.shape[3], wide, residuals=detailed))
                 store.grow(batch * keys)
                 for entry in range(batch):
                     store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
                 store.attend_floats(q, y, layout, options, scores, choice)
-        return Attended(y, scores, wide_rows if by_row else None, choice is not None and choice.careful_differs)
+        return Attended(y, scores, wide_rows if by_row else None)
 
     def store(self, shape: StoreShape) -> ReferenceStore:
         return ReferenceStore(shape)

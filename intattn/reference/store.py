@@ -9,7 +9,7 @@ from .. import backend, floats
 from ..backend import STEP_BIAS, Array, Layout, Options, Pair, Span, Stored, StoreShape, padded_width
 from ..fixed import scale_pair
 from . import attention as row
-from . import precision
+from . import precision, residuals
 from .base import Row, bit_length, land, power_of_two, scale_mul
 from .precision import Choice, Keys
 from .rotate import head_block, padded
@@ -30,6 +30,22 @@ class Place(NamedTuple):
     @property
     def token(self) -> int:
         return self.span.first_query + self.query
+
+
+class Details(NamedTuple):
+    """What is kept beside int8 keys, by slot and head, to find the rows that they would get wrong."""
+
+    residuals: Array
+    peaks: Array
+
+
+class Query(NamedTuple):
+    """Under the score scale: as it was read, and as codes whose step includes the unit of a dot product."""
+
+    row: Row
+    codes: Array
+    mantissa: int
+    exponent: int
 
 
 def places(layout: Layout, heads: int, kv_heads: int) -> Iterator[Place]:
@@ -68,9 +84,13 @@ def _capped(logits: Array, cap: float, wide: bool) -> Array:
     return softcap(logits, cap_in_units(scale_mul(scale_pair(cap), LOG2E), logit_bits(wide))) if cap else logits
 
 
+def _settled(raw: Array, sight: Sight, options: Options, wide: bool) -> Array:
+    return row.biased(_capped(raw, options.softcap, wide), sight.biases, wide)
+
+
 def _softmax_terms(raw: Array, sight: Sight, head: int, options: Options, wide: bool) -> tuple[Array, Pair]:
     """The gaps and the denominator, from the raw logits of the keys in sight."""
-    logits = row.biased(_capped(raw, options.softcap, wide), sight.biases, wide)
+    logits = _settled(raw, sight, options, wide)
     best = int(logits.max())
     if abs(best) >= 1 << (35 + logit_bits(wide)):
         raise ValueError(backend.SCORE_OUT_OF_RANGE)
@@ -80,6 +100,10 @@ def _softmax_terms(raw: Array, sight: Sight, head: int, options: Options, wide: 
         sink_gaps.append(best - row.nats_to_logit(sink, wide))
     gaps = row.gaps_of(logits, wide)
     return gaps, row.denominator(gaps, np.array(sink_gaps, np.int64), wide)
+
+
+def _grown(array: Array, slots: int) -> Array:
+    return np.pad(array, [(0, max(slots - len(array), 0))] + [(0, 0)] * (array.ndim - 1))
 
 
 class ReferenceStore:
@@ -92,9 +116,16 @@ class ReferenceStore:
             np.zeros((0, shape.kv_heads), np.int32),
             np.zeros((0, shape.kv_heads), np.int32),
         )
+        self._details = Details(self._data.keys.astype(np.int16), self._data.key_steps.copy())
 
     def grow(self, slots: int) -> None:
-        self._data = Stored(*(np.pad(a, [(0, max(slots - len(a), 0))] + [(0, 0)] * (a.ndim - 1)) for a in self._data))
+        self._data = Stored(*(_grown(array, slots) for array in self._data))
+        if self.shape.residuals:
+            self._details = Details(*(_grown(array, slots) for array in self._details))
+
+    def copy(self, source: Array, target: Array) -> None:
+        for array in (*self._data, *self._details) if self.shape.residuals else self._data:
+            array[target] = array[source]
 
     def export(self, slots: Array) -> Stored:
         return Stored(*(array[slots] for array in self._data))
@@ -112,6 +143,11 @@ class ReferenceStore:
             else row.quantise_head(*key, row.KEY_BITS, wide, self.shape.ratios is None)
         )
         data.keys[slot, head], data.key_steps[slot, head] = codes, exponent + STEP_BIAS << 16 | mantissa
+        if self.shape.residuals:
+            self._details.residuals[slot, head] = residuals.key_residuals(*key, codes, mantissa)
+            self._details.peaks[slot, head] = precision.flagged_peak(
+                *key, (mantissa, exponent), precision.KEY_SPIKE_STEPS
+            )
         codes, mantissa, exponent = row.quantise_head(*value, row.VALUE_BITS, wide, True)
         data.values[slot, head], data.value_steps[slot, head] = codes, exponent + STEP_BIAS << 16 | mantissa
 
@@ -180,22 +216,22 @@ class ReferenceStore:
         scores: Array | None = None,
         choice: Choice | None = None,
     ) -> Row | None:
-        """The output row, or None for one that is too noisy for int8."""
+        """The output row. One that int8 would get wrong is None under a `choice`, and else takes any residuals."""
         data, wide, kv_head = self._data, self.shape.wide, place.kv_head
-        q = _scaled(*q, options.scale)
-        query = self._quantise_query(*q)
+        query = self._quantise_query(*_scaled(*q, options.scale))
         sight = sight_of(place.span, place.query, place.head, options)
         slots = place.slots[sight.keys]
         coarsest = int(data.key_steps[slots, kv_head].max(initial=0))
         if coarsest >= backend.BAD_VALUE:
             raise ValueError(backend.KEY_NOT_FINITE if coarsest >= backend.BAD_KEY else backend.VALUE_NOT_FINITE)
-        noise = query[1] * (coarsest & 0xFFFF), query[2] + (coarsest >> 16) - STEP_BIAS
-        if choice and len(slots) and precision.is_noisy(*noise, len(query[0])):
+        chooses = choice is not None or self.shape.residuals
+        fine = (
+            chooses
+            and len(slots) > 0
+            and self._leaves_int8(query, place, sight, options, choice.floats if choice else None)
+        )
+        if fine and choice:
             return None
-        if choice and not choice.careful_differs and self._needs_care(q, query, choice.keys, place, sight, options):
-            if choice.careful:
-                return None
-            choice.careful_differs = True
         if scores is not None and options.scores != "softmax":
             cap = options.softcap if options.scores == "capped" else 0.0
             nats = row.logits_to_nats(_capped(self._logits(query, place.slots, kv_head), cap, wide), wide)
@@ -204,42 +240,66 @@ class ReferenceStore:
         if not len(slots):
             return np.zeros(self.shape.v_head_dim, np.int64), power_of_two(0)
 
-        gaps, total = _softmax_terms(self._logits(query, slots, kv_head), sight, place.head, options, wide)
+        gaps, total = _softmax_terms(
+            (self._fine_logits if fine else self._logits)(query, slots, kv_head), sight, place.head, options, wide
+        )
         if scores is not None and options.scores == "softmax":
             scores[sight.keys] = row.probabilities(gaps, total, wide)
         out, scale = row.mix(gaps, total, data.values[slots, kv_head], *_unpack(data.value_steps[slots, kv_head]), wide)
         return out[: self.shape.v_head_dim], scale
 
-    def _needs_care(
-        self, q: Row, query: tuple[Array, int, int], all_keys: Keys, place: Place, sight: Sight, options: Options
-    ) -> bool:
-        """`careful`'s own rule, on the scaled query before and after it is quantised."""
-        at, width = (place.slots[sight.keys], place.kv_head), len(query[0])
-        keys, step = Keys(all_keys.codes[at], all_keys.grids[at]), (query[1], query[2] + _rotation_gain(width))
-        if not precision.roundings_may_add_up(q, step, keys, *_unpack(self._data.key_steps[at])):
-            return False
-        if width > 16:
+    def _leaves_int8(self, query: Query, place: Place, sight: Sight, options: Options, exact: Keys | None) -> bool:
+        """For a row that sees some keys. With those as they came, `exact`, the rule is `careful`'s."""
+        at, width = (place.slots[sight.keys], place.kv_head), len(query.codes)
+        mantissa, exponent = map(int, _unpack(self._data.key_steps[at].max()))
+        if precision.is_noisy(query.mantissa * mantissa, query.exponent + exponent, width):
             return True
-        # In a head this small ordinary vectors are spikes too, so the harm is measured.
-        both = self._logits(query, *at), precision.exact_logits(q, keys)
-        terms = (_softmax_terms(logits, sight, place.head, options, False) for logits in both)
-        return precision.moves_softmax(*(row.probabilities(gaps, total, False) for gaps, total in terms))
+        if not self.shape.residuals:
+            return False
 
-    def _quantise_query(self, q: Array, scale: Pair) -> tuple[Array, int, int]:
+        def terms(logits: Array) -> tuple[Array, Pair]:
+            return _softmax_terms(logits, sight, place.head, options, False)
+
+        step, rounded = (query.mantissa, query.exponent + _rotation_gain(width)), self._logits(query, *at)
+        spiked = precision.roundings_may_add_up(query.row, step, self._details.peaks[at])
+        if exact:
+            if not spiked or width > 16:  # in a head of one block ordinary vectors are spikes too, so it measures
+                return spiked
+            unrounded = precision.exact_logits(query.row, Keys(exact.codes[at], exact.grids[at]))
+            before, after = (row.probabilities(*terms(logits), False) for logits in (rounded, unrounded))
+            return precision.moves_softmax(before, after, 60)
+        if not spiked and abs(_settled(rounded, sight, options, False).max()) < precision.LARGE_LOGIT:
+            return False
+        corrected = self._stepped(residuals.corrected_dots(*self._fine_operands(query, at)), query, at)
+        return precision.moves_softmax(precision.shares(*terms(rounded)), precision.shares(*terms(corrected)), 61)
+
+    def _quantise_query(self, q: Array, scale: Pair) -> Query:
         wide, rotated = self.shape.wide, self.shape.ratios is None
         codes, mantissa, exponent = row.quantise_head(q, scale, row.KEY_BITS, wide, rotated)
         if wide:
             exponent += 8  # the unit of `wide_dots`
         elif rotated:
             exponent -= _rotation_gain(len(codes))
-        return codes, mantissa, exponent
+        return Query((q, scale), codes, mantissa, exponent)
 
-    def _logits(self, query: tuple[Array, int, int], slots: Array, kv_head: int) -> Array:
-        codes, mantissa, exponent = query
-        keys, wide = self._data.keys[slots, kv_head], self.shape.wide
+    def _logits(self, query: Query, slots: Array, kv_head: int) -> Array:
+        keys = self._data.keys[slots, kv_head]
         if self.shape.ratios is not None:
-            products = q31_scores(codes, keys, padded(self.shape.ratios[kv_head], 16))
+            products = q31_scores(query.codes, keys, padded(self.shape.ratios[kv_head], 16))
         else:
-            products = wide_dots(codes, keys) if wide else dots(codes, keys)
-        mantissas, exponents = _unpack(self._data.key_steps[slots, kv_head])
-        return row.logits_of(products, mantissas * mantissa, exponents + exponent, wide)
+            products = wide_dots(query.codes, keys) if self.shape.wide else dots(query.codes, keys)
+        return self._stepped(products, query, (slots, kv_head))
+
+    def _fine_logits(self, query: Query, slots: Array, kv_head: int) -> Array:
+        at = slots, kv_head
+        return self._stepped(residuals.fine_dots(*self._fine_operands(query, at)), query, at, residuals.FINE_BITS)
+
+    def _fine_operands(self, query: Query, at: tuple[Array, int]) -> tuple[Array, Array, Array]:
+        return residuals.fine_query(*query.row, query.mantissa), self._data.keys[at], self._details.residuals[at]
+
+    def _stepped(self, products: Array, query: Query, at: tuple[Array, int], extra_bits: int = 0) -> Array:
+        """Logits, from dot products with `extra_bits` after the point."""
+        mantissas, exponents = _unpack(self._data.key_steps[at])
+        return row.logits_of(
+            products, mantissas * query.mantissa, exponents + query.exponent - extra_bits, self.shape.wide
+        )

@@ -27,7 +27,6 @@ from .native_encoder import NativeEncoder
 from .native_store import NativeStore
 
 _FEATURES = ("sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon", "dotprod", "simd128")
-_CAREFUL_DIFFERS = lib.INTATTN_CAREFUL_DIFFERS
 
 
 def feature_names(bits: int) -> frozenset[str]:
@@ -129,9 +128,8 @@ class NativeBackend:
         status = lib.intattn_form_attention(
             self._tier, form, pointer(q), pointer(k), pointer(v), pointer(y), listed, offset, rest
         )
-        if status > 0:
-            check(status)
-        return Attended(y, scores, wide_rows, status == _CAREFUL_DIFFERS)
+        check(status)
+        return Attended(y, scores, wide_rows)
 
     def store(self, shape: StoreShape) -> NativeStore:
         return NativeStore(self._tier, shape)

@@ -55,7 +55,7 @@ class NativeForward:
         epoch = NativeStore.epoch
         self._memories = [store.memory for store in self._stores]
         for layer, memory in zip(self._layers, self._memories, strict=True):
-            layer.store = memory.struct
+            layer.store = ffi.cast("intattn_store *", memory.struct)  # its first field
         self._epoch = epoch
 
     def _placement(self, placement: Placement) -> Any:

@@ -19,6 +19,8 @@ class Memory(NamedTuple):
     values: Array  # uint8 [heads, slots / 16, planes, dim / 16, 4 quads, 16 channels, 4 keys]
     key_steps: Array  # int32 [heads, slots]
     value_steps: Array
+    residuals: Array  # uint8 [2 planes x heads, slots / 16, dim / 4, 16 keys, 4 channels]; of no heads if none are kept
+    peaks: Array  # int32 [heads, slots], likewise
     struct: Any
 
 
@@ -32,21 +34,28 @@ class NativeStore:
         self.memory = self._allocate(0)
 
     def _allocate(self, slots: int) -> Memory:
-        heads, head_dim, v_head_dim, wide, ratios = self.shape
-        groups = heads, slots // 16, 3 if wide else 1
-        key_shape = *groups, padded_width(head_dim, 16) // 4, 16, 4
-        value_shape = *groups, padded_width(v_head_dim, 16) // 16, 4, 16, 4
-        keys, values, *steps = aligned_zeros([math.prod(key_shape), math.prod(value_shape), *[4 * heads * slots] * 2])
-        key_steps, value_steps = (room.view(np.int32).reshape(heads, slots) for room in steps)
-        arrays = keys.reshape(key_shape), values.reshape(value_shape), key_steps, value_steps
-        fields = *map(pointer, arrays), pointer(ratios), slots, heads, head_dim, v_head_dim, wide
-        return Memory(*arrays, ffi.new("intattn_store *", fields))
+        heads, head_dim, v_head_dim, wide, ratios, keeps_residuals = self.shape
+        groups, key_block = (heads, slots // 16, 3 if wide else 1), (padded_width(head_dim, 16) // 4, 16, 4)
+        detailed = heads if keeps_residuals else 0
+        kinds = (
+            (np.uint8, (*groups, *key_block)),
+            (np.uint8, (*groups, padded_width(v_head_dim, 16) // 16, 4, 16, 4)),
+            (np.int32, (heads, slots)),
+            (np.int32, (heads, slots)),
+            (np.uint8, (2 * detailed, slots // 16, *key_block)),
+            (np.int32, (detailed, slots)),
+        )
+        rooms = aligned_zeros([np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in kinds])
+        arrays = [room.view(dtype).reshape(shape) for room, (dtype, shape) in zip(rooms, kinds, strict=True)]
+        store = *map(pointer, arrays[:4]), pointer(ratios), slots, heads, head_dim, v_head_dim, wide
+        residuals = tuple(map(pointer, arrays[4:])) if keeps_residuals else ()
+        return Memory._make([*arrays, ffi.new("intattn_cache *", (store, residuals))])
 
     def grow(self, slots: int) -> None:
         if slots <= self.memory.key_steps.shape[1]:
             return
         larger = self._allocate(slots)
-        for old, new in zip(self.memory[:4], larger[:4], strict=True):
+        for old, new in zip(self.memory[:-1], larger[:-1], strict=True):
             new[:, : old.shape[1]] = old
         NativeStore.epoch, self.memory = object(), larger
 
@@ -73,6 +82,12 @@ class NativeStore:
         shape = outer, inner, self.shape.v_head_dim
         form = attend_form(dtype, q.strides, shape, token_axis, options[:4], options.scalar_sites, threads)
         return np.empty(shape, dtype), form
+
+    def copy(self, source: Array, target: Array) -> None:
+        memory, (group, key), (to_group, to_key) = self.memory, np.divmod(source, 16), np.divmod(target, 16)
+        self.restore(target, self.export(source))
+        memory.residuals[:, to_group, :, to_key] = memory.residuals[:, group, :, key]
+        memory.peaks[:, target] = memory.peaks[:, source]
 
     def export(self, slots: Array) -> Stored:
         memory, (group, key) = self.memory, np.divmod(slots, 16)

@@ -13,7 +13,7 @@ DTYPES = frozenset({"float32", "float16", "bfloat16", "float64"})
 # "mask" only hides keys, as a boolean or padding mask does; "bias" also moves the scores of those it shows.
 KINDS = frozenset({"causal", "window", "mask", "bias", "softcap", "sinks", "scores"})
 PRECISIONS = ("int8", "wide", "q31")  # q31: int8 keys with per-channel ratios
-CHOOSING_PRECISIONS = ("auto", "careful")  # each row gets int8 or wide
+CHOOSING_PRECISIONS = ("auto", "careful", "auto1")  # each row gets int8 or wide
 ATTENTION_SITES = ("score", "softmax", "prob_v", "requant")
 
 

@@ -148,7 +148,7 @@ def explain(
     """The tier that would serve such attention, the sites on their fast path, and every reason for each refusal.
 
     `kinds` are from causal, window, mask, bias, softcap, sinks and scores. `precision` may also be "q31", for keys
-    with ratios; "auto" and "careful" are explained by their int8 rows.
+    with ratios; those that choose between int8 and wide are explained by their int8 rows.
     """
     dtype_name = dtype if isinstance(dtype, str) else np.dtype(dtype).name  # type: ignore[call-overload]
     if dtype_name not in DTYPES:

@@ -72,7 +72,7 @@ Check = tuple[str, Callable[[], str]]  # its name, and what gives its line of th
 def _verdict(report: dict) -> str:
     if report["differing"]:
         raise CheckFailed(f"{report['global']} on {report['tier']}: {', '.join(report['differing'])} differ")
-    return f"{report['global']}  {report['added'][:16]}  {report['tier']}"
+    return f"{report['global']}  {report['added'][:8]}  {report['added2'][:8]}  {report['tier']}"
 
 
 def _remote_report(leg: Leg, *faults: str | Path) -> dict:
@@ -83,7 +83,7 @@ def _remote_report(leg: Leg, *faults: str | Path) -> dict:
 
 def _wrong_bit_missed(build: Build) -> list[str]:
     report = _remote_report(Leg(build, "auto"), NATIVE / "checks/wrong_bit.c", "-Wl,--wrap=intattn_logits")
-    sections = report["sections"] | report["added_sections"]
+    sections = report["sections"] | report["added_sections"] | report["added2_sections"]
     models = [name for name in sections if name.startswith(("model.", "weights."))]
     return [] if report["differing"] == models else [f"{report['differing']} differ, not {models}"]
 
@@ -198,7 +198,7 @@ def main() -> int:
     WORK.mkdir(parents=True, exist_ok=True)
     (WORK / "calls.h").write_text(remote.calls_header())
     counts = dict.fromkeys(("passed", "failed", "skipped"), 0)
-    print(f"{'build':<12} {'check':<35} GLOBAL, the start of ADDED and the tier, or result", flush=True)
+    print(f"{'build':<12} {'check':<35} GLOBAL, the starts of ADDED and ADDED2, and the tier, or result", flush=True)
     compiler = ThreadPoolExecutor(1)  # it runs ahead, on the cores that checks leave idle
     try:
         making = compiler.map(lambda name: _attempt(partial(_make, builds[name]), args.strict), args.only)

@@ -69,14 +69,15 @@ static void row_kernels(void) {
 /* One head of N tokens, as plain tensors and as one page of a store. */
 static struct {
     float q[N * N], k[N * N], v[N * N], y[N * N], mask[N];
-    uint8_t codes[2][N * N];
-    int32_t steps[2][N];
+    uint8_t codes[2][N * N], residual_codes[2 * N * N];
+    int32_t steps[2][N], peaks[N];
     int64_t slots[N], page, ratios[N];
     double sink;
     intattn_span span;
     intattn_request request;
     intattn_operands operands;
     intattn_store store;
+    intattn_residuals residuals;
     intattn_page_table table;
 } s;
 
@@ -98,6 +99,7 @@ static void reset(void) {
     s.operands = (intattn_operands){.k = tensor(s.k), .v = tensor(s.v), .kv_heads = 1, .keys = N};
     s.operands.head_dim = s.operands.v_head_dim = N;
     s.store = (intattn_store){s.codes[0], s.codes[1], s.steps[0], s.steps[1], NULL, N, 1, N, N, 0};
+    s.residuals = (intattn_residuals){s.residual_codes, s.peaks};
     s.table = (intattn_page_table){&s.page, 1, N};
 }
 
@@ -106,8 +108,15 @@ static intattn_status write_and_attend(void) {
     return status ? status : intattn_store_attend(tier, &s.store, &s.table, &s.request);
 }
 
+static intattn_status write_and_attend_auto(void) {
+    intattn_status status =
+        intattn_store_write_auto(tier, &s.store, &s.residuals, &s.operands.k, &s.operands.v, s.slots, N, 1);
+    return status ? status : intattn_store_attend_auto(tier, &s.store, &s.residuals, &s.table, &s.request);
+}
+
+#define AUTO(status, change) reset(), change, EXPECT(status, write_and_attend_auto())
 #define PLAIN(status, change) reset(), change, EXPECT(status, intattn_attention(tier, &s.request, &s.operands))
-#define PAGED(status, change) reset(), change, EXPECT(status, write_and_attend())
+#define PAGED(status, change) reset(), change, EXPECT(status, write_and_attend()), AUTO(status, change)
 #define BOTH(status, change) PLAIN(status, change), PAGED(status, change)
 
 static void attention(void) {
@@ -134,7 +143,7 @@ static void attention(void) {
     PLAIN(BAD_ARGUMENT, s.operands.kv_heads = 0);
     PLAIN(BAD_ARGUMENT, s.operands.kv_heads = 2);
     PLAIN(BAD_ARGUMENT, s.operands.head_dim = INTATTN_MAX_HEAD_DIM + 1);
-    PLAIN(BAD_ARGUMENT, s.operands.precision = (intattn_precision)4);
+    PLAIN(BAD_ARGUMENT, s.operands.precision = (intattn_precision)5);
     PLAIN(OK, s.operands.precision = INTATTN_PRECISION_CAREFUL);
     PLAIN(BAD_ARGUMENT, s.operands.score_kind = INTATTN_SCORES_RAW);
     PAGED(BAD_ARGUMENT, s.store.slots = N + 1);
@@ -143,6 +152,9 @@ static void attention(void) {
     PAGED(BAD_SLOT, s.slots[2] = N);
     PAGED(BAD_SLOT, s.page = 1);
     PAGED(BAD_SLOT, s.span.keys = N + 1);
+    AUTO(BAD_ARGUMENT, s.residuals.codes = NULL);
+    AUTO(BAD_ARGUMENT, s.residuals.peaks = NULL);
+    AUTO(BAD_ARGUMENT, s.store.wide = 1);
     EXPECT(BAD_ARGUMENT, intattn_attention(tier, NULL, &s.operands));
     EXPECT(BAD_ARGUMENT, intattn_store_attend(tier, &s.store, NULL, &s.request));
 }

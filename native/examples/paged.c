@@ -32,9 +32,10 @@ int main(void) {
     const intattn_tier *tier;
     check(intattn_tier_open(NULL, &tier));
 
-    static uint8_t keys[KV_HEADS * SLOTS * DIM], values[KV_HEADS * SLOTS * DIM];
-    static int32_t key_steps[KV_HEADS * SLOTS], value_steps[KV_HEADS * SLOTS];
+    static uint8_t keys[KV_HEADS * SLOTS * DIM], values[KV_HEADS * SLOTS * DIM], residual_codes[2 * sizeof keys];
+    static int32_t key_steps[KV_HEADS * SLOTS], value_steps[KV_HEADS * SLOTS], peaks[KV_HEADS * SLOTS];
     const intattn_store store = {keys, values, key_steps, value_steps, NULL, SLOTS, KV_HEADS, DIM, DIM, 0};
+    const intattn_residuals residuals = {residual_codes, peaks};
     int64_t pages[SEQUENCES * PAGES_EACH] = {0}, pages_taken = 0;
     const intattn_page_table table = {pages, SEQUENCES * PAGES_EACH, PAGE_SIZE};
 
@@ -52,14 +53,14 @@ int main(void) {
         float q[SEQUENCES * HEADS * DIM], k[SEQUENCES * KV_HEADS * DIM], v[SEQUENCES * KV_HEADS * DIM];
         float y[SEQUENCES * HEADS * DIM];
         const intattn_tensor new_keys = filled(k, KV_HEADS), new_values = filled(v, KV_HEADS);
-        check(intattn_store_write(tier, &store, &new_keys, &new_values, slots, SEQUENCES, 0));
+        check(intattn_store_write_auto(tier, &store, &residuals, &new_keys, &new_values, slots, SEQUENCES, 0));
 
         intattn_request request = {.q = filled(q, HEADS), .y = tensor(y, HEADS), .left = -1, .scale = 0.125};
         request.batch = 1;
         request.heads = HEADS;
         request.queries = request.span_count = SEQUENCES;
         request.spans = spans;
-        check(intattn_store_attend(tier, &store, &table, &request));
+        check(intattn_store_attend_auto(tier, &store, &residuals, &table, &request));
         for (size_t i = 0; i < sizeof y; i++) digest = (digest ^ ((const uint8_t *)y)[i]) * 0x100000001B3;
     }
     printf("digest %016" PRIx64 "\n", digest);

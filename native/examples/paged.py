@@ -13,4 +13,4 @@ heads = KV_HEADS, KV_HEADS, HEADS
 floats = np.fromiter(islice(code_stream(), STEPS * SEQUENCES * sum(heads) * DIM), np.int8) / np.float32(64)
 parts = np.split(floats.reshape(STEPS, -1, DIM), np.cumsum(heads)[:2] * SEQUENCES, axis=1)
 k, v, q = (part.reshape(STEPS, SEQUENCES, -1, DIM).transpose(1, 2, 0, 3) for part in parts)
-print_digest([intattn.attention(q, k, v, is_causal=True, scale=0.125, precision="int8").transpose(2, 0, 1, 3)])
+print_digest([intattn.attention(q, k, v, is_causal=True, scale=0.125).transpose(2, 0, 1, 3)])

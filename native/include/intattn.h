@@ -127,7 +127,8 @@ typedef enum {
     INTATTN_PRECISION_AUTO,
     INTATTN_PRECISION_INT8,
     INTATTN_PRECISION_WIDE,
-    INTATTN_PRECISION_CAREFUL /* as AUTO, with a rule that also catches roundings that add up */
+    INTATTN_PRECISION_CAREFUL, /* as AUTO1, and wide wherever a spike meets a large channel */
+    INTATTN_PRECISION_AUTO1 /* AUTO's first test alone, which misses roundings that add up */
 } intattn_precision;
 typedef enum { INTATTN_SCORES_NONE, INTATTN_SCORES_RAW, INTATTN_SCORES_CAPPED, INTATTN_SCORES_SOFTMAX } intattn_scores;
 
@@ -190,6 +191,21 @@ typedef struct {
 
 intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_store *store,
                                     const intattn_page_table *table, const intattn_request *request);
+
+/* What int8 drops from a store's keys, in more zeroed memory of the caller's. With these the store has the precision
+ * AUTO: a row that int8 would get wrong is scored from 23 bits. It must not be wide, nor have ratios. */
+typedef struct {
+    uint8_t *codes; /* twice the bytes of the store's keys */
+    int32_t *peaks; /* as many as its key steps */
+} intattn_residuals;
+
+/* With null residuals, these are the two above. */
+intattn_status intattn_store_write_auto(const intattn_tier *tier, const intattn_store *store,
+                                        const intattn_residuals *residuals, const intattn_tensor *k,
+                                        const intattn_tensor *v, const int64_t *slots, int64_t tokens, int32_t threads);
+intattn_status intattn_store_attend_auto(const intattn_tier *tier, const intattn_store *store,
+                                         const intattn_residuals *residuals, const intattn_page_table *table,
+                                         const intattn_request *request);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -26,9 +26,6 @@ int intattn_quota_cores(const char *root);
 int64_t intattn_second_cache_bytes(const char *root);
 /* What the tier XORs onto each four stored codes. */
 uint32_t intattn_tier_flip(const intattn_tier *tier);
-/* intattn_attention, which at AUTO also says whether CAREFUL would serve more rows wide. */
-intattn_status intattn_attention_advised(const intattn_tier *tier, const intattn_request *request,
-                                         const intattn_operands *operands, int32_t *careful_differs);
 
 /* A call without its addresses, spans and mask. Nothing writes to one, so it serves many calls and threads. */
 typedef struct {
@@ -45,21 +42,24 @@ typedef struct {
     int64_t mask_keys;
 } intattn_extras;
 
-enum { INTATTN_CAREFUL_DIFFERS = -1 };
+/* intattn_attention, on a span for each batch entry; if those are null, on whole entries at `offset`. */
+intattn_status intattn_form_attention(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v,
+                                      void *y, const intattn_span *spans, int64_t offset, const intattn_extras *extras);
 
-/* intattn_attention_advised, on a span for each batch entry; if those are null, on whole entries at `offset`.
- * Returns a status, with INTATTN_CAREFUL_DIFFERS in place of INTATTN_OK where that is so. */
-int intattn_form_attention(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v, void *y,
-                           const intattn_span *spans, int64_t offset, const intattn_extras *extras);
-/* intattn_store_write and intattn_store_attend. */
-intattn_status intattn_form_write(const intattn_tier *tier, const intattn_form *form, const intattn_store *store,
+typedef struct {
+    intattn_store store;
+    intattn_residuals residuals; /* zeroed if it keeps none */
+} intattn_cache;
+
+/* intattn_store_write_auto and intattn_store_attend_auto. */
+intattn_status intattn_form_write(const intattn_tier *tier, const intattn_form *form, const intattn_cache *cache,
                                   void *k, void *v, const int64_t *slots, int64_t tokens, int32_t threads);
-intattn_status intattn_form_attend(const intattn_tier *tier, const intattn_form *form, const intattn_store *store,
+intattn_status intattn_form_attend(const intattn_tier *tier, const intattn_form *form, const intattn_cache *cache,
                                    void *q, void *y, const intattn_span *spans, int64_t span_count,
                                    const intattn_page_table *table, const intattn_extras *extras);
 /* The same for the newest queries of one sequence, which lies in the store's first `keys` slots. */
 intattn_status intattn_form_attend_newest(const intattn_tier *tier, const intattn_form *form,
-                                          const intattn_store *store, void *q, void *y, int64_t keys,
+                                          const intattn_cache *cache, void *q, void *y, int64_t keys,
                                           const intattn_extras *extras);
 
 typedef struct {

@@ -48,7 +48,8 @@ static void lay_out(schedule *s, arena *memory, int threads) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
         own->amounts = carve(memory, max64(s->stride, WEIGHED_TOGETHER), sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
-        own->exact_logits = carve(memory, s->call.careful ? s->stride : 0, sizeof *own->exact_logits);
+        own->exact_logits = carve(memory, s->call.details.peaks ? s->stride : 0, sizeof *own->exact_logits);
+        own->measured = carve(memory, s->call.details.planes ? 2 * s->stride : 0, sizeof *own->measured);
         own->lanes = carve(memory, HEAD_SCRATCH_ROWS * max64(key_width, value_width), sizeof *own->lanes);
     }
 }

@@ -24,8 +24,9 @@ static void fill_run(void *context, int64_t task, int worker) {
     batch.keys.ahead = MAX_HEAD_BATCH * from.k->token_stride;
     batch.values.ahead = MAX_HEAD_BATCH * from.v->token_stride;
     batch.scalar_sites = from.scalar_sites;
-    batch.careful = from.careful;
+    batch.details = from.details;
     for (int64_t head = first_head; head < min64(first_head + job->heads, from.store->kv_heads); head++) {
+        if (from.wanted && !from.wanted[entry * from.store->kv_heads + head]) continue;
         const char *keys = tensor_at(from.k, entry, head, 0), *values = tensor_at(from.v, entry, head, 0);
         const int64_t key_stride = from.k->token_stride, value_stride = from.v->token_stride;
         for (int64_t token = first; token < end; token++) {

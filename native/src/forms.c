@@ -26,8 +26,9 @@ static intattn_operands operands_of(const intattn_form *form, void *k, void *v, 
     return operands;
 }
 
-int intattn_form_attention(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v, void *y,
-                           const intattn_span *spans, int64_t offset, const intattn_extras *extras) {
+intattn_status intattn_form_attention(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v,
+                                      void *y, const intattn_span *spans, int64_t offset,
+                                      const intattn_extras *extras) {
     intattn_request request = request_of(form, q, y, extras);
     intattn_operands operands = operands_of(form, k, v, extras);
     intattn_span *whole = NULL;
@@ -39,32 +40,36 @@ int intattn_form_attention(const intattn_tier *tier, const intattn_form *form, v
     }
     request.spans = spans ? spans : whole;
     request.span_count = request.batch;
-    int32_t careful_differs = 0;
-    intattn_status status = intattn_attention_advised(tier, &request, &operands, &careful_differs);
+    intattn_status status = intattn_attention(tier, &request, &operands);
     free(whole);
-    return !status && careful_differs ? INTATTN_CAREFUL_DIFFERS : (int)status;
+    return status;
 }
 
-intattn_status intattn_form_write(const intattn_tier *tier, const intattn_form *form, const intattn_store *store,
+static const intattn_residuals *residuals_of(const intattn_cache *cache) {
+    return cache->residuals.codes ? &cache->residuals : NULL;
+}
+
+intattn_status intattn_form_write(const intattn_tier *tier, const intattn_form *form, const intattn_cache *cache,
                                   void *k, void *v, const int64_t *slots, int64_t tokens, int32_t threads) {
     intattn_operands operands = operands_of(form, k, v, NULL);
-    return intattn_store_write(tier, store, &operands.k, &operands.v, slots, tokens, threads);
+    return intattn_store_write_auto(tier, &cache->store, residuals_of(cache), &operands.k, &operands.v, slots, tokens,
+                                    threads);
 }
 
-intattn_status intattn_form_attend(const intattn_tier *tier, const intattn_form *form, const intattn_store *store,
+intattn_status intattn_form_attend(const intattn_tier *tier, const intattn_form *form, const intattn_cache *cache,
                                    void *q, void *y, const intattn_span *spans, int64_t span_count,
                                    const intattn_page_table *table, const intattn_extras *extras) {
     intattn_request request = request_of(form, q, y, extras);
     request.spans = spans;
     request.span_count = span_count;
-    return intattn_store_attend(tier, store, table, &request);
+    return intattn_store_attend_auto(tier, &cache->store, residuals_of(cache), table, &request);
 }
 
 intattn_status intattn_form_attend_newest(const intattn_tier *tier, const intattn_form *form,
-                                          const intattn_store *store, void *q, void *y, int64_t keys,
+                                          const intattn_cache *cache, void *q, void *y, int64_t keys,
                                           const intattn_extras *extras) {
     const int64_t queries = form->request.queries, only_page = 0;
     intattn_span span = {.queries = queries, .keys = keys, .offset = keys - queries};
     intattn_page_table table = {&only_page, 1, round_up(max64(keys, 1), BLOCK)};
-    return intattn_form_attend(tier, form, store, q, y, &span, 1, &table, extras);
+    return intattn_form_attend(tier, form, cache, q, y, &span, 1, &table, extras);
 }

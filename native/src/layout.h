@@ -80,6 +80,11 @@ INLINE int16_t entry_of(const square *from, int column, int depth) {
 INLINE int step_mantissa(int32_t step) { return step & 0xFFFF; }
 INLINE int step_exponent(int32_t step) { return (step >> 16 & 0x3FF) - STEP_BIAS; }
 
+/* A key's residual counts 2^-15 of its step, in two signed bytes. Each has a plane that is laid out like all the
+ * store's keys, the high one first. */
+#define RESIDUAL_BITS 15
+#define RESIDUAL_PLANES 2
+
 /* One head of a store. Keys are [slots / 16][planes][width / 16 blocks], with keys as columns; values the same, with
  * keys as depth. A wide code is three signed bytes, a plane each, the lowest first. */
 typedef struct {
@@ -100,4 +105,8 @@ INLINE head_codes codes_of(const intattn_store *store, int64_t head, bool values
                         .plane_bytes = width * BLOCK,
                         .group_bytes = planes * width * BLOCK,
                         .planes = planes};
+}
+
+INLINE uint8_t *residual_plane(const intattn_store *store, uint8_t *residuals, int plane, int64_t head) {
+    return residuals + (plane * store->kv_heads + head) * store->slots * round_up(store->head_dim, BLOCK);
 }

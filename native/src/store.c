@@ -25,6 +25,15 @@ static bool store_is_valid(const intattn_store *store) {
     return true;
 }
 
+static bool residuals_are_valid(const intattn_store *store, const intattn_residuals *residuals) {
+    return !residuals || (residuals->codes && residuals->peaks && !store->wide && !store->ratios);
+}
+
+static key_details details_of(const intattn_residuals *residuals) {
+    if (!residuals) return (key_details){0};
+    return (key_details){.peaks = residuals->peaks, .residuals = residuals->codes, .planes = RESIDUAL_PLANES};
+}
+
 static bool sinks_are_valid(const intattn_request *request) {
     for (int64_t head = 0; request->sinks && head < request->heads; head++) {
         unpacked sink = unpack_float(request->sinks, head, INTATTN_FLOAT64);
@@ -64,23 +73,38 @@ static bool request_is_valid(const intattn_request *request, int64_t kv_heads, i
     return settings_are_valid(request);
 }
 
-intattn_status intattn_store_write(const intattn_tier *tier, const intattn_store *store, const intattn_tensor *k,
-                                   const intattn_tensor *v, const int64_t *slots, int64_t tokens, int32_t threads) {
-    if (!tier || !store_is_valid(store) || !k || !v || !slots || !within(tokens, 0, MAX_EXTENT) ||
-        !within(threads, 0, INTATTN_MAX_THREADS))
+intattn_status intattn_store_write_auto(const intattn_tier *tier, const intattn_store *store,
+                                        const intattn_residuals *residuals, const intattn_tensor *k,
+                                        const intattn_tensor *v, const int64_t *slots, int64_t tokens,
+                                        int32_t threads) {
+    if (!tier || !store_is_valid(store) || !residuals_are_valid(store, residuals) || !k || !v || !slots ||
+        !within(tokens, 0, MAX_EXTENT) || !within(threads, 0, INTATTN_MAX_THREADS))
         return INTATTN_BAD_ARGUMENT;
     bool keys_suit = store->ratios ? k->data && k->dtype == INTATTN_INT8 : holds_floats(k);
     if (!keys_suit || !holds_floats(v)) return INTATTN_BAD_ARGUMENT;
     for (int64_t token = 0; token < tokens; token++) {
         if (!within(slots[token], -1, store->slots - 1)) return INTATTN_BAD_SLOT;
     }
-    return fill_store((filling){.tier = tier, .store = store, .k = k, .v = v, .slots = slots, .tokens = tokens}, 1,
-                      threads);
+    filling from = {.tier = tier,
+                    .store = store,
+                    .details = details_of(residuals),
+                    .k = k,
+                    .v = v,
+                    .slots = slots,
+                    .tokens = tokens};
+    return fill_store(from, 1, threads);
 }
 
-intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_store *store,
-                                    const intattn_page_table *table, const intattn_request *request) {
-    if (!tier || !store_is_valid(store) || !request_is_valid(request, store->kv_heads, INTATTN_MAX_KEYS))
+intattn_status intattn_store_write(const intattn_tier *tier, const intattn_store *store, const intattn_tensor *k,
+                                   const intattn_tensor *v, const int64_t *slots, int64_t tokens, int32_t threads) {
+    return intattn_store_write_auto(tier, store, NULL, k, v, slots, tokens, threads);
+}
+
+intattn_status intattn_store_attend_auto(const intattn_tier *tier, const intattn_store *store,
+                                         const intattn_residuals *residuals, const intattn_page_table *table,
+                                         const intattn_request *request) {
+    if (!tier || !store_is_valid(store) || !residuals_are_valid(store, residuals) ||
+        !request_is_valid(request, store->kv_heads, INTATTN_MAX_KEYS))
         return INTATTN_BAD_ARGUMENT;
     if (!table || !table->pages || !within(table->page_size, BLOCK, INTATTN_MAX_KEYS) || table->page_size % BLOCK)
         return INTATTN_BAD_ARGUMENT;
@@ -92,24 +116,25 @@ intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_stor
             if (!within(table->pages[page], 0, last_page)) return INTATTN_BAD_SLOT;
         }
     }
-    return run_attention(tier, (attention_call){.request = request, .store = store, .table = table});
+    attention_call call = {.request = request, .store = store, .details = details_of(residuals), .table = table};
+    return run_attention(tier, call);
 }
 
-intattn_status intattn_attention_advised(const intattn_tier *tier, const intattn_request *request,
-                                         const intattn_operands *operands, int32_t *careful_differs) {
+intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_store *store,
+                                    const intattn_page_table *table, const intattn_request *request) {
+    return intattn_store_attend_auto(tier, store, NULL, table, request);
+}
+
+intattn_status intattn_attention(const intattn_tier *tier, const intattn_request *request,
+                                 const intattn_operands *operands) {
     if (!tier || !operands || !holds_floats(&operands->k) || !holds_floats(&operands->v) ||
         !shape_is_valid(operands->kv_heads, operands->head_dim, operands->v_head_dim) ||
         !within(operands->keys, 0, INTATTN_MAX_KEYS) ||
-        !within(operands->precision, INTATTN_PRECISION_AUTO, INTATTN_PRECISION_CAREFUL) ||
+        !within(operands->precision, INTATTN_PRECISION_AUTO, INTATTN_PRECISION_AUTO1) ||
         !within(operands->score_kind, INTATTN_SCORES_NONE, INTATTN_SCORES_SOFTMAX) ||
         (operands->score_kind && !operands->scores) || !request_is_valid(request, operands->kv_heads, operands->keys))
         return INTATTN_BAD_ARGUMENT;
     size_t rows;
     if (__builtin_mul_overflow(request->batch * request->heads, request->queries, &rows)) return INTATTN_BAD_ARGUMENT;
-    return attend_tensors(tier, request, operands, careful_differs);
-}
-
-intattn_status intattn_attention(const intattn_tier *tier, const intattn_request *request,
-                                 const intattn_operands *operands) {
-    return intattn_attention_advised(tier, request, operands, NULL);
+    return attend_tensors(tier, request, operands);
 }

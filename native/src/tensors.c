@@ -11,83 +11,84 @@ typedef struct {
     const intattn_tier *tier;
     intattn_request request;
     intattn_operands operands;
-    bool advises;
-    _Atomic bool *careful_differs;
 } tensor_call;
 
 static void *zeroed(int64_t bytes) { return fits_address_space(bytes) ? calloc((size_t)bytes, 1) : NULL; }
 
-/* Gives a store and any rule their zeroed arrays, in one block for the caller to free. Returns null without room. */
-static void *allocate_store(intattn_store *store, careful_rule *careful) {
-    int planes = store->wide ? 3 : 1, words = careful ? 4 : 2;
-    int64_t key_bytes = planes * round_up(store->head_dim, BLOCK);
+/* Gives a store, and the details that it `keeps`, their zeroed arrays, in one block for the caller to free. Returns
+ * null without room. */
+static void *allocate_store(intattn_store *store, key_details *details, bool keeps) {
+    int planes = store->wide ? 3 : 1, words = keeps ? 3 : 2;
+    int64_t key_width = round_up(store->head_dim, BLOCK);
+    int64_t key_bytes = planes * key_width, residual_bytes = details->planes * key_width;
     int64_t value_bytes = planes * round_up(store->v_head_dim, BLOCK);
     int64_t vectors;
     if (__builtin_mul_overflow(store->slots, store->kv_heads, &vectors) || vectors >> 40) return NULL;
-    uint8_t *memory = zeroed(vectors * (key_bytes + value_bytes + words * sizeof(int32_t)) + 64);
+    uint8_t *memory = zeroed(vectors * (key_bytes + value_bytes + residual_bytes + words * sizeof(int32_t)) + 64);
     if (!memory) return NULL;
     store->keys = memory + (-(uintptr_t)memory & 63);
     store->values = store->keys + vectors * key_bytes;
-    store->key_steps = (int32_t *)(store->values + vectors * value_bytes);
+    details->residuals = store->values + vectors * value_bytes;
+    store->key_steps = (int32_t *)(details->residuals + vectors * residual_bytes);
     store->value_steps = store->key_steps + vectors;
-    if (careful) {
-        careful->peaks = store->value_steps + vectors;
-        careful->spikes = careful->peaks + vectors;
-    }
+    details->peaks = keeps ? store->value_steps + vectors : NULL;
     return memory;
 }
 
-static intattn_status attend_at(const tensor_call *c, attention_call call, const int64_t *lengths, bool wide) {
+/* Keys and values as far as `lengths`, in the heads that are `wanted`. */
+static intattn_status attend_at(const tensor_call *c, attention_call call, intattn_precision precision,
+                                const int64_t *lengths, const uint8_t *wanted) {
     const intattn_request *request = call.request;
     const intattn_operands *operands = &c->operands;
+    const bool measures = precision == INTATTN_PRECISION_AUTO, careful = precision == INTATTN_PRECISION_CAREFUL;
     intattn_store store = {.slots = request->batch * call.table->page_size,
                            .kv_heads = operands->kv_heads,
                            .head_dim = operands->head_dim,
                            .v_head_dim = operands->v_head_dim,
-                           .wide = wide};
-    if (wide) call.careful = NULL;
-    void *memory = allocate_store(&store, call.careful);
+                           .wide = precision == INTATTN_PRECISION_WIDE};
+    call.details = (key_details){.planes = measures, .floats = careful ? &operands->k : NULL};
+    void *memory = allocate_store(&store, &call.details, measures || careful);
     if (!memory) return INTATTN_NO_MEMORY;
     call.store = &store;
     filling from = {.tier = c->tier,
                     .store = &store,
+                    .details = call.details,
                     .k = &operands->k,
                     .v = &operands->v,
                     .tokens = operands->keys,
                     .lengths = lengths,
                     .page_size = call.table->page_size,
                     .scalar_sites = request->scalar_sites,
-                    .careful = call.careful};
+                    .wanted = wanted};
     intattn_status status = fill_store(from, request->batch, request->threads);
     if (!status) status = run_attention(c->tier, call);
     free(memory);
     return status;
 }
 
-/* `noisy` is zeroed, and has a byte for each row. */
+/* `marks` is zeroed, and has a byte for each row and then one for each KV head of each entry. */
 static intattn_status choose_and_attend(const tensor_call *c, const intattn_request *paged, const int64_t *pages,
-                                        const int64_t *lengths, uint8_t *noisy) {
+                                        const int64_t *lengths, uint8_t *marks) {
     const intattn_operands *operands = &c->operands;
     const intattn_precision precision = operands->precision;
-    const size_t rows = paged->batch * paged->heads * paged->queries;
+    const bool chooses = precision != INTATTN_PRECISION_INT8 && precision != INTATTN_PRECISION_WIDE;
+    const size_t heads = paged->batch * operands->kv_heads;
+    const size_t head_rows = paged->heads / operands->kv_heads * paged->queries, rows = heads * head_rows;
     intattn_page_table table = {pages, paged->batch, round_up(max64(operands->keys, 1), BLOCK)};
-    bool careful = precision == INTATTN_PRECISION_CAREFUL;
-    careful_rule rule = {.k = &operands->k, .advises = c->advises && !*c->careful_differs};
     attention_call call = {.request = paged,
                            .table = &table,
                            .score_kind = operands->score_kind,
                            .scores = operands->scores,
                            .score_stride = operands->keys,
-                           .noisy = precision == INTATTN_PRECISION_AUTO || careful ? noisy : NULL,
-                           .careful = careful || rule.advises ? &rule : NULL};
-    intattn_status status = INTATTN_OK;
-    if (precision == INTATTN_PRECISION_WIDE)
-        memset(noisy, 1, rows);
-    else
-        status = attend_at(c, call, lengths, false);
-    if (!status && memchr(noisy, 1, rows)) status = attend_at(c, call, lengths, true);
-    if (!status && operands->wide_rows) memcpy(operands->wide_rows, noisy, rows);
-    if (rule.met) *c->careful_differs = true;
+                           .wide_rows = chooses ? marks : NULL};
+    intattn_status status = attend_at(c, call, precision, lengths, NULL);
+    if (!status && memchr(marks, 1, rows)) {
+        uint8_t *wanted = marks + rows;
+        for (size_t head = 0; head < heads; head++) wanted[head] = !!memchr(marks + head * head_rows, 1, head_rows);
+        status = attend_at(c, call, INTATTN_PRECISION_WIDE, lengths, wanted);
+    }
+    if (precision == INTATTN_PRECISION_WIDE) memset(marks, 1, rows);
+    if (!status && operands->wide_rows) memcpy(operands->wide_rows, marks, rows);
     return status;
 }
 
@@ -95,7 +96,8 @@ static intattn_status choose_and_attend(const tensor_call *c, const intattn_requ
 static intattn_status attend_together(const tensor_call *c) {
     intattn_request paged = c->request;
     int64_t span_bytes = paged.span_count * sizeof(intattn_span), page_bytes = paged.batch * sizeof(int64_t);
-    char *memory = zeroed(span_bytes + 2 * page_bytes + paged.batch * paged.heads * paged.queries + 1);
+    int64_t marks = paged.batch * (paged.heads * paged.queries + c->operands.kv_heads);
+    char *memory = zeroed(span_bytes + 2 * page_bytes + marks + 1);
     if (!memory) return INTATTN_NO_MEMORY;
     intattn_span *spans = (intattn_span *)memory;
     int64_t *pages = (int64_t *)(memory + span_bytes), *lengths = pages + paged.batch;
@@ -183,10 +185,8 @@ static int64_t plan_slices(slicing *s, int threads) {
 }
 
 intattn_status attend_tensors(const intattn_tier *tier, const intattn_request *request,
-                              const intattn_operands *operands, int32_t *careful_differs) {
-    _Atomic bool differs = false;
-    bool advises = careful_differs && operands->precision == INTATTN_PRECISION_AUTO;
-    tensor_call c = {tier, *request, *operands, advises, &differs};
+                              const intattn_operands *operands) {
+    tensor_call c = {tier, *request, *operands};
     c.request.threads = thread_count(request->threads);
     slicing s = {.whole = &c};
     int64_t slices = plan_slices(&s, c.request.threads);
@@ -194,6 +194,5 @@ intattn_status attend_tensors(const intattn_tier *tier, const intattn_request *r
         parallel_ranges(c.request.threads, slices, attend_slice, &s);
     else
         s.status = attend_together(&c);
-    if (careful_differs) *careful_differs = differs;
     return (intattn_status)s.status;
 }

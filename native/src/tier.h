@@ -142,7 +142,7 @@ INLINE void start_batch(head_batch *batch, intattn_dtype key_dtype, intattn_dtyp
     batch->keys.dtype = key_dtype;
     batch->values.dtype = value_dtype;
     batch->scalar_sites = 0;
-    batch->careful = NULL;
+    batch->details = (key_details){0};
 }
 
 /* Stores whatever the batch holds, and empties it. */

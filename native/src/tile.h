@@ -13,13 +13,15 @@
 #define MAX_HEAD_BATCH MAX_TILE_ROWS /* vectors that are quantised together: whole sets of any tier's lanes */
 #define HEAD_SCRATCH_ROWS (2 * MAX_HEAD_BATCH)
 
-/* What `careful`'s rule reads, besides the int8 store. */
+#define SPIKE (1 << 30) /* a flag on a key's peak */
+
+/* What is kept beside int8 keys, to find the rows that they would get wrong. */
 typedef struct {
-    const intattn_tensor *k;
-    int32_t *peaks, *spikes; /* [kv_heads, slots]: every key's peak, and the same with 0 for each that is no spike */
-    bool advises; /* for `auto`: a row that meets the rule stays on int8 */
-    _Atomic bool met; /* while advising, by some row: the others then need no look */
-} careful_rule;
+    int32_t *peaks; /* null if nothing is; else [kv_heads, slots], packed like steps */
+    uint8_t *residuals;
+    int planes; /* of those: `auto` measures a row with one, and a cache serves it with both */
+    const intattn_tensor *floats; /* the keys as they came, for `careful` alone */
+} key_details;
 
 /* Vectors of one head each, which lie anywhere. */
 typedef struct {
@@ -35,13 +37,14 @@ typedef struct {
     head_vectors keys, values;
     int64_t places[MAX_HEAD_BATCH]; /* head * slots + slot */
     uint32_t scalar_sites;
-    const careful_rule *careful; /* null, or where the keys' peaks go */
+    key_details details;
 } head_batch;
 
 /* What all tiles of a call share. */
 typedef struct {
     const intattn_request *request;
     const intattn_store *store;
+    key_details details;
     const intattn_page_table *table;
     /* For the decoder: q and y are INT32, with these scales by [token, head]. */
     const scale *q_scales;
@@ -50,14 +53,15 @@ typedef struct {
     int64_t softcap; /* as a logit */
     intattn_scores score_kind;
     int64_t *scores, score_stride;
-    uint8_t *noisy; /* `auto`: an int8 store marks rows here, and a wide one serves only those */
-    careful_rule *careful; /* null, or a second reason to mark them */
+    uint8_t
+        *wide_rows; /* null, or an int8 store marks here the rows that it leaves, and a wide one serves only those */
     _Atomic int *status; /* the lowest error of any row, so that it does not depend on the threads */
 } attention_call;
 
 typedef struct {
     int64_t token, head;
     bool served, biased;
+    bool fine; /* it is scored with the keys' residuals */
     bool lane_bias; /* its biases suit the 32-bit form */
     const char *mask;
     uint16_t *seen; /* a bit a key: its own, or those of the row before */
@@ -70,7 +74,7 @@ typedef struct {
 /* What is read and written for many rows at once. */
 typedef struct {
     int32_t mantissa[MAX_TILE_ROWS], exponent[MAX_TILE_ROWS]; /* of the query's step */
-    int32_t peak[MAX_TILE_ROWS], spike[MAX_TILE_ROWS]; /* the query's, and a mask: its step makes it a spike */
+    int32_t peak[MAX_TILE_ROWS], spike[MAX_TILE_ROWS]; /* the query's, and a mask: it is a spike */
     int32_t unit_mantissa[MAX_TILE_ROWS], unit_exponent[MAX_TILE_ROWS]; /* of the sums */
 } row_lanes;
 
@@ -94,7 +98,6 @@ typedef struct {
     ratio_plan plan;
     bool fast_scores, fast_values;
     bool short_sums; /* the weighted sums fit int32, and go straight to `outputs` */
-    int32_t largest_peak, largest_spike; /* in the blocks below, so no row sees a larger one */
     /* Only blocks of 16 keys that some row sees are kept; `stride` keys cover them and one block of padding. */
     int64_t blocks, stride;
     int64_t *position; /* [blocks] of each in the sequence, in blocks */
@@ -114,7 +117,8 @@ typedef struct {
 typedef struct {
     int32_t *amounts; /* [stride, or WEIGHED_TOGETHER if that is more] */
     int64_t *logits; /* [stride] */
-    int64_t *exact_logits; /* [stride] under `careful`'s rule */
+    int64_t *exact_logits; /* [stride] if the keys have details */
+    int32_t *measured; /* [2, stride] if those hold residuals */
     int32_t *lanes; /* [HEAD_SCRATCH_ROWS, the wider width] */
 } row_scratch;
 

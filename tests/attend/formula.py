@@ -9,7 +9,7 @@ import intattn
 
 TIERS = intattn.available_tiers()
 COMPILED = [tier for tier in TIERS if tier != "numba"]
-PRECISIONS = ["int8", "wide", "auto", "careful"]
+PRECISIONS = ["int8", "wide", "auto", "careful", "auto1"]
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16, np.float64]
 
 

@@ -26,9 +26,10 @@ def pins(tmp_path, monkeypatch):
     """Cuts the digest to three sections, and gives the first two's pins to edit and a function that writes them."""
     values = golden.read_pins("digest")
     values["sections"] = {name: values["sections"][name] for name in QUICK}
-    monkeypatch.setattr(digest, "SECTIONS", {name: digest.SECTIONS[name] for name in QUICK})
     (tmp_path / "digest-added.json").write_text(json.dumps(values | {"sections": ADDED_PINS}))
-    monkeypatch.setattr(digest, "ADDED_SECTIONS", {name: digest.ADDED_SECTIONS[name] for name in ADDED_PINS})
+    kept = {"global": QUICK, "added": ADDED_PINS}
+    groups = {group: {name: digest.GROUPS[group][name] for name in names} for group, names in kept.items()}
+    monkeypatch.setattr(digest, "GROUPS", groups)
     monkeypatch.setattr(digest, "PINS", tmp_path)
 
     def write():
@@ -41,7 +42,7 @@ def pins(tmp_path, monkeypatch):
 def counted(section, tier):
     """{site: [taken, skipped]} over one section."""
     before = tiers.backend(tier).counters()
-    digest.sha256(digest.SECTIONS[section](tier, 1))
+    digest.sha256(digest.GROUPS["global"][section](tier, 1))
     return dict(zip(SITES, (tiers.backend(tier).counters() - before).tolist(), strict=True))
 
 
@@ -49,8 +50,8 @@ def counted(section, tier):
 def test_every_tier_gives_the_pins(tier):
     summary = golden.check(tier=tier, threads=3).summary()
     assert summary["differing"] == []
-    assert summary["global"] == golden.read_pins("digest")["global"]
-    assert summary["added"] == golden.read_pins("digest-added")["added"]
+    for group in digest.GROUPS:
+        assert summary[group] == golden.read_pins(digest.pins_name(group))[group]
 
 
 def test_numpy_s_own_simd_changes_nothing():

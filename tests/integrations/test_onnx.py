@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from ..attend.formula import normals
+from ..attend.hard_inputs import two_close_keys
 
 onnx = pytest.importorskip("onnx")
 Attention = importlib.import_module("intattn.integrations.onnx").Attention
@@ -43,6 +44,10 @@ def run(feeds, *, ours=True, opset=25, **attributes):
     graph = onnx.helper.make_graph([node], "attention", *ends)
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
     return Evaluator(model, new_ops=[Attention] if ours else None).run(None, feeds)
+
+
+def test_two_close_keys():
+    assert run(dict(zip(INPUTS, two_close_keys(), strict=False)))[0].item() == pytest.approx(-0.197, abs=5e-4)
 
 
 def layer():

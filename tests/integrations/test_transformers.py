@@ -10,15 +10,13 @@ import intattn
 from intattn.attend import PRECISIONS, attend
 
 from ..attend.formula import assert_same, normals, operands
+from ..attend.hard_inputs import two_close_keys
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 importlib.import_module("intattn.integrations.transformers")
 forward = transformers.AttentionInterface()["intattn"]
 pytestmark = pytest.mark.usefixtures("inference_on_one_thread")
-
-# Some real heads have spikes, of which `auto` warns.
-spiked = pytest.mark.filterwarnings('ignore:.*precision="careful":RuntimeWarning')
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -50,7 +48,6 @@ def encoded(name, texts, side):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@spiked
 @pytest.mark.parametrize(
     ("name", "count", "limit"), [(SMOL, 1, 0.001), (SMOL, 3, 0.001), ("openai-community/gpt2", 3, 0.005)]
 )
@@ -64,7 +61,6 @@ def test_decoders(name, count, limit, calls):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@spiked
 def test_t5(calls):
     name = "google-t5/t5-small"
     inputs, targets = encoded(name, [f"summarize: {text}" for text in TEXTS], "right"), encoded(name, TEXTS, "right")
@@ -107,12 +103,17 @@ def test_real_rows_stay_on_int8(calls):
     model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn_careful", dtype=torch.float32)
     inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")
     model(**inputs)
-    for precision, limit in (("auto", 0.01), ("careful", 0.1)):
+    for precision, limit in (("auto1", 0.005), ("auto", 0.01), ("careful", 0.1)):
         wide = [
             attend(*(x.numpy() for x in tensors[:3]), right=0, precision=precision).wide_rows for tensors, _ in calls
         ]
         print(f"{precision}: {1 - np.mean(wide):.3%} of {np.size(wide)} rows, {inputs['input_ids'].numel()} tokens")
         assert len(wide) == 30 and np.mean(wide) < limit
+
+
+def test_the_default_is_right_on_two_close_keys():
+    y, _ = forward(SimpleNamespace(), *map(torch.from_numpy, two_close_keys()), None)
+    assert y.item() == pytest.approx(-0.197, abs=5e-4)
 
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}

@@ -118,7 +118,7 @@ class Pages:
             own = past.on_pages(last, self._take(pages_for(length) - last))
             source, target = past.slots(last * PAGE_SIZE), own.slots(last * PAGE_SIZE)
             for store in self._engine.stores:
-                store.restore(target, store.export(source))
+                store.copy(source, target)
             return own
         held = len(past.pages)
         missing = pages_for(length) - held

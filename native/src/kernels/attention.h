@@ -7,8 +7,7 @@
 
 INLINE int64_t part_start(const tile *t, int64_t part) { return t->blocks * part / t->parts; }
 
-/* Returns whether any row is to be served. */
-static bool place_rows(tile *t) {
+static void place_rows(tile *t) {
     const intattn_request *request = t->call->request;
     const intattn_span span = *t->span;
     const int64_t group = request->heads / t->call->store->kv_heads, first_head = t->kv_head * group;
@@ -28,22 +27,26 @@ static bool place_rows(tile *t) {
     }
     for (tile_row *row = t->row; request->mask.data && row < t->row + t->rows; row++)
         row->mask = tensor_at(&request->mask, span.batch, row->head, row->token);
-    if (!is_wide(t) || !t->call->noisy) return true;
-    bool any = false;
-    for (tile_row *row = t->row; row < t->row + t->rows; row++) {
-        if (!t->call->noisy[index_of(t, row)]) *row = (tile_row){.token = row->token, .head = row->head};
-        any |= row->served;
+}
+
+/* They are few, so the products leave out the others. */
+static void keep_marked_rows(tile *t) {
+    int kept = 0;
+    for (int r = 0; r < t->rows; r++) {
+        if (t->call->wide_rows[index_of(t, &t->row[r])]) t->row[kept++] = t->row[r];
     }
-    return any;
+    t->rows = kept;
 }
 
 INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
 
 /* A short tile waits for memory, so it asks early for what the next stages read first. */
 static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
+    const int32_t *peaks = t->call->details.peaks ? peaks_of(t) : NULL;
     for (const int64_t *group = t->group + first; group < t->group + end; group++) {
         prefetch_far(t->keys.steps + *group * BLOCK, 0);
         prefetch_far(t->values.steps + *group * BLOCK, 0);
+        if (peaks) prefetch_far(peaks + *group * BLOCK, 0);
     }
 }
 
@@ -67,12 +70,13 @@ static void tile_begin(tile *t, row_scratch *scratch) {
     t->blocks = 0;
     t->stride = 0;
     t->short_sums = false;
-    if (!place_rows(t)) return;
+    place_rows(t);
+    if (is_wide(t) && t->call->wide_rows) keep_marked_rows(t);
+    if (!t->rows) return;
     find_blocks(t);
     bool sums_fit_lanes = !is_wide(t) && t->parts == 1 && t->blocks * BLOCK <= SHORT_SUM_KEYS;
     t->short_sums = t->fast_values && t->blocks && sums_fit_lanes;
     if (is_short(t) && t->parts == 1) prefetch_start(t, &t->keys, 0, t->blocks);
-    if (t->call->careful) survey_keys(t);
     quantise_queries(t, scratch->lanes);
 }
 

@@ -9,6 +9,7 @@
 #define KEY_SPIKE_STEPS 64
 #define QUERY_SPIKE_STEPS 48
 #define PAIR_BIAS 0x00800080u
+#define RESIDUAL_BIAS 0x8080u /* makes each byte a plane's code plus 128 */
 
 typedef struct {
     int64_t dim;
@@ -16,6 +17,7 @@ typedef struct {
     int step_bits; /* to which an int8 step is rounded up; a wide one is a power of two */
     bool wide, rotated;
     bool fast; /* the requant site may take its fast path */
+    bool finds_lone, keeps_residuals; /* see head_set */
 } head_form;
 
 /* LANES vectors. Wide codes have a word each. Int8 codes end as pairs, in the first half: the halves of word i hold
@@ -25,6 +27,8 @@ typedef struct {
     vi32 mantissa, exponent; /* of the step; until the codes are int8, of the landing's grid */
     vi32 peak; /* the largest magnitude before the rotation, packed like a step; 0 for a vector of zeros */
     vi32 not_finite; /* a mask: these became zeros */
+    vi32 lone; /* a mask, if asked for: one channel is at least four times each of the others */
+    vi32 *residuals; /* null, or [width / 2]: pairs too, plus RESIDUAL_BIAS */
 } head_set;
 
 /* The spare lanes of the last set repeat its first. */
@@ -54,6 +58,16 @@ INLINE vi32 v_is_spike(const head_set *h, int steps) {
 
 /* Two pairs as four unsigned bytes, in the order of a stored quad. */
 INLINE vu32 v_biased_quad(const vi32 pairs[2]) { return (vu32)pairs[0] | (vu32)pairs[1] << 8; }
+
+/* Of codes, or of the bits of normal floats, before they land. */
+INLINE vi32 v_is_lone(const vi32 *channels, int64_t width, vi32 peaks, const bool floats) {
+    const vi32 quarter = floats ? peaks - (2 << 23) : peaks >> 2;
+    vi32 above = {0};
+    for (const vi32 *x = channels; x < channels + width; x += 8) {
+        UNROLLED for (int i = 0; i < 8; i++) above -= v_size_of(x[i], floats) > quarter;
+    }
+    return above == 1;
+}
 
 /* ---- Landing ---- */
 
@@ -86,6 +100,7 @@ INLINE void land_floats(head_sets *h, const vi32 *peaks, const head_form *form, 
         mantissas[s] = plan.mantissa;
         vi32 is_zero = (peaks[s] == 0) | -!factor.mantissa;
         note_landing(&h->set[s], &plan, fields[s] - (127 + 29) + factor.exponent, is_zero, bits);
+        if (scaled && form->finds_lone) h->set[s].lone = v_is_lone(h->set[s].codes, h->width, peaks[s], true);
     }
     for (int s = 0; s < h->sets; s++) {
         const vi32 top = scaled ? fields[s] : fields[s] + 1;
@@ -118,6 +133,7 @@ static void land_codes(head_sets *h, const char *const *rows, const scale *scale
         vi32 mantissa = v_load(mantissas + s * LANES);
         plans[s] = plan_landing(peaks[s], mantissa);
         note_landing(&h->set[s], &plans[s], v_load(exponents + s * LANES), (peaks[s] == 0) | (mantissa == 0), bits);
+        if (form->finds_lone) h->set[s].lone = v_is_lone(h->set[s].codes, h->width, peaks[s], false);
     }
     for (int s = 0; s < h->sets; s++) {
         const landing plan = plans[s];
@@ -177,10 +193,13 @@ INLINE divisor choose_step(head_set *h, vi32 peaks, int step_bits, const divisio
     return (divisor){shift, step, (step << 7) + (step >> 1), v_reciprocals(h->mantissa, form)};
 }
 
+/* The second term sends ties away from zero. */
+INLINE vu32 v_dividend(vi32 x, divisor by) { return (vu32)(x + (x >> 31)) + by.bias; }
+
 INLINE vu32 v_biased_pair(const vi32 x[2], divisor by, const division form) {
     vu32 parts[2];
     UNROLLED for (int i = 0; i < 2; i++) {
-        vu32 dividend = (vu32)(x[i] + (x[i] >> 31)) + by.bias; /* the second term sends ties away from zero */
+        vu32 dividend = v_dividend(x[i], by);
         if (form == ANY_STEP) parts[i] = dividend / by.step;
         if (form == SHORT_STEP) parts[i] = v_shift_right(dividend, by.shift);
         if (form == LONG_STEP) parts[i] = v_shift_right(v_mul_high(dividend, by.reciprocal), by.shift + 13);
@@ -190,6 +209,29 @@ INLINE vu32 v_biased_pair(const vi32 x[2], divisor by, const division form) {
     return (vu32)v_mul_high16((vu16)pair, (vu16)v_low_halves(by.reciprocal, by.reciprocal));
 }
 
+/* For a short step. A remainder has 16 bits in units of 2^(shift - 12), so those halves may wrap on the way. */
+INLINE void requantise_with_residuals(head_set *h, int64_t width, divisor by, const division form) {
+#define SHARE(m) [m] = ((1 << 19) - 1) / m
+    static const uint32_t SHARES[] = {SHARE(8),  SHARE(9),  SHARE(10), SHARE(11),
+                                      SHARE(12), SHARE(13), SHARE(14), SHARE(15)};
+    vu32 share = {0};
+    EACH_LANE(i) share[i] = SHARES[h->mantissa[i]];
+    const vu16 shares = (vu16)v_low_halves(share, share),
+               steps = (vu16)v_low_halves((vu32)h->mantissa, (vu32)h->mantissa) << 12;
+    const vi32 shift = by.shift - 12;
+    for (vi32 *x = h->codes, *end = x + width, *pairs = x, *residuals = h->residuals; x < end;
+         x += 8, pairs += 4, residuals += 4) {
+        UNROLLED for (int i = 0; i < 4; i++) {
+            vu32 first = v_shift_right(v_dividend(x[2 * i], by), shift),
+                 second = v_shift_right(v_dividend(x[2 * i + 1], by), shift);
+            vu32 pair = v_biased_pair(x + 2 * i, by, form);
+            vu16 remainders = (vu16)v_low_halves(first, second) - (vu16)pair * steps;
+            residuals[i] = (vi32)(v_mul_high16(remainders, shares) + (uint16_t)(RESIDUAL_BIAS - 16383));
+            pairs[i] = (vi32)pair;
+        }
+    }
+}
+
 INLINE void requantise(head_sets *h, const vi32 *peaks, int step_bits, const division form) {
     const int64_t width = h->width;
     divisor divisors[MAX_SETS];
@@ -197,6 +239,10 @@ INLINE void requantise(head_sets *h, const vi32 *peaks, int step_bits, const div
     for (int s = 0; s < h->sets; s++) {
         const divisor by = divisors[s];
         prefetch_quarter(h, s, 3);
+        if (form != LONG_STEP && h->set[s].residuals) {
+            requantise_with_residuals(&h->set[s], width, by, form);
+            continue;
+        }
         vi32 *codes = h->set[s].codes;
         for (vi32 *x = codes, *pairs = codes; x < codes + width; x += 8, pairs += 4) {
             UNROLLED for (int i = 0; i < 4; i++) pairs[i] = (vi32)v_biased_pair(x + 2 * i, by, form);
@@ -224,6 +270,8 @@ INLINE void limit_step(head_set *h, int64_t width, bool wide) {
     vi32 too_small = (h->exponent < -EXPONENT_LIMIT) & (h->peak != 0), vanishes = too_small | (h->peak == 0);
     for (int64_t d = 0; v_sign_bits(too_small) && d < width; d++)
         h->codes[d] = v_select(too_small, v_splat(wide ? 0 : PAIR_BIAS), h->codes[d]);
+    for (int64_t d = 0; h->residuals && v_sign_bits(too_small) && d < width / 2; d++)
+        h->residuals[d] = v_select(too_small, v_splat((int32_t)(RESIDUAL_BIAS * 0x10001)), h->residuals[d]);
     h->mantissa = v_select(vanishes, v_splat(1), h->mantissa);
     h->exponent = v_select(vanishes, v_splat(-EXPONENT_LIMIT), v_min(h->exponent, v_splat(EXPONENT_LIMIT)));
     h->peak &= ~vanishes;
@@ -246,7 +294,8 @@ static void take_int8(head_sets *h, const head_vectors *from, int count, int64_t
     }
 }
 
-/* The scratch has HEAD_SCRATCH_ROWS rows, and holds the codes. */
+/* The scratch has HEAD_SCRATCH_ROWS rows, and holds the codes. After them it leaves a quarter of a set
+ * free, and then come the residuals. */
 static void quantise_heads(head_sets *h, head_vectors *from, int count, const head_form *form, int32_t *scratch) {
     h->width = round_up(form->dim, BLOCK);
     h->sets = sets_of(count);
@@ -254,7 +303,9 @@ static void quantise_heads(head_sets *h, head_vectors *from, int count, const he
     h->bytes = is_float(from->dtype) ? form->dim * float_bytes(from->dtype) : 0;
     for (int s = 0; s < h->sets; s++) {
         h->set[s].codes = (vi32 *)scratch + s * h->width;
-        h->set[s].not_finite = v_splat(0);
+        h->set[s].not_finite = h->set[s].lone = v_splat(0);
+        h->set[s].residuals =
+            form->keeps_residuals ? (vi32 *)scratch + (4 * h->sets + 1 + 2 * s) * (h->width / 4) : NULL;
     }
     int32_t *room = scratch + h->sets * LANES * h->width;
     if (from->dtype == INTATTN_INT8) {

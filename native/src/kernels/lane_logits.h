@@ -46,8 +46,7 @@ INLINE vi32 v_logits(vi32 dots, vi32 key_steps, query_lanes query) {
     return v_shift_right_signed((vi32)scaled, v_add_exponents(query.shift, key_steps, -1));
 }
 
-static void capped_logits(const tile *t, int r, softcap_plan cap, int32_t *restrict out) {
-    const int32_t *dots = dots_of(t, 0, r);
+static void capped_logits(const tile *t, int r, const int32_t *dots, softcap_plan cap, int32_t *restrict out) {
     const query_lanes query = query_lanes_of(t, r);
     for (int64_t b = 0, blocks = t->blocks; b < blocks; b++) {
         const int32_t *steps = t->keys.steps + t->group[b] * BLOCK;
@@ -101,8 +100,9 @@ typedef struct {
 } maxima;
 
 /* Takes capped logits from `out`, and others from the dot products. */
-INLINE maxima finish_logits(const tile *t, int r, int32_t *out, const bool capped, const bool biased) {
-    const int32_t *dots = dots_of(t, 0, r), *all_key_steps = t->keys.steps, *all_value_steps = t->values.steps;
+INLINE maxima finish_logits(const tile *t, int r, const int32_t *dots, int32_t *out, const bool capped,
+                            const bool biased) {
+    const int32_t *all_key_steps = t->keys.steps, *all_value_steps = t->values.steps;
     const int64_t *group = t->group, *position = t->position, blocks = t->blocks;
     const uint16_t *seen = seen_by(t, r);
     const query_lanes query = query_lanes_of(t, r);
@@ -138,14 +138,14 @@ INLINE maxima finish_logits(const tile *t, int r, int32_t *out, const bool cappe
 INLINE vi32 v_top(vi32 best, vi32 best_weighted) { return -((best - best_weighted) >> logit_bits(false)); }
 
 /* `any` is false if the last guard fails. */
-static logit_summary lane_logits(const tile *t, int r, const tile_bounds *bounds, int32_t *out) {
+static logit_summary lane_logits(const tile *t, int r, const int32_t *dots, const tile_bounds *bounds, int32_t *out) {
     const bool biased = t->row[r].biased;
     maxima found;
     if (t->call->softcap) {
-        capped_logits(t, r, bounds->cap, out);
-        found = biased ? finish_logits(t, r, out, true, true) : finish_logits(t, r, out, true, false);
+        capped_logits(t, r, dots, bounds->cap, out);
+        found = biased ? finish_logits(t, r, dots, out, true, true) : finish_logits(t, r, dots, out, true, false);
     } else {
-        found = biased ? finish_logits(t, r, out, false, true) : finish_logits(t, r, out, false, false);
+        found = biased ? finish_logits(t, r, dots, out, false, true) : finish_logits(t, r, dots, out, false, false);
     }
     int32_t best = v_largest(found.best), top = v_top(v_splat(best), v_splat(v_largest(found.weighted)))[0];
     logit_summary logits = {.best = best, .best_lane = best, .top = top};

@@ -13,6 +13,7 @@ typedef struct {
     int32_t best_lane; /* the same, as the int32 logits have it */
     int32_t top; /* see value_steps */
     bool any; /* false for a row that needs no weights */
+    bool in_lanes; /* it took the form of lane_logits.h */
 } logit_summary;
 
 INLINE int32_t *dots_of(const tile *t, int product, int r) { return t->dots + (product * t->rows + r) * t->stride; }
@@ -29,12 +30,12 @@ static int32_t largest_in_tile(const tile *t, const int32_t *by_slot) {
     return v_largest(largest);
 }
 
-/* Of those that the row sees. */
-static int32_t largest_seen(const tile *t, int r, const int32_t *by_slot) {
+/* Of those that the row sees, in the bits that are `kept`. */
+static int32_t largest_seen(const tile *t, int r, const int32_t *by_slot, int32_t kept) {
     vi32 largest = {0};
     for (int64_t j = 0; j < t->blocks * BLOCK; j += LANES) {
         vi32 visible = v_mask_of(seen_by(t, r)[(uint64_t)j / BLOCK] >> j % BLOCK);
-        largest = v_max(largest, v_load(steps_at(by_slot, t->group, j)) & visible);
+        largest = v_max(largest, v_load(steps_at(by_slot, t->group, j)) & kept & visible);
     }
     return v_largest(largest);
 }
@@ -74,14 +75,17 @@ static void gather_dots(const tile *t, int r, int64_t *restrict out) {
                      shift_left(dots[2 * next + j], 16);
 }
 
-/* floor(dot * both steps), saturated. `shifts_right` promises that no key which matters needs a left shift. */
-static void apply_steps(const tile *t, int r, int64_t *restrict x, bool shifts_right) {
+/* floor(dot * both steps), saturated, for dot products with `extra_bits` after the point. `shifts_right` promises that
+ * no key which matters needs a left shift. */
+static void apply_steps(const tile *t, int r, int64_t *restrict x, int extra_bits, bool shifts_right) {
     bool wide = is_wide(t);
-    int bits = logit_bits(wide), exponent = t->of.exponent[r], base = STEP_BIAS - exponent - bits,
+    int bits = logit_bits(wide), exponent = t->of.exponent[r] - extra_bits, base = STEP_BIAS - exponent - bits,
         mantissa = t->of.mantissa[r];
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         const int32_t *restrict steps = t->keys.steps + t->group[b] * BLOCK;
-        if (!wide) {
+        if (extra_bits) {
+            for (int i = 0; i < BLOCK; i++) x[i] *= step_mantissa(steps[i]) * mantissa;
+        } else if (!wide) {
             IN_LANES for (int i = 0; i < BLOCK; i++) {
                 x[i] = (int64_t)(int32_t)x[i] * (step_mantissa(steps[i]) * mantissa);
             }
@@ -166,15 +170,14 @@ INLINE int64_t cap_and_mask(const tile *t, int r, int64_t *restrict x, intattn_s
     return best;
 }
 
-static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int64_t *restrict x,
-                                    int32_t *restrict out) {
-    const attention_call *call = t->call;
+/* From the dot products in `x`, which become the 64-bit logits. */
+static logit_summary general_logits(const tile *t, int r, int32_t coarsest, int extra_bits, intattn_scores reported,
+                                    int64_t *restrict x, int32_t *restrict out) {
     int bits = logit_bits(is_wide(t));
     int64_t length = t->blocks * BLOCK, far = FAR << bits;
-    gather_dots(t, r, x);
-    bool shifts_right = !call->score_kind && step_exponent(coarsest) + t->of.exponent[r] + bits <= 0;
-    apply_steps(t, r, x, shifts_right);
-    int64_t best = cap_and_mask(t, r, x, call->score_kind);
+    bool shifts_right = !reported && step_exponent(coarsest) + t->of.exponent[r] - extra_bits + bits <= 0;
+    apply_steps(t, r, x, extra_bits, shifts_right);
+    int64_t best = cap_and_mask(t, r, x, reported);
     for (int64_t j = 0; j < length; j++) out[j] = (int32_t)max64(x[j] - best, -far);
     for (int64_t j = length; j < padded_keys(t); j++) out[j] = (int32_t)-far;
     vi32 top = v_splat(INT32_MIN);

@@ -17,6 +17,13 @@ INLINE scale size_of_score_scale(const attention_call *call) {
     return (scale){(int32_t)magnitude(call->score_scale.mantissa), call->score_scale.exponent};
 }
 
+/* One query as codes, under that size. It is finite, and the scale is not zero. */
+static row scaled_query(const tile *t, int r, int32_t *codes) {
+    const attention_call *call = t->call;
+    scale unit = read_floats(codes, query_of(t, &t->row[r]), call->request->q.dtype, call->store->head_dim);
+    return int32_row(codes, scale_mul(unit, size_of_score_scale(call)));
+}
+
 /* Wide dot products count in units of 256; rotating both sides multiplies by the block size. */
 INLINE int dot_exponent(const tile *t) {
     if (is_wide(t)) return 8;
@@ -86,7 +93,13 @@ static void quantise_queries(tile *t, int32_t *scratch) {
     const attention_call *call = t->call;
     const scale factor = size_of_score_scale(call);
     const bool fast = allows(call->request->scalar_sites, INTATTN_SITE_REQUANT);
-    const head_form form = {call->store->head_dim, &factor, KEY_BITS, is_wide(t), !t->ratios, fast};
+    const head_form form = {call->store->head_dim,
+                            &factor,
+                            KEY_BITS,
+                            is_wide(t),
+                            !t->ratios,
+                            fast,
+                            .finds_lone = call->details.peaks != NULL};
     const bool plain = t->fast_scores && !t->ratios && !is_wide(t);
     const int64_t width = t->keys.width;
     head_vectors queries;
@@ -101,7 +114,7 @@ static void quantise_queries(tile *t, int32_t *scratch) {
         v_store(t->of.mantissa + first, q->mantissa);
         v_store(t->of.exponent + first, q->exponent + dot_exponent(t));
         v_store(t->of.peak + first, q->peak);
-        v_store(t->of.spike + first, v_is_spike(q, QUERY_SPIKE_STEPS));
+        v_store(t->of.spike + first, v_is_spike(q, QUERY_SPIKE_STEPS) | q->lone);
         if (plain) {
             pack_operands(t, first, count, q->codes);
             continue;

@@ -108,11 +108,11 @@ INLINE lane_mass exponentiate_run(int32_t *x, int64_t start, int64_t length, int
     return total;
 }
 
-/* The same for a whole row that has no values, and whose best logit is 0. */
-INLINE mass exponentiate(int32_t *x, int64_t length, const bool wide) {
+/* The same for a whole row that has no values. */
+INLINE mass exponentiate(int32_t *x, int64_t length, int32_t best, const bool wide) {
     mass total = {0, 0, 0};
     for (int64_t start = 0; start < length; start += MASS_RUN) {
-        lane_mass run = exponentiate_run(x, start, length, 0, (value_steps){0}, false, wide);
+        lane_mass run = exponentiate_run(x, start, length, best, (value_steps){0}, false, wide);
         total.amounts += total_of(run.amounts);
         total.count += v_total(run.count);
     }
@@ -166,7 +166,7 @@ static int64_t softmax_row(const int64_t *scores, int64_t length, scale unit, in
     if (takes_fast_path(INTATTN_SITE_SOFTMAX, (uint64_t)best - (uint64_t)low <= UINT32_MAX)) {
         for (int64_t j = 0; j < length; j++) amounts[j] = (int32_t)((uint32_t)best - (uint32_t)scores[j]);
         logits_from_distances(amounts, length, map);
-        total = exponentiate(amounts, round_up(length, LOGIT_PADDING), false);
+        total = exponentiate(amounts, round_up(length, LOGIT_PADDING), 0, false);
     } else {
         for (int64_t j = 0; j < length; j++) {
             int32_t gap = gap_of((uint64_t)best - (uint64_t)scores[j], map);
@@ -188,5 +188,5 @@ static int64_t token_weights(const int32_t *logits, int64_t length, scale unit, 
     for (int64_t j = 0; j < length; j++) best = logits[j] > best ? logits[j] : best;
     for (int64_t j = 0; j < length; j++) weights[j] = (int32_t)((uint32_t)best - (uint32_t)logits[j]);
     logits_from_distances(weights, length, map_to_gaps(unit, true));
-    return exponentiate(weights, round_up(length, LOGIT_PADDING), true).amounts;
+    return exponentiate(weights, round_up(length, LOGIT_PADDING), 0, true).amounts;
 }

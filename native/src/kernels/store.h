@@ -102,6 +102,24 @@ INLINE void put_codes(const head_codes *to, const destination *where, const head
     }
 }
 
+/* Each plane's pairs take the place of the codes', which are stored by now. */
+static void put_residuals(const intattn_store *store, const key_details *details, const destination *where,
+                          const head_sets *h) {
+    head_codes to = codes_of(store, 0, false);
+    for (int plane = 0; plane < details->planes; plane++) {
+        to.codes = residual_plane(store, details->residuals, plane, 0);
+        for (int s = 0; s < h->sets; s++) {
+            vi32 *pairs = h->set[s].codes;
+            const vi32 *residuals = h->set[s].residuals;
+            for (int64_t i = 0, end = h->width / 2; i < end; i += 8) {
+                UNROLLED for (int j = 0; j < 8; j++) pairs[i + j] =
+                    plane ? residuals[i + j] & 0x00FF00FF : (vi32)((vu16)residuals[i + j] >> 8);
+            }
+            put_plane(&to, where[s], pairs, 0, h->set->codes + h->sets * h->width, false, false);
+        }
+    }
+}
+
 INLINE void put_words(int32_t *by_place, destination where, vi32 words) {
     if (where.side_by_side) v_store(by_place + where.places[0], words);
     for (int i = 0; !where.side_by_side && i < where.count; i++) {
@@ -113,13 +131,16 @@ INLINE void put_words(int32_t *by_place, destination where, vi32 words) {
 static void store_heads(const intattn_store *store, head_batch *batch, int32_t *scratch) {
     const head_codes keys = codes_of(store, 0, false), values = codes_of(store, 0, true);
     const bool fast = allows(batch->scalar_sites, INTATTN_SITE_REQUANT);
-    const head_form key_form = {store->head_dim, NULL, KEY_BITS, store->wide, !store->ratios, fast};
-    const head_form value_form = {store->v_head_dim, NULL, VALUE_BITS, store->wide, true, fast};
+    const key_details *details = &batch->details;
+    const head_form key_form = {
+        store->head_dim, NULL, KEY_BITS, store->wide, !store->ratios, fast, .keeps_residuals = details->planes > 0};
+    const head_form value_form = {store->v_head_dim, NULL, VALUE_BITS, store->wide, true, .fast = fast};
     destination where[MAX_SETS];
     for (int s = 0; s < sets_of(batch->count); s++) where[s] = destination_of(batch, s);
     head_sets all_keys, all_values;
     quantise_heads(&all_keys, &batch->keys, batch->count, &key_form, scratch);
     put_codes(&keys, where, &all_keys, false);
+    if (details->planes) put_residuals(store, details, where, &all_keys);
     quantise_heads(&all_values, &batch->values, batch->count, &value_form, scratch);
     put_codes(&values, where, &all_values, true);
 
@@ -128,8 +149,6 @@ static void store_heads(const intattn_store *store, head_batch *batch, int32_t *
         vi32 flags = (k->not_finite & BAD_KEY) | (v->not_finite & BAD_VALUE); /* refused only if a query sees it */
         put_words(keys.steps, where[s], v_pack_step(k->mantissa, k->exponent) | flags);
         put_words(values.steps, where[s], v_pack_step(v->mantissa, v->exponent));
-        if (!batch->careful) continue;
-        put_words(batch->careful->peaks, where[s], k->peak);
-        put_words(batch->careful->spikes, where[s], k->peak & v_is_spike(k, KEY_SPIKE_STEPS));
+        if (details->peaks) put_words(details->peaks, where[s], k->peak | (v_is_spike(k, KEY_SPIKE_STEPS) & SPIKE));
     }
 }

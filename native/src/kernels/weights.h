@@ -1,6 +1,5 @@
 /* The softmax of a tile: from dot products to weights, and the unit of each row's sums. */
 #pragma once
-#include "lane_logits.h"
 #include "precision.h"
 #include "prob_v.h"
 
@@ -13,6 +12,7 @@ typedef struct {
     tile_bounds bounds;
     bool lanes_allowed;
     uint64_t clear; /* a bit for each row that passes every test of its steps, even against the tile's largest */
+    uint64_t suspects; /* and for each that the tile's largest peaks would make suspect */
     int64_t rows[2]; /* that took the general form, and the fast one */
 } weighing;
 
@@ -36,7 +36,7 @@ INLINE vi32 v_long_length(long_lanes x) {
 /* Up to LANES rows on their way, one in each lane. */
 typedef struct {
     int first, count;
-    uint32_t weighed; /* a bit for each that gets weights */
+    uint32_t weighed, in_lanes; /* a bit for each that gets weights; whose logits took the 32-bit form */
     int32_t *amounts; /* [count, length] */
     int64_t length;
     int32_t best[LANES], top[LANES];
@@ -45,31 +45,39 @@ typedef struct {
     vi32 counts; /* of amounts that are not zero */
 } row_set;
 
+INLINE bool chooses_rows(const tile *t) { return !is_wide(t) && (t->call->wide_rows || t->call->details.planes); }
+
 static uint64_t clear_rows(const tile *t, int32_t coarsest) {
     uint64_t clear = 0;
     for (int first = 0; coarsest < BAD_VALUE && first < t->rows; first += LANES) {
         vi32 fit = v_logits_fit_lanes(v_load(t->of.exponent + first), coarsest);
-        if (t->call->noisy) fit &= ~v_may_need_wide(t, first, coarsest);
+        if (chooses_rows(t))
+            fit &= ~v_is_noisy(t, v_load(t->of.mantissa + first), v_load(t->of.exponent + first), coarsest);
         clear |= (uint64_t)v_sign_bits(fit) << first;
     }
     return clear;
 }
 
+/* For the wide store if there will be one, and else for the residuals. */
+static void leave_int8(tile *t, int r) {
+    uint8_t *marks = t->call->wide_rows;
+    if (marks) marks[index_of(t, &t->row[r])] = true;
+    t->row[r].served = t->row[r].fine = !marks;
+}
+
 /* The largest step among the keys that a row sees. It is 0 if the row is not to be weighed here: it sees none, is
  * refused, or is left for the wide store. */
-static int32_t examine_row(tile *t, int r, row_scratch *scratch) {
+static int32_t examine_row(tile *t, int r, const weighing *w, row_scratch *scratch) {
     const attention_call *call = t->call;
-    int32_t coarsest = largest_seen(t, r, t->keys.steps);
+    int32_t coarsest = largest_seen(t, r, t->keys.steps, ~0);
     if (coarsest >= BAD_VALUE) {
         refuse(call->status, coarsest >= BAD_KEY ? INTATTN_KEY_NOT_FINITE : INTATTN_VALUE_NOT_FINITE);
         return 0;
     }
-    if (coarsest && call->noisy && !is_wide(t) && needs_wide(t, r, coarsest, scratch)) {
-        call->noisy[index_of(t, &t->row[r])] = true;
-        t->row[r].served = false;
-        return 0;
-    }
-    return coarsest;
+    if (!coarsest || !chooses_rows(t)) return coarsest;
+    const bool noisy = v_is_noisy(t, v_splat(t->of.mantissa[r]), v_splat(t->of.exponent[r]), coarsest)[0];
+    if (noisy || (call->details.floats && w->suspects >> r & 1 && needs_care(t, r, scratch))) leave_int8(t, r);
+    return t->row[r].served ? coarsest : 0;
 }
 
 /* Any row. A clear one sees some key. */
@@ -77,13 +85,19 @@ static logit_summary row_logits(tile *t, int r, bool clear, weighing *w, int32_t
     const tile_row *row = &t->row[r];
     const logit_summary none = {0};
     if (!row->served) return none;
-    int32_t coarsest = clear ? w->bounds.coarsest : examine_row(t, r, scratch);
+    int32_t coarsest = clear ? w->bounds.coarsest : examine_row(t, r, w, scratch);
     if (!row->served || (!coarsest && !t->call->score_kind)) return none;
     bool fit = clear || (w->lanes_allowed && v_logits_fit_lanes(v_splat(t->of.exponent[r]), coarsest)[0]);
-    logit_summary summary = fit && (!row->biased || row->lane_bias) ? lane_logits(t, r, &w->bounds, out) : none;
-    w->rows[summary.any]++;
+    fit &= !row->fine && (!row->biased || row->lane_bias);
+    logit_summary summary = fit ? lane_logits(t, r, dots_of(t, 0, r), &w->bounds, out) : none;
+    summary.in_lanes = summary.any;
+    w->rows[summary.in_lanes]++;
     if (summary.any) return summary;
-    summary = general_logits(t, r, coarsest, scratch->logits, out);
+    if (row->fine)
+        fine_dots(t, r, scratch->logits, scratch);
+    else
+        gather_dots(t, r, scratch->logits);
+    summary = general_logits(t, r, coarsest, row->fine ? FINE_BITS : 0, t->call->score_kind, scratch->logits, out);
     if (coarsest && magnitude(summary.best) >> (LOGIT_LIMIT_BITS - 1 + logit_bits(is_wide(t)))) {
         refuse(t->call->status, INTATTN_SCORE_OUT_OF_RANGE);
         return none;
@@ -94,17 +108,18 @@ static logit_summary row_logits(tile *t, int r, bool clear, weighing *w, int32_t
 /* Plain rows leave their maxima across the lanes, to be folded together. */
 __attribute__((noinline)) static void find_logits(tile *t, row_set *set, weighing *w, row_scratch *scratch) {
     vi32 best[LANES], weighted[LANES];
-    set->weighed = 0;
+    set->weighed = set->in_lanes = 0;
     for (int i = 0; i < set->count; i++) {
         const int r = set->first + i;
         int32_t *out = set->amounts + i * set->length;
         const bool clear = w->clear >> r & 1 && sees_a_key(t, r);
         if (clear && !t->row[r].biased && !t->call->softcap) {
-            maxima found = finish_logits(t, r, out, false, false);
+            maxima found = finish_logits(t, r, dots_of(t, 0, r), out, false, false);
             best[i] = found.best;
             weighted[i] = found.weighted;
             set->best_offset[i] = 0;
             set->weighed |= 1u << i;
+            set->in_lanes |= 1u << i;
             w->rows[true]++;
             continue;
         }
@@ -113,11 +128,33 @@ __attribute__((noinline)) static void find_logits(tile *t, row_set *set, weighin
         weighted[i] = best[i] + found.top * (1 << logit_bits(false));
         set->best_offset[i] = found.best - found.best_lane;
         set->weighed |= (uint32_t)found.any << i;
+        set->in_lanes |= (uint32_t)found.in_lanes << i;
     }
     for (int i = set->count; i < LANES; i++) best[i] = weighted[i] = v_splat(0);
     vi32 largest = v_fold(best, true);
     v_store(set->best, largest);
     v_store(set->top, v_top(largest, v_fold(weighted, true)));
+}
+
+/* `auto`'s second test. A row that fails it starts again. */
+__attribute__((noinline)) static void measure_suspects(tile *t, row_set *set, weighing *w, row_scratch *scratch) {
+    for (uint32_t left = set->weighed; left; left &= left - 1) {
+        const int i = __builtin_ctz(left), r = set->first + i;
+        const logit_summary rounded = {.best = set->best[i] + set->best_offset[i], .best_lane = set->best[i]};
+        const bool suspect =
+            magnitude(rounded.best) >= LARGE_LOGIT || (w->suspects >> r & 1 && roundings_may_add_up(t, r));
+        if (!suspect || t->row[r].fine) continue;
+        const bool in_lanes = set->in_lanes >> i & 1;
+        int32_t *logits = set->amounts + i * set->length;
+        if (!differs_from_residuals(t, r, logits, rounded, in_lanes ? &w->bounds : NULL, scratch)) continue;
+        leave_int8(t, r);
+        w->rows[in_lanes]--;
+        const logit_summary fine = row_logits(t, r, false, w, logits, scratch);
+        set->best[i] = fine.best_lane;
+        set->best_offset[i] = fine.best - fine.best_lane;
+        set->top[i] = fine.top;
+        set->weighed ^= (uint32_t)!fine.any << i;
+    }
 }
 
 /* The caller's rows lie far apart, where nothing else would foresee them. */
@@ -264,6 +301,8 @@ static void tile_weigh(tile *t, int first, int end, row_scratch *scratch) {
     weighing w = {.bounds = bound_tile(t)};
     w.lanes_allowed = allows(call->request->scalar_sites, INTATTN_SITE_SOFTMAX) && tile_fits_lanes(t, &w.bounds);
     w.clear = w.lanes_allowed ? clear_rows(t, w.bounds.coarsest) : 0;
+    w.suspects = call->details.peaks ? possible_suspects(t) : 0;
+    if (call->details.floats) w.clear &= ~w.suspects;
 
     row_set set;
     set.amounts = scratch->amounts;
@@ -274,6 +313,7 @@ static void tile_weigh(tile *t, int first, int end, row_scratch *scratch) {
     for (set.first = first; set.first < end; set.first += together) {
         set.count = (int)min64(together, end - set.first);
         find_logits(t, &set, &w, scratch);
+        if (call->details.planes) measure_suspects(t, &set, &w, scratch);
         find_amounts(t, &set);
         find_weights(t, &set, scratch);
         for (uint32_t left = set.weighed; left; left &= left - 1) weighed++;
