@@ -15,9 +15,7 @@ from tests.native.forgery import Forgery
 from tests.server.conftest import running
 
 PLAIN = {"revision": None, "tier": None, "threads": 1}
-TO_MUNICH = {"type": "Replace", "pattern": {"String": "Paris"}, "content": "Munich"}
-BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-MUNICH = {"pipeline": {"decoder": {"type": "Sequence", "decoders": [BYTES, TO_MUNICH]}}}
+MUNICH = {"pipeline": {"decoder": {"type": "Replace", "pattern": {"String": "h"}, "content": "Munich"}}}
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
@@ -49,7 +47,8 @@ def amended(request, model, files, tmp_path):
 def test_amendments_never_pass_under_the_digest_that_leaves_them_out(amended, model, judge, run, result, tmp_path):
     other = intattn.load(amended, threads=1)
     assert other.digest == model.digest == model.full_digest != other.full_digest
-    receipt = other.generate([1], max_tokens=2, logit_bias={other.encode("Munich")[-1]: 100}).receipt
+    receipt = other.generate([1], max_tokens=1, logit_bias={other.encode("Munich")[-1]: 100}).receipt
+    assert receipt["text"] == "Munich" != model.decode(receipt["tokens"])
     receipt["model"]["name"] = str(amended)
     for flags in ([], ["--model", amended]):
         (verdict,) = judge(receipt, "--digest", model.digest, *flags)
