@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 from ..engine.locks import fork_safe_lock
-from ..text.schemas import TooLargeError, schema_rule
+from ..text.schemas import TooLargeError, has_fatal_number, schema_rule
 from ..text.tokenizer import Tokenizer
 from ..text.vocabulary import Vocabulary
 from .settings import Settings
@@ -179,6 +179,8 @@ def _compile(tokenizer: Any, kind: str, text: str, name: str) -> Any:
 
     if kind == "grammar" and (rules := len(_DEFINITION.findall(text))) > MAX_RULES:
         raise TooLargeError(f"{name} has {rules} rules, past the limit of {MAX_RULES}")
+    if kind != "regex" and has_fatal_number(f"%json {text}" if kind == "schema" else text):
+        raise ConstraintError(f"{name} cannot be enforced: const or enum holds a number that llguidance cannot take")
     try:
         if kind == "schema":
             grammar = llguidance.grammar_from("lark", f"start: {schema_rule(text)}")

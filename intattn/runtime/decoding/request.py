@@ -10,7 +10,7 @@ from ..formats.receipt import Reading, Receipt
 from ..identity import Identity
 from ..text.long_text import TooLongError
 from ..text.parts import END_THINK, THINK, Layout
-from ..text.schemas import exact_schema
+from ..text.schemas import exact_grammar, exact_schema
 from ..text.tokenizer import Tokenizer
 from ..text.tools import Toolset
 from .constraint import Compiler, MaskSource
@@ -151,6 +151,8 @@ class Intake:
 
     def _new_settings(self, given: dict[str, Any]) -> Settings:
         settings = self._settings(given)
+        if settings.grammar is not None:
+            return replace(settings, grammar=exact_grammar(settings.grammar))
         return settings if settings.schema is None else replace(settings, schema=exact_schema(settings.schema))
 
     def _settings(self, given: dict[str, Any]) -> Settings:

@@ -1,6 +1,7 @@
 """JSON schemas: as one line of text, checked for what llguidance would apply only in part, and as a grammar rule."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from .schema_numbers import is_fatal, number_fault, tighter_bounds
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NUMBER_KEYS = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _OPEN_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+_JSON_RULE = re.compile(r"%json\s*(?=\{)")
 _COMBINING_KEYS = {"$ref", "anyOf", "allOf"}
 
 
@@ -64,13 +66,45 @@ def exact_schema(text: str, name: str = "schema") -> str:
     return schema_text(schema, name) if is_changed else text
 
 
+def exact_grammar(text: str) -> str:
+    """As `exact_schema`, for each schema in a Lark grammar."""
+    pieces: list[str] = []
+    done = 0
+    for start, end, schema in _json_rules(text):
+        own = json.dumps(schema)
+        if (exact := exact_schema(own, "grammar")) != own:
+            pieces += text[done:start], exact
+            done = end
+    return checked_constraint("".join(pieces) + text[done:], "grammar")
+
+
+def has_fatal_number(grammar: str) -> bool:
+    """Whether a schema in a Lark grammar would crash llguidance, or never compile."""
+    for *_, schema in _json_rules(grammar):
+        nodes = _nodes(schema)
+        has_integers = _has_integers(nodes)
+        if any(is_fatal(value, has_integers) for node in nodes for value in _constants(node)):
+            return True
+    return False
+
+
+def _json_rules(grammar: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each schema with its start and end. The first that is not JSON is llguidance's to refuse."""
+    decoder, end = json.JSONDecoder(), 0
+    while found := _JSON_RULE.search(grammar, end):
+        try:
+            schema, end = decoder.raw_decode(grammar, found.end())
+        except (RecursionError, ValueError):
+            return
+        yield found.end(), end, schema
+
+
 def schema_rule(text: str, name: str = "schema") -> str:
     """The right side of a Lark rule for the texts that a schema allows."""
     schema = json_object(text, name)
     nodes = _nodes(schema)
-    has_integers = _has_integers(nodes)
     for node in nodes:
-        if cause := _half_applied(node, has_integers):
+        if cause := _half_applied(node):
             raise ValueError(f"{name} cannot be enforced: {cause}")
     if not any(map(_intersects, nodes)):
         _close(schema)
@@ -113,7 +147,7 @@ def _has_integers(nodes: list[dict[str, Any]]) -> bool:
     return any("integer" in _values(node["type"]) for node in nodes if isinstance(node.get("type"), str | list))
 
 
-def _half_applied(node: dict[str, Any], has_integers: bool) -> str | None:
+def _half_applied(node: dict[str, Any]) -> str | None:
     """What llguidance takes without a word, and does not hold a reply to."""
     if "x-guidance" in node:
         return "x-guidance is not supported"
@@ -123,8 +157,6 @@ def _half_applied(node: dict[str, Any], has_integers: bool) -> str | None:
     for key in _NUMBER_KEYS:
         if any(isinstance(value, int) and abs(value) > 2**53 for value in _values(node.get(key))):
             return f"{key} holds an integer past 2^53, which would be rounded"
-    if any(is_fatal(value, has_integers) for value in _constants(node)):
-        return "const or enum holds a number that llguidance cannot take"
     return None
 
 

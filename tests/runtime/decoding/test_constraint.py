@@ -131,6 +131,7 @@ def test_forced_tokens_go_through_as_drafts(tiny):
         ({"schema": {"type": "integer", "const": 1e22}}, "an integer past 2^53"),
         ({"schema": {"allOf": [{"type": ["integer"]}, {"enum": [1, -1e22]}]}}, "an integer past 2^53"),
         ({"schema": {"const": [123456789.12345679]}}, "123456789.12345679, which would be rounded"),
+        ({"grammar": 'start: "a" %json {"type": "integer", "const": -1e22}'}, "an integer past 2^53"),
         ({"schema": {"const": 5e-324}}, "a number that llguidance cannot take"),
         ({"schema": {"type": "integer", "multipleOf": 2**32 - 1}}, "multipleOf 4294967295 has too many digits"),
         ({"schema": {"const": float("nan")}}, "not JSON data"),
@@ -183,6 +184,10 @@ def test_no_number_gets_past_a_bound(tiny):
     for bound in (rng.uniform(1, 1000) for _ in range(40)):
         for key in ("exclusiveMinimum", "exclusiveMaximum"):
             assert not allows(model, {"type": "number", key: bound}, repr(bound))
+    in_grammar = model.generate("a", grammar=f'start: "a" %json {json.dumps(schema)} "b"', max_tokens=1)
+    assert re.fullmatch(
+        r'start: "a" %json {.*"exclusiveMaximum":-5e-07} "b"', in_grammar.receipt["settings"]["grammar"]
+    )
     result = model.generate("a", schema=schema, max_tokens=6)
     assert model.verify(stored(result)) == result
 
@@ -191,6 +196,8 @@ def test_a_receipt_keeps_the_masks_of_the_schema_that_it_names(tiny, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr("intattn.runtime.decoding.request.exact_schema", str)
         result = opened(tiny).generate("a", schema={"type": "integer", "const": 1e22})
+        with pytest.raises(ValueError, match="cannot take"):  # and does not crash
+            opened(tiny).generate("a", schema={"type": "integer", "const": -1e22})
     assert opened(tiny).verify(stored(result)) == result
 
 
