@@ -74,7 +74,7 @@ class IntattnLM(TemplateLM):
         return {"model_digest": self.model.full_digest, "model_revision": self.model.revision}
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self._text.assets.chat_template if chat_template else None
+        return self._text.assets.template if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return self._text.render_chat(chat_history, continue_last=not add_generation_prompt)

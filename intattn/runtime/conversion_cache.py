@@ -72,15 +72,19 @@ class ConversionCache:
         """A hub commit's entry is found without any of its files. A folder's is not."""
         if self._checkpoint.commit is None:
             return None
-        if adapter is None:  # an entry with the commit's own adapter exists only if it has one
-            adapter = False if os.path.isfile(self._no_adapter_note()) else self._checkpoint
+        if adapter is None:
+            noted = [has_one for has_one in (False, True) if os.path.isfile(self._adapter_note(has_one))]
+            if not noted:
+                return None
+            adapter = noted[0] and self._checkpoint
         return self.entry(fingerprint(self._checkpoint.stamp(()), adapter))
 
-    def note_no_adapter(self) -> None:
-        """Records that a hub commit carries no adapter, so that its plain entry is the default one."""
+    def note_adapter(self, has_one: bool) -> None:
+        """Records whether a hub commit carries an adapter, and so which of its entries is the default one."""
         if self._checkpoint.commit is not None:
             with suppress(OSError):  # it only saves the next load a look at the hub's cache
-                self._no_adapter_note().touch()
+                self._adapter_note(has_one).touch()
 
-    def _no_adapter_note(self) -> Path:
-        return self._root / f"{self._label}-{fingerprint(self._checkpoint.stamp(()), False)}.no-adapter"
+    def _adapter_note(self, has_one: bool) -> Path:
+        suffix = "own-adapter" if has_one else "no-adapter"
+        return self._root / f"{self._label}-{fingerprint(self._checkpoint.stamp(()), False)}.{suffix}"

@@ -264,8 +264,8 @@ def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None,
         entry = cache.entry(source.fingerprint)
         parts = read_entry(entry, read) if entry != commit_entry else None
         parts = parts or _write_entry(entry, source, recipe)
-        if source.known_without_adapter:
-            cache.note_no_adapter()
+        if source.has_own_adapter is not None:
+            cache.note_adapter(source.has_own_adapter)
     # A folder has many spellings, and the entry holds the first that was used.
     merged = parts.identity.adapter and parts.identity.adapter._replace(name=(adapter or folder).name)
     return parts._replace(identity=parts.identity._replace(name=folder.name, adapter=merged))

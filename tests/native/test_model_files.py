@@ -156,7 +156,7 @@ def test_a_header_that_promises_terabytes_is_refused_for_its_size(small):
 @pytest.mark.parametrize("field", ["format", "arithmetic"])
 def test_a_newer_version_is_named(field, small):
     forgery = Forgery(small("llama"))
-    forgery.fields[field] += 1
+    forgery.fields[field] = 99
     with refused("NEWER_VERSION"):
         CModel(forgery.with_checksum())
 

@@ -13,7 +13,7 @@ import numpy as np
 from ...files import read_json_object
 from ..config import Config
 from ..identity import AdapterName
-from ..text.assets import RARE_TEXT_FILES, TEXT_FILES, TextAssets
+from ..text.assets import RARE_TEXT_FILES, TEXT_FILES, TOOL_TEMPLATE_FILE, TextAssets
 from .families import read_config, stored_name
 from .hub import Folder, UnknownFileError, locate
 from .lora import (
@@ -34,7 +34,7 @@ GGUF_REMEDY = "GGUF cannot be read: load the safetensors checkpoint that it was 
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
+_TEMPLATE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", TOOL_TEMPLATE_FILE)
 
 
 def declared_config(folder: Folder) -> Config:
@@ -48,7 +48,7 @@ def declared_config(folder: Folder) -> Config:
 
 def fingerprint(model_stamp: str, adapter: LocatedAdapter) -> str:
     """Changes whenever a file that conversion reads does."""
-    stamps = [model_stamp, adapter.stamp(ADAPTER_FILES) if adapter else None]
+    stamps = [model_stamp, adapter.stamp(ADAPTER_FILES + _TEMPLATE_FILES) if adapter else None]
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
 
@@ -57,7 +57,7 @@ class Checkpoint:
 
     def __init__(self, folder: Folder, adapter: LocatedAdapter = None) -> None:
         self.name, self.revision = folder.name, folder.commit
-        self.known_without_adapter = False
+        self.has_own_adapter: bool | None = None  # known only once it was looked for, and found fit to use
         config = declared_config(folder)
         self._text_files = text_files(folder)
         chosen = self._adapter_beside(folder) if adapter is None else adapter
@@ -93,12 +93,11 @@ class Checkpoint:
     @cached_property
     def text_assets(self) -> TextAssets:
         text = TextAssets.from_files(self._text_files)
-        if self._adapter and _chat_template(self._adapter.folder) not in (None, text.chat_template):
-            _warn(
-                f"adapter {self._adapter.folder.name!r} has a chat template of its own, but the model's is used; "
-                "to use the adapter's, copy its files into a copy of the model's folder"
-            )
-        return text
+        own = _files_if_known(self._adapter.folder, _TEMPLATE_FILES) if self._adapter else {}
+        if TextAssets.from_files(own).chat_template in (None, text.chat_template):
+            return text
+        others = {name: path for name, path in self._text_files.items() if not name.endswith(".jinja")}
+        return text.with_templates_of(TextAssets.from_files(others | own))
 
     @cached_property
     def _weights(self) -> WeightSource:
@@ -117,12 +116,12 @@ class Checkpoint:
                 "adapter; load it once online, or pass adapter=False (--no-adapter)"
             )
             return None
-        self.known_without_adapter = not present
         if present and folder.commit and (base := named_base(folder)) not in (None, self.name):
-            _warn(
-                f"the adapter in {self.name!r} was trained on {base!r:.120}; if the weights beside it already include "
-                "it, pass adapter=False (--no-adapter), or it counts twice"
+            raise ValueError(
+                f"the adapter in {self.name!r} was trained on {base!r:.120}, so the weights beside it may already "
+                f"include it: if so pass adapter=False (--no-adapter), and if not adapter={self.name!r} (--adapter)"
             )
+        self.has_own_adapter = present
         return folder if present else None
 
 
@@ -168,9 +167,13 @@ def _warn(notice: str) -> None:
 
 
 def text_files(folder: Folder) -> dict[str, Path]:
-    """Offline, a rare file counts as absent unless it is known to exist: whatever filled the cache would have it."""
-    files = _found_files(folder, TEXT_FILES)
-    for name in RARE_TEXT_FILES:
+    return _found_files(folder, TEXT_FILES) | _files_if_known(folder, RARE_TEXT_FILES)
+
+
+def _files_if_known(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
+    """Offline, these count as absent unless they are known to exist: caches are often filled without asking."""
+    files: dict[str, Path] = {}
+    for name in filenames:
         with suppress(UnknownFileError):
             files |= _found_files(folder, (name,))
     return files
@@ -178,12 +181,6 @@ def text_files(folder: Folder) -> dict[str, Path]:
 
 def _found_files(folder: Folder, filenames: tuple[str, ...]) -> dict[str, Path]:
     return {name: path for name in filenames if (path := folder.find(name))}
-
-
-def _chat_template(folder: Folder) -> str | None:
-    with suppress(ValueError):  # it decides only a warning
-        return TextAssets.from_files(_found_files(folder, _TEMPLATE_FILES)).chat_template
-    return None
 
 
 def required_file(folder: Folder, filename: str) -> Path:

@@ -11,7 +11,7 @@ from .fields import Field, Fields, NewerError
 from .setting_table import SETTING_RULES
 from .weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
-MODEL_FILE_VERSIONS = (1, 2)
+MODEL_FILE_VERSIONS = (1, 2, 3)
 SAVED_STATE_VERSIONS = (1,)
 RECEIPT_VERSIONS = (1, 2)
 
@@ -60,6 +60,7 @@ AMENDMENT_FIELDS = {
     "added_tokens": Field("objects", 2),
     "special_tokens": Field("object", 2),
     "tool_template": Field("text", 2),
+    "chat_template": Field("text", 3),
 }
 MODEL_FILE_FIELDS = {
     **_first("integer", "format", "arithmetic"),
@@ -104,5 +105,6 @@ def canonical_json(value: Any) -> str:
 
 def check_version(subject: str, kind: str, found: int, known: tuple[int, ...]) -> None:
     if found not in known:
-        finding = f"{kind} version {found!r:.40}, but this intattn reads {' and '.join(map(str, known))}"
+        listed = " and ".join(map(str, known)) if len(known) < 3 else f"{known[0]} to {known[-1]}"
+        finding = f"{kind} version {found!r:.40}, but this intattn reads {listed}"
         raise NewerError.about(subject, finding) if found > max(known) else ValueError(f"{subject} has {finding}")

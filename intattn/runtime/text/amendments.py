@@ -5,6 +5,7 @@ Amendments are JSON data, with a key only where it makes a difference:
     added_tokens    tokens that tokenizer.json lacks or flags otherwise, in the order in which to add them
     special_tokens  further names that a template uses, or that end a turn
     tool_template   the chat template for conversations with tools
+    chat_template   an adapter's chat template, which takes the place of the checkpoint's
 """
 
 import json
@@ -114,7 +115,7 @@ def _is_valid(key: str, value: Any) -> bool:
             return all(token and token == _added_token(token) for token in value)
         case "special_tokens", dict():
             return all(isinstance(token, str) for token in value.values())
-    return key == "tool_template" and isinstance(value, str)
+    return key in ("tool_template", "chat_template") and isinstance(value, str)
 
 
 def amended_backend(tokenizer_json: str, amendments: Json) -> Any:

@@ -16,7 +16,8 @@ TEXT_FILES = (
     "chat_template.jinja",
     "config.json",
 )
-RARE_TEXT_FILES = ("added_tokens.json", "additional_chat_templates/tool_use.jinja")
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+RARE_TEXT_FILES = ("added_tokens.json", TOOL_TEMPLATE_FILE)
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,22 @@ class TextAssets:
         older = sorted((spelling for spelling in ids if isinstance(ids[spelling], int)), key=ids.__getitem__)
         amendments = find_amendments(assets.tokenizer_json, settings, model, usable, special, older)
         return replace(assets, amendments=amendments)
+
+    @property
+    def template(self) -> str | None:
+        """The chat template in force."""
+        return self.amendments.get("chat_template", self.chat_template)
+
+    def with_templates_of(self, tuned: "TextAssets") -> "TextAssets":
+        """Those that an adapter was trained with, and the special tokens that they name. The digest stays."""
+        named = tuned.special_tokens | tuned.amendments.get("special_tokens", {})
+        differing = {name: token for name, token in named.items() if token != self.special_tokens.get(name)}
+        amendments = self.amendments | {
+            "chat_template": tuned.chat_template,
+            "tool_template": tuned.amendments.get("tool_template"),
+            "special_tokens": self.amendments.get("special_tokens", {}) | differing,
+        }
+        return replace(self, amendments={key: value for key, value in amendments.items() if value})
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then tokenizer.json as it is: megabytes that need no escaping or second parse."""

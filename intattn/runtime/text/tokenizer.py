@@ -60,19 +60,19 @@ class Tokenizer:
             return ()
         spellings = (self._special_tokens[name] for name in TURN_END_NAMES if name in self._special_tokens)
         tokens = set(map(self.backend.token_to_id, spellings)) - {None}
-        if self.assets.chat_template is not None:
+        if self.assets.template is not None:
             tokens.update(self._controls_of(self._template()).turn_end())
         return tuple(sorted(tokens))
 
     @cached_property
     def control_tokens(self) -> set[int]:
-        if self.assets.chat_template is None:
+        if self.assets.template is None:
             return set(self.turn_end_tokens)
         return self._controls_of(self._template()).tokens | set(self.turn_end_tokens)
 
     @cached_property
     def knows_thinking(self) -> bool:
-        return END_THINK in (self.assets.chat_template or "") or self.backend.token_to_id(END_THINK) is not None
+        return END_THINK in (self.assets.template or "") or self.backend.token_to_id(END_THINK) is not None
 
     @property
     def call_form(self) -> CallForm:
@@ -141,7 +141,7 @@ class Tokenizer:
         return template, tools.as_plain_turns(conversation, template.takes_system)
 
     def _template(self, *, with_tools: bool = False) -> ChatTemplate:
-        source = self.assets.chat_template
+        source = self.assets.template
         if with_tools:
             source = self.assets.amendments.get("tool_template", source)
         if source is None:

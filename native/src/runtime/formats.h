@@ -2,7 +2,7 @@
 /* clang-format off */
 #pragma once
 #include "fields.h"
-#define NEWEST_MODEL_FILE_VERSION 2
+#define NEWEST_MODEL_FILE_VERSION 3
 #define NEWEST_SAVED_STATE_VERSION 1
 #define MAX_VOCAB 1048576
 #define MAX_HIDDEN 8192
@@ -93,6 +93,7 @@ static const stored_field MODEL_FILE_CONFIG[] = {
     {0}};
 static const stored_field MODEL_FILE_TEXT_AMENDMENTS[] = {
     {"added_tokens", "[", 2, 0, 0},
+    {"chat_template", "\"", 3, 0, 0},
     {"pipeline", "{", 2, 0, 0},
     {"special_tokens", "{", 2, 0, 0},
     {"tool_template", "\"", 2, 0, 0},

@@ -112,18 +112,19 @@ def test_a_hub_adapter_is_named_with_its_commit(hub, tmp_path):
     assert_refused("no adapter_config.json", adapter=NAME)
 
 
+def test_an_adapter_that_the_weights_beside_it_may_include_must_be_chosen(hub):
+    save_adapter(hub.repositories[NAME], hub.repositories[NAME], base_model_name_or_path="owner/other")
+    assert_refused("may already include it")
+    assert identity(adapter=NAME).digest == folder_digest(hub) != identity(adapter=False).digest
+    assert_refused("may already include it")
+
+
 def test_the_base_model_does_not_hide_the_adapter_beside_it(hub):
     save_adapter(hub.repositories[NAME], hub.repositories[NAME])
     base, merged = identity(adapter=False), identity()
     assert (base.adapter, merged.adapter) == (None, (NAME, COMMIT))
     assert base.digest != merged.digest == folder_digest(hub)
     assert identity(adapter=f"{NAME}@{COMMIT}") == merged
-
-
-def test_an_adapter_that_may_already_be_merged_is_pointed_out(hub):
-    save_adapter(hub.repositories[NAME], hub.repositories[NAME], base_model_name_or_path="other/base")
-    with pytest.warns(RuntimeWarning, match="other/base.*adapter=False"):
-        identity()
 
 
 def test_an_interrupted_download_is_finished(hub):

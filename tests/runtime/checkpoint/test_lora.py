@@ -221,14 +221,22 @@ def test_a_converted_file_takes_only_the_adapter_that_it_names(base, tmp_path):
     plain = convert_to_file(base, tmp_path / "plain", **options)
     assert (merged.adapter, merged.digest) == ((str(adapter), None), identity(base, adapter=adapter).digest)
     shutil.rmtree(adapter)
-    assert identity(merged.source) == identity(merged.source, adapter=adapter) == merged
-    assert identity(plain.source, adapter=False) == plain
+    assert identity(merged.source)[:6] == identity(merged.source, adapter=adapter)[:6] == merged[:6]
+    assert identity(plain.source, adapter=False)[:6] == plain[:6]
     assert_refused(plain.source, "converted with no adapter", adapter=adapter)
     for wrong in (False, "owner/lora", f"{adapter}@main"):
         assert_refused(merged.source, "converted with adapter '.*lora'", adapter=wrong)
 
 
-def test_a_chat_template_that_goes_unused_is_pointed_out(base, tmp_path):
-    (save_adapter(tmp_path, base) / "chat_template.jinja").write_text("{{ messages }}")
-    with pytest.warns(RuntimeWarning, match="chat template of its own"):
-        intattn.load(base, adapter=tmp_path)
+def test_an_adapters_chat_template_is_used_and_earlier_receipts_hold(base, tmp_path):
+    folder, hello = save_adapter(tmp_path / "lora", base), [{"role": "user", "content": "Hi"}]
+    earlier = intattn.load(base, adapter=folder)
+    shutil.copy(base / "tokenizer_config.json", folder)
+    assert intattn.load(base, adapter=folder).full_digest == earlier.digest
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}{{ eos_token }}A:")
+    edit_json(folder / "tokenizer_config.json", eos_token="<|turn|>")
+    convert_to_file(base, tmp_path / "file", adapter=folder, revision=None, tier=None, threads=None)
+    for model in (intattn.load(base, adapter=folder), intattn.load(tmp_path / "file")):
+        assert model.decode(model.encode_chat(hello)) == "Q: Hi<|turn|>A:"
+        assert model.digest == earlier.digest != model.full_digest
+        assert model.verify((result := earlier.chat(hello, max_tokens=5)).receipt).tokens == result.tokens

@@ -107,7 +107,7 @@ def test_other_kinds_of_file(tiny, path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("_lowest_version", lambda fields: 3, "format version 3, but this intattn reads 1 and 2"),
+        ("_lowest_version", lambda fields: 4, "format version 4, but this intattn reads 1 to 3"),
         ("ARITHMETIC_VERSION", 2, "arithmetic version 2, but this intattn reads 1"),
         ("_lowest_version", lambda fields: 2, "not those of format version 2"),
     ],
