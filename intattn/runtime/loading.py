@@ -83,9 +83,7 @@ def load(
         model, revision=revision, weights=weights, adapter=adapter, context=context, tier=tier, threads=threads
     )
     if isinstance(guesser, Parts):
-        own, other = parts.engine.token_bytes, guesser.engine.token_bytes
-        share = memory and memory * other // (own + other)  # room for as many tokens in each
-        guesser, memory = Model(*guesser, memory=share), memory and memory - (share or 0)
+        return Model(*parts, context, Model(*guesser), memory, shares_memory=True)
     return Model(*parts, context, guesser, memory)
 
 

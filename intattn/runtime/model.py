@@ -46,6 +46,8 @@ class Model(Loaded):
         context: int | None = None,
         draft: "Model | None" = None,
         memory: int | None = None,
+        *,
+        shares_memory: bool = False,  # with a draft that is its alone
     ) -> None:
         identity = identity.with_amendments(text.amendments)
         self._engine, self._tokenizer, self._identity = engine, Tokenizer(text), identity
@@ -53,7 +55,9 @@ class Model(Loaded):
         self._config = replace(engine.config, context=self._runner.context)
         if draft is not None and not self._shares_vocabulary(draft):
             raise ValueError(f"draft {draft.name!r:.200} has another vocabulary than {self.name!r:.200}")
-        self._draft = draft
+        self._draft, self._shares_memory = draft, shares_memory
+        if draft is not None and shares_memory:
+            self._runner.share_memory(draft._runner)
         self._intake = Intake(self._runner, self._tokenizer, identity, draft._runner if draft else None)
         self._owner = Owner(identity, engine.config.vocab, [store.shape for store in engine.stores])
 
@@ -86,7 +90,8 @@ class Model(Loaded):
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_picklable()
         draft = self._draft if self._draft and self._draft._identity.source else None  # it changes no result
-        return _reopen, (self._identity, self.tier, self.threads, self.config.context, draft, self._memory)
+        named = draft._identity if draft and self._shares_memory else draft
+        return _reopen, (self._identity, self.tier, self.threads, self.config.context, named, self._memory)
 
     def _shares_vocabulary(self, other: "Model") -> bool:
         """Models of one family may pad the same tokens to different sizes."""
@@ -230,7 +235,7 @@ def _reopen(
     tier: str,
     threads: int,
     context: int | None = None,
-    draft: Model | None = None,
+    draft: Model | Identity | None = None,
     memory: int | None = None,
 ) -> Model:
     """Pickles name this function by its path, and those of the first release give only three arguments."""
@@ -241,4 +246,7 @@ def _reopen(
     found = parts.identity.with_amendments(parts.text.amendments)
     if found.digest != identity.digest or identity.full_digest not in (None, found.full_digest):
         raise ValueError(f"{identity.source} no longer holds the model that was pickled")
+    if isinstance(draft, Identity):
+        own_draft = _reopen.__wrapped__(draft, tier, threads)
+        return Model(parts.engine, parts.text, identity, context, own_draft, memory, shares_memory=True)
     return Model(parts.engine, parts.text, identity, context, draft, memory)

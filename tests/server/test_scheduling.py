@@ -48,9 +48,9 @@ def alive(*kinds):
 
 @pytest.mark.parametrize("pages", [None, 45])
 def test_32_clients_get_the_replies_of_the_python_api(folder, pages, monkeypatch):
-    hits, waits, recall, shortage = [], [], Pages.recall, Pages._shortage
+    hits, waits, recall, shortage = [], [], Pages.recall, Runner._shortage
     monkeypatch.setattr(Pages, "recall", lambda *given: (past := recall(*given), hits.append(past.length))[0])
-    monkeypatch.setattr(Pages, "_shortage", lambda *given: waits.append(1) or shortage(*given))
+    monkeypatch.setattr(Runner, "_shortage", lambda *given: waits.append(1) or shortage(*given))
 
     def request(n):
         options = {"seed": n, "temperature": 6.0 * (n % 4 > 0), "max_tokens": (20, 90, 300)[n % 3]}

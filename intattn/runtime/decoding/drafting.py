@@ -86,7 +86,7 @@ class Follower:
         self._untested: list[tuple[int, Guess]] = []  # with their positions
 
     def has_room(self, drafts: list[int]) -> bool:
-        return len(self._tokens) + len(drafts) <= self._runner.context
+        return len(self._tokens) + len(drafts) <= min(self._runner.context, self._runner.most_tokens)
 
     def review(self) -> None:
         """Learns from its last guesses, up to the first that was wrong."""

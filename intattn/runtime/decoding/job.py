@@ -29,20 +29,27 @@ class Job(ABC):
         return False
 
     def next_tokens(self, room: int, *, frugal: bool = False) -> tuple[Past, Tokens]:
-        """Up to `room` tokens to feed, and the past that they follow, with pages for them."""
+        """Up to `room` tokens to feed, and the past that they follow, with pages for them.
+
+        A `frugal` job takes no spare pages, and may take a draft's memory.
+        """
         past = self._start(frugal) if self.past is None else self.past
         tokens = self._tokens[past.length : past.length + room]
-        self.past = self._runner.reserve(past, past.length + len(tokens))
+        self.past = self._runner.reserve(past, past.length + len(tokens), insist=frugal)
         return self.past, tokens
 
     def could_fit(self) -> bool:
         """Whether the budget would hold its tokens if it ran alone."""
-        return len(self._tokens) <= self._runner.pages.most_tokens
+        return len(self._tokens) <= self._runner.most_tokens
 
     def set_aside(self) -> None:
         """Frees its pages. It starts again from its tokens, which give the same keys and values."""
         self._remember()
         self.past = None
+
+    def drop_draft_pages(self) -> bool:
+        """Stops following a draft model, and says whether it did."""
+        return False
 
     def cancel(self) -> None:
         self._remember()
@@ -73,8 +80,8 @@ class Job(ABC):
         elif self._uses_prefix_cache:
             with runner.lock:
                 past = runner.pages.recall(skippable)
-        spare = 0 if frugal else min(self._tokens_to_come(), _RESERVED_TOKENS)
-        return runner.reserve(past, len(self._tokens) + spare)
+        spare = 0 if frugal or not self.could_fit() else min(self._tokens_to_come(), _RESERVED_TOKENS)
+        return runner.reserve(past, len(self._tokens) + spare, insist=frugal)
 
     def _settled_past(self, past: Past) -> Past:
         return past

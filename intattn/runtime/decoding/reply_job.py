@@ -64,6 +64,10 @@ class ReplyJob(Job):
     def stop_speculating(self) -> None:
         self._lookup = self._follower = None
 
+    def drop_draft_pages(self) -> bool:
+        did, self._follower = self._follower is not None, None
+        return did
+
     def drafting(self) -> Drafting:
         """It starts with the tokens that a constraint forces, which always pay."""
         room, masks = min(self._tokens_to_come() - 1, MAX_DRAFTS), self.transcript.masks

@@ -200,7 +200,8 @@ class Batch:
             except MemoryError as error:
                 holders = [other for other in self._running if other.past is not None]
                 is_alone = all(other is job for other in holders)
-                if not job.could_fit() or (is_alone and frugal):
+                is_last_try = is_alone and frugal and not sum(other.drop_draft_pages() for other in self._running)
+                if not job.could_fit() or is_last_try:
                     job.fail(error)
                     return None
             if is_alone:
@@ -227,6 +228,6 @@ class Batch:
         for job, drafting in zip(fed, draftings, strict=True):
             if drafts := drafting.tokens:
                 past, tokens = feeds[job]
-                job.past = past = runner.reserve(past, past.length + 1 + len(drafts))
+                job.past = past = runner.reserve(past, past.length + 1 + len(drafts), insist=False)
                 feeds[job] = past, tokens + as_tokens(drafts)
         return Work(runner, jobs, feeds, sum(len(drafting.tokens) for drafting in draftings))

@@ -45,16 +45,19 @@ class Engine:
         """`tensors` follow `schema(config)`."""
         self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
         self.backend = tiers.backend(self.tier.name)
-        self.pages = 0
         shapes = {name: (*shape, matrix_bits(config, name)) for name, shape in matrix_shapes(config).items()}
         self._tensors = PackedTensors(self.backend, shapes, tensors, self.threads)
         unread = 0 if config.tied_head else self._tensors.matrix("embedding").packed.codes.nbytes
         self.weight_bytes = self._tensors.weight_bytes - unread  # what each token reads
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
-        layers = tuple(self._layer(index) for index in range(config.layers))
-        self.stores = [layer.store for layer in layers]
-        self.token_bytes = sum(store.shape.token_bytes for store in self.stores)  # of keys and values
         self.final_norm = self._tensors.vector("final_norm")
+        self.empty_pools()
+        self.token_bytes = sum(store.shape.token_bytes for store in self.stores)  # of keys and values
+
+    def empty_pools(self) -> None:
+        """Gives every layer a pool of no pages. No sequence may hold one of the old pages."""
+        config = self.config
+        layers = tuple(self._layer(index) for index in range(config.layers))
         network = Network(
             hidden=config.hidden,
             mlp=config.mlp,
@@ -68,7 +71,7 @@ class Engine:
             activation=config.activation,
             logit_softcap=config.logit_softcap,
         )
-        self.forward = self.backend.forward(network)
+        self.forward, self.stores, self.pages = self.backend.forward(network), [layer.store for layer in layers], 0
 
     def grow(self, pages: int) -> None:
         """Raises the number of pages in every layer's pool."""

@@ -107,9 +107,29 @@ class Pages:
         self._page_bytes = PAGE_SIZE * engine.token_bytes
         self._prefix_limit = (memory or PREFIX_CACHE_BYTES) // self._page_bytes
         self._budget = (memory or sys.maxsize) // self._page_bytes
-        self.most_tokens = self._budget * PAGE_SIZE
         if not self._budget:
             raise ValueError(f"memory must hold one page of keys and values, {self._page_bytes} bytes, not {memory}")
+
+    @property
+    def most_tokens(self) -> int:
+        return self._budget * PAGE_SIZE
+
+    def raise_budget(self, tokens: int) -> None:
+        self._budget = self._prefix_limit = max(self._budget, tokens // PAGE_SIZE)
+
+    def lower_budget(self, tokens: int) -> bool:
+        """Returns whether it could. Pools that are too large start again empty, so no sequence may hold a page."""
+        budget = min(self._budget, tokens // PAGE_SIZE)
+        if self._engine.pages > budget:
+            self._prefixes.clear()
+            if any(watcher() is not None for watcher in self._watchers.values()):
+                return False
+            self._watchers.clear()
+            self._dropped.clear()
+            self._free.clear()
+            self._engine.empty_pools()
+        self._budget = self._prefix_limit = budget
+        return True
 
     def reserve(self, past: Past, length: int) -> Past:
         """The same tokens, on pages that their owner may fill up to `length`."""
@@ -149,7 +169,7 @@ class Pages:
         while count > self._count_free() and self._prefixes and count <= self._engine.pages:
             self._prefixes.popitem(last=False)
         if count > len(self._free):
-            raise self._shortage(self._engine.pages + count - len(self._free))
+            raise MemoryError(f"{count} more pages are not there")
         taken = max(count, min(welcome, len(self._free)))
         return tuple(self._watched(heapq.heappop(self._free)) for _ in range(taken))
 
@@ -171,12 +191,6 @@ class Pages:
                 self._engine.grow(pages)
                 self._free += range(before, pages)  # above every number in the heap, so it stays one
                 return
-
-    def _shortage(self, needed: int) -> MemoryError:
-        need = f"the keys and values of {needed * PAGE_SIZE} tokens need {needed * self._page_bytes / 2**20:.1f} MiB"
-        if needed > self._budget:
-            return MemoryError(f"{need}, but memory= or --memory leaves room for {self.most_tokens} tokens")
-        return MemoryError(f"{need}, which is not there")
 
     def _has_room(self, pages: int) -> bool:
         """Asked first, since pools that had grown for only some layers would keep their memory."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from ... import floats
 from ...backend import Array, Rows, Stored
-from .engine import Engine
+from .engine import PAGE_SIZE, Engine
 from .locks import fork_safe_lock
-from .pages import Pages, Past, Tokens, as_tokens
+from .pages import Pages, Past, Tokens, as_tokens, pages_for
 
 # Both are multiples of every tier's tile height.
 TOKENS_A_THREAD = 48  # in a pass: enough for each thread to keep its own tokens throughout
@@ -26,6 +26,22 @@ class Runner:
         self.chunk_tokens = TOKENS_A_THREAD * min(max(engine.threads, _OWNERS[0]), _OWNERS[1])
         self.lock = fork_safe_lock()  # over the engine and the pages
         self.pace = _SLICE_NANOSECONDS  # of one token through one layer, as last seen
+        self._memory = memory
+        self._draft: Runner | None = None  # one that has part of that memory
+
+    @property
+    def most_tokens(self) -> int:
+        """That the budget holds, once a draft has given way."""
+        if self._draft is None or self._memory is None:
+            return self.pages.most_tokens
+        return self._memory // (PAGE_SIZE * self.engine.token_bytes) * PAGE_SIZE
+
+    def share_memory(self, draft: "Runner") -> None:
+        """Before either has run. Each starts with room for as many tokens."""
+        if self._memory is not None:
+            self._draft, tokens = draft, self._memory // (self.engine.token_bytes + draft.engine.token_bytes)
+            self.pages.lower_budget(tokens)
+            draft.pages.lower_budget(tokens)
 
     def checked_ids(self, ids: Any, name: str, *, after: int = 0, context: int | None = None) -> Tokens:
         """A private copy of token ids that are to follow `after` others, within this context or the runner's."""
@@ -53,9 +69,40 @@ class Runner:
         longest = self.engine.config.longest_context
         return f" (context= or --context raises it, up to {longest})" if longest > context else ""
 
-    def reserve(self, past: Past, length: int) -> Past:
+    def reserve(self, past: Past, length: int, *, insist: bool = True) -> Past:
+        """Unless `insist` is off, a draft gives up as much of its memory as this needs."""
+        while length <= self.most_tokens:
+            try:
+                with self.lock:
+                    return self.pages.reserve(past, length)
+            except MemoryError:
+                if not (insist and self._take_from_draft(length)):
+                    break
+        raise self._shortage(length)
+
+    def _take_from_draft(self, length: int) -> bool:
+        """By an eighth at least, since growing copies the pools. It never holds both locks, as `fork` takes all."""
+        draft, held = self._draft, self.pages.most_tokens
+        if draft is None or self._memory is None or held == self.most_tokens:
+            return False
+        tokens = min(pages_for(max(length, held + held // 8 + 1)) * PAGE_SIZE, self.most_tokens)
+        rest = self._memory - tokens * self.engine.token_bytes
+        with draft.lock:
+            if not draft.pages.lower_budget(rest // draft.engine.token_bytes):
+                return False
         with self.lock:
-            return self.pages.reserve(past, length)
+            self.pages.raise_budget(tokens)
+        return True
+
+    def _shortage(self, length: int) -> MemoryError:
+        size = pages_for(length) * PAGE_SIZE * self.engine.token_bytes
+        need = f"the keys and values of {length} tokens need {size / 2**20:.2f} MiB"
+        room = f"memory= or --memory leaves room for {self.most_tokens} tokens"
+        if length > self.most_tokens:
+            return MemoryError(f"{need}, but {room}")
+        if self.engine.pages * PAGE_SIZE == self.pages.most_tokens:
+            return MemoryError(f"{need}; {room}, but other sequences hold too much of it")
+        return MemoryError(f"{need}, which is not there")
 
     def passes(self, past: Past, tokens: Tokens, *, ends_only: bool = False) -> Iterator["Pass"]:
         """One for each chunk. The caller finishes each before it asks for the next."""
@@ -106,13 +153,12 @@ class Pass:
         self.ends: list[int] = []  # for each sequence, the row after its last
         self._tokens: list[int] = []
         chunks = []
-        with runner.lock:
-            for before, tokens in additions:
-                past = runner.pages.reserve(before, before.length + len(tokens)).extended(tokens)
-                chunks.append((tokens, before.length, past.table))
-                self.pasts.append(past)
-                self._tokens += tokens
-                self.ends.append(len(self._tokens))
+        for before, tokens in additions:
+            past = runner.reserve(before, before.length + len(tokens)).extended(tokens)
+            chunks.append((tokens, before.length, past.table))
+            self.pasts.append(past)
+            self._tokens += tokens
+            self.ends.append(len(self._tokens))
         self._placement = self._engine.placement(chunks, ends_only)
         self.rows, self.layers_left = len(self._tokens), self._engine.config.layers
         self._is_decoding = self.rows == len(self.pasts) + drafts  # so every row is likely to be asked for its logits
