@@ -21,6 +21,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}  # by suffix, for a header that shows none
 _RECORD_SUFFIXES = (*_JSON_SUFFIXES, *_DELIMITERS)
 _OBJECT_START = re.compile(r'\{\s*(["}]|$)')
+_ARRAY_START = re.compile(r'\[\s*(\{\s*"|"[^"]*"\s*,)')
 _WHOLE_LINES = "--lines each whole line"
 
 Numbered = tuple[int, str]
@@ -92,7 +93,7 @@ class Reader:
             raise ValueError(f"{self.name} seems to hold JSON: {remedy}")
         for name in ("id", "text"):
             columns = table.columns_of(first, table.delimiter_of(first, name, ""))
-            if len(columns) > 1 and name in columns:
+            if len(columns) > 1 and table.place_of(name, columns) is not None:
                 raise self._no_such_column(columns)
 
     def _texts(self, lines: Iterator[Numbered]) -> Iterator[Line]:
@@ -228,6 +229,6 @@ def _opens_array(line: str) -> bool:
     try:
         return line.startswith("[") and isinstance(json.loads(line), list)
     except json.JSONDecodeError as error:
-        return error.pos == len(line) or bool(re.match(r'\[\s*\{\s*"', line))
+        return error.pos == len(line) or bool(_ARRAY_START.match(line))
     except (RecursionError, ValueError):
         return True

@@ -177,6 +177,8 @@ def test_what_a_pipe_holds(embed, encoder, run, pipe, data, flags, texts):
         ("a", '\n{ "text": "a" }', [], "--field NAME"),
         ("a", '{\n "text": "a"\n}', [], "--field NAME"),
         ("a", '[{"text": "a"}, {"te', [], "not valid JSON"),
+        ("a", '["a", "b",]', [], "not valid JSON"),
+        ("a", "Text\tLabel\na\t1", [], "columns ['Text', 'Label']"),
         ("a", '["a"]\n["b"]', [], "--lines"),
     ],
 )

@@ -18,6 +18,7 @@ from intattn.bench import server as bench
 from intattn.runtime.decoding.job import Job
 from intattn.runtime.decoding.scheduler import Batch
 from intattn.runtime.engine.pages import Page, Pages
+from intattn.runtime.engine.runner import Runner
 from tests.bench.fakes import scripted_report
 from tests.checkpoints import save_llama, token_ids
 from tests.platforms import needs_posix

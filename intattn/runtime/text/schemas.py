@@ -71,7 +71,7 @@ def exact_grammar(text: str) -> str:
     pieces: list[str] = []
     done = 0
     for start, end, schema in _json_rules(text):
-        own = json.dumps(schema)
+        own = schema_text(schema, "grammar")
         if (exact := exact_schema(own, "grammar")) != own:
             pieces += text[done:start], exact
             done = end
