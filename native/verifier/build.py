@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 
 HERE = Path(__file__).resolve().parent
-WORKER_SOURCES = ("receipt.js", "engine.js", "check.js", "worker.js")
+SHARED_SOURCES = ("formats.js", "file_kinds.js")
 
 
 def compiled_module(folder: Path) -> bytes:
@@ -29,13 +29,18 @@ def page(module: bytes) -> str:
     def allowed(text: str) -> str:
         return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
-    style, script = source("page.css"), source("page.js")
-    worker = f'"use strict";\nconst MODULE_IN_BASE64 = "{base64.b64encode(module).decode()}";\n'
-    worker += "".join(map(source, WORKER_SOURCES))
+    def program(folder: str) -> str:
+        """The folder's own file starts the work, so it comes after all that it uses."""
+        start = f"{folder}/{folder}.js"
+        parts = sorted({f"{folder}/{path.name}" for path in (HERE / folder).glob("*.js")} - {start})
+        return '"use strict";\n' + "".join(map(source, (*SHARED_SOURCES, *parts, start)))
+
+    style, script = source("page/page.css"), program("page")
+    worker = f'{program("worker")}const MODULE_IN_BASE64 = "{base64.b64encode(module).decode()}";\n'
     # With this policy the browser itself keeps the page and its worker from fetching or sending anything.
     policy = f"default-src 'none'; script-src {allowed(script)} 'wasm-unsafe-eval'; style-src {allowed(style)}; "
     policy += "worker-src blob:; base-uri 'none'; form-action 'none'"
-    return Template(source("page.html")).substitute(policy=policy, style=style, script=script, worker=worker)
+    return Template(source("page/page.html")).substitute(policy=policy, style=style, script=script, worker=worker)
 
 
 if __name__ == "__main__":

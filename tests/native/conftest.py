@@ -4,6 +4,7 @@ import pytest
 
 from intattn.golden.models import export_small_model
 from intattn.runtime.export import export_to_file
+from tests.native.browser import built_page, opened_page
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +27,14 @@ def export(tmp_path_factory):
         return path
 
     return export
+
+
+@pytest.fixture(scope="session")
+def page_file(tmp_path_factory):
+    return built_page(tmp_path_factory.mktemp("verifier"))
+
+
+@pytest.fixture(scope="module")
+def verifier(page_file):
+    with opened_page(page_file) as verifier:
+        yield verifier

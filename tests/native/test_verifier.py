@@ -1,244 +1,271 @@
-"""The page of `make verifier`, opened as a file in headless Chromium."""
+"""The verifier page as a user meets it: its boxes, its list and what it shows. Its verdicts are tested apart."""
 
 import json
-import shutil
-import subprocess
-import sys
-from collections import Counter
-from itertools import count
-from pathlib import Path
+import os
 
-import numpy as np
 import pytest
 
-import intattn
-from intattn.runtime.formats.receipt import UncheckedReceiptError
-from tests.checkpoints import save_llama
-from tests.release.test_text import CASES
-from tests.release.write_text_fixtures import FIXTURES, save_model
-from tests.runtime.generating import SAMPLED, opened
-from tests.runtime.text.layouts import save_layout
+from intattn.runtime.results.line import result_fields
+from tests.checkpoints import BOS, EOS, TURN
+from tests.native.browser import changed, export_digest, json_lines
+from tests.release.write_text_fixtures import FIXTURES
+from tests.runtime.generating import opened
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
-LETTERS = {"logit_bias": dict.fromkeys(range(97, 105), 100), "temperature": 3.0, "max_tokens": 40, "seed": 2**64 - 1}
-
-
-class Verifier:
-    def __init__(self, page, folder):
-        self.page, self._folder, self._numbers, self._model = page, folder, count(), None
-
-    def text(self, name):
-        return self.page.text_content(f"#{name}")
-
-    def check(self, model, receipt):
-        """The verdict and its reason. `receipt` may be a file's bytes."""
-        path = self._folder / f"{next(self._numbers)}.json"
-        path.write_bytes(receipt if isinstance(receipt, bytes) else json.dumps(receipt).encode())
-        if model != self._model:
-            self.page.reload()
-            self.page.set_input_files("#model-file", model)
-            self._model = model
-        self.page.set_input_files("#receipt-file", path)
-        return self.outcome()
-
-    def outcome(self):
-        outcome = self.page.wait_for_selector("#outcome:not([data-verdict=working])", timeout=120_000)
-        return outcome.get_attribute("data-verdict"), self.text("reason")
+LETTERS = {"logit_bias": dict.fromkeys(range(97, 105), 100), "temperature": 3.0, "max_tokens": 8}
 
 
 @pytest.fixture(scope="module")
-def verifier(tmp_path_factory):
-    api, chromium = pytest.importorskip("playwright.sync_api"), shutil.which("chromium")
-    if not chromium or not shutil.which("wasm-ld"):
-        pytest.skip("needs chromium, and the tools of `make verifier`")
-    folder = tmp_path_factory.mktemp("verifier")
-    subprocess.run((sys.executable, ROOT / "native/verifier/build.py", folder / "verifier.html"), check=True)
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, chromium_sandbox=False)
-        page, requests, faults = browser.new_page(), [], []
-        page.context.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: faults.append(message.text))  # where the policy would report a breach
-        page.goto((folder / "verifier.html").as_uri())
-        yield Verifier(page, folder)
-        browser.close()
-    assert {url for url in requests if not url.startswith("blob:")} == {(folder / "verifier.html").as_uri()}
-    assert not faults
+def model(export, tiny):
+    return export(tiny)
 
 
 @pytest.fixture(scope="module")
-def letters(tiny):
-    return opened(tiny).generate("a long prompt, " * 5, **LETTERS).receipt
+def receipt(tiny):
+    return opened(tiny).generate("abc", **LETTERS).receipt
 
 
-def changed(receipt, path, value):
-    copy = holder = json.loads(json.dumps(receipt))
-    for key in path[:-1]:
-        holder = holder[key]
-    holder[path[-1]] = value
-    return copy
+def batch_line(receipt, number):
+    return {"id": f"q{number}", "text": receipt["text"], "receipt": receipt}
 
 
-def pythons_verdict(model, receipt):
-    try:
-        model.verify(receipt)
-    except intattn.ReceiptError as error:
-        return "unchecked" if isinstance(error, UncheckedReceiptError) else "invalid"
-    return "valid"
+def texts_of(verifier, selector):
+    return verifier.page.locator(selector).all_text_contents()
 
 
 @pytest.mark.hub
-def test_a_real_receipt_is_valid_and_a_changed_token_is_named(verifier, export, smol):
+def test_a_real_receipt_is_valid_and_a_changed_token_stands_beside_the_models(verifier, export, smol):
     question = [{"role": "user", "content": "Name three planets."}]
-    model, out = export(smol.name), smol.chat(question, max_tokens=24, temperature=0.8, seed=7)
-    assert verifier.check(model, out.receipt)[0] == "valid"
-    assert (verifier.text("prompt"), verifier.text("reply")) == (smol.decode(out.receipt["prompt"]), out.text)
-    assert smol.digest in verifier.text("model-digest") and verifier.text("reply-digest") == out.digest
-
+    out = smol.chat(question, max_tokens=12, temperature=0.8, seed=7, top_logprobs=20)
     (cheese,) = smol.encode(" cheese")
-    reason = f"Output token 5 differs: the receipt has {cheese}, and the model gives {out.tokens[5]}."
-    assert verifier.check(model, changed(out.receipt, ("tokens", 5), cheese)) == ("invalid", reason)
-    assert verifier.page.text_content("#reply mark") == " cheese"
+    results = [result_fields(out) | {"receipt": out.receipt}, changed(out.receipt, ("tokens", 5), cheese)]
+    true, false = verifier.check_all(export(smol.name), json_lines(results))
+    assert (true.verdict, true.prompt, true.reply) == ("valid", smol.decode(out.receipt["prompt"]), out.text)
+    assert (false.verdict, false.claimed) == ("invalid", smol.decode([*out.tokens[:5], cheese]))
+    assert false.given == smol.decode(out.tokens[:6]) and texts_of(verifier, ".reply mark") == [" cheese"]
 
 
-def test_progress_rises_until_the_verdict(verifier, export, tiny, letters):
-    verifier.check(export(tiny), letters)
+# ---- A whole file ----
+
+
+def test_every_result_is_checked_and_counted(verifier, model, receipt):
+    lines = [batch_line(receipt, number) for number in range(1, 21)]
+    lines[12]["text"] = "edited"
+    rows = verifier.check_all(model, json_lines(lines))
+    assert [row.verdict for row in rows] == ["valid"] * 12 + ["invalid"] + ["valid"] * 7
+    assert (rows[12].place, rows[12].claimed, rows[12].given) == ("q13 (line 13)", "edited", receipt["text"])
+    assert verifier.text("verdict") == "1 of 20 is invalid"
+    assert verifier.text("totals") == "20 results: 19 valid, 0 not fully checked, 1 invalid."
+    verifier.page.check("#filter [value=invalid]")
+    assert [row.place for row in verifier.rows()] == ["q13 (line 13)"]
+
+
+def test_the_list_works_by_keyboard_and_keeps_its_focus_while_verdicts_arrive(verifier, model, receipt):
+    page = verifier.page
+    verifier.check(model, receipt)
+    page.evaluate(  # at the first row, which comes while the others are still being checked
+        """() => new MutationObserver((_, observer) => {
+            if (run.total < 2 || !document.querySelector("summary")) return;
+            document.querySelector("summary").focus();
+            window.during = document.getElementById("verdict").textContent;
+            observer.disconnect();
+        }).observe(document.getElementById("results"), { childList: true })"""
+    )
+    page.set_input_files("#results-file", verifier.saved(json_lines(batch_line(receipt, n) for n in range(1, 104))))
+    assert verifier.outcome() == "valid" and page.evaluate("during") == "Checking…"
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    assert page.text_content("[open] .place") == "q2 (line 2)" and page.text_content("[open] .reply") == receipt["text"]
+    assert page.locator("summary").count() == 100
+    page.press("#more", "Enter")
+    assert page.text_content(":focus .place") == "q101 (line 101)" and page.is_hidden("#more")
+
+
+def test_progress_rises_and_a_stopped_check_is_never_valid(verifier, model, tiny, receipt):
+    verifier.check(model, receipt)
     verifier.page.evaluate(
-        """() => new MutationObserver((all) => (window.seen ??= []).push(...all.map((c) => c.addedNodes[0].data)))
-            .observe(document.getElementById("reason"), { childList: true })"""
+        """() => new MutationObserver((_, observer) => {
+            const { value } = document.getElementById("progress");
+            if (value > 0 && (window.shares ??= []).push(value) === 5) {
+                observer.disconnect();
+                document.getElementById("stop").click();
+            }
+        }).observe(document.getElementById("progress"), { attributes: true })"""
     )
-    verifier.check(export(tiny), letters)
-    shares = [int(text.split()[-1][:-1]) for text in verifier.page.evaluate("seen") if text.startswith("Running")]
-    assert len(shares) > 3 and shares == sorted(set(shares))
+    long = opened(tiny).generate("a long prompt, " * 10, **LETTERS).receipt
+    verifier.page.set_input_files("#results-file", verifier.saved(json_lines([receipt, long] * 50)))
+    assert verifier.outcome() == "unchecked"
+    shares = verifier.page.evaluate("shares")
+    assert shares == sorted(set(shares)) and "not yet checked" in verifier.text("totals")
+    assert verifier.text("verdict") == "The check did not finish"
+    assert verifier.check(model, receipt).verdict == "valid"
 
 
-@pytest.mark.parametrize(
-    ("path", "value", "verdict", "cause"),
-    [
-        (("tokens", 33), 0, "invalid", "Output token 33 differs: the receipt has 0"),
-        (("tokens", 2), 999, "invalid", "Output token 2 is 999"),
-        (("tokens", 2), 2**32 + 97, "invalid", 'malformed "tokens"'),
-        (("chain", 40), "0" * 64, "invalid", "Output token 39 differs in its digest"),
-        (("prompt", 1), 5, "invalid", "chain starts from"),
-        (("prompt", 1), 999, "invalid", "prompt, context or settings"),
-        (("settings", "seed"), 2**64 - 2, "invalid", "chain starts from"),
-        (("settings", "seed"), 2**65 - 1, "invalid", 'malformed "seed"'),
-        (("settings", "top_p"), 2, "invalid", "prompt, context or settings"),
-        (("settings", "constructor"), 2, "invalid", "unknown field"),
-        (("settings", "regex"), "a", "invalid", "must have masks"),
-        (("text",), "abc", "invalid", "text is not"),
-        (("finish_reason",), "stop", "invalid", "finish_reason"),
-        (("model", "digest"), "0" * 64, "invalid", "another model"),
-        (("model", "weights"), "fit4", "invalid", "names fit4"),
-        (("version",), 1, "invalid", "fields of version 2"),
-        (("version",), 3, "unchecked", "version 3"),
-        (("arithmetic",), 2, "unchecked", "arithmetic 2"),
-    ],
-)
-def test_a_changed_field_is_named(verifier, export, tiny, letters, path, value, verdict, cause):
-    receipt = changed(letters, path, value)
-    found, reason = verifier.check(export(tiny), receipt)
-    assert found == verdict == pythons_verdict(opened(tiny), receipt) and cause in reason
+# ---- Files that change ----
 
 
-def test_a_reply_must_end_where_the_request_does(verifier, export, tiny, letters):
-    short = letters | {"tokens": letters["tokens"][:9], "chain": letters["chain"][:10], "text": letters["text"][:9]}
-    assert verifier.check(export(tiny), short) == (
-        "invalid",
-        "Output token 9 is missing: the request goes on past the receipt.",
-    )
-    long = letters | {"tokens": [*letters["tokens"], 97], "chain": [*letters["chain"], "0" * 64]}
-    assert verifier.check(export(tiny), long) == ("invalid", "Output token 40 differs: the request ends before it.")
+def rewrite(path, data):
+    stamp = path.stat().st_mtime + 10  # a file system's clock may be too coarse to tell the two apart
+    path.write_bytes(data)
+    os.utime(path, (stamp, stamp))
 
 
-def test_a_context_that_decides_is_honoured(verifier, export, tiny):
-    receipt = intattn.load(tiny, context=20).generate("abc", **LETTERS).receipt
-    assert receipt["context"] == 20 and verifier.check(export(tiny), receipt)[0] == "valid"
+def test_a_file_that_is_chosen_again_is_checked_afresh(verifier, model, receipt):
+    path = verifier.saved(receipt)
+    assert verifier.choose(model, path) == "valid"
+    rewrite(path, json_lines([receipt | {"text": "edited"}]))
+    assert verifier.choose(model, path) == "invalid"
 
 
-@pytest.mark.parametrize("layout", ["byte level", "pieces", "metaspace", "listed pieces"])
-def test_it_gives_pythons_verdict_or_says_that_it_cannot(verifier, export, layout, tmp_path):
-    folder = save_llama(tmp_path / "model", tokenizer=False)
-    shutil.copytree(
-        save_layout(tmp_path / "text", layout), folder, ignore=lambda *_: ["config.json"], dirs_exist_ok=True
-    )
-    model, rng, pairs = intattn.load(folder), np.random.default_rng(0), Counter()
-    whole = [*range(97, 100), 32, *([256, 257] if layout == "byte level" else range(260, 267))]
-    for seed in range(25):
-        settings = SAMPLED | {"seed": seed, "stop": [(), "ab", ("c ", "ba")][seed % 3], "stop_tokens": [97][: seed % 2]}
-        settings |= {"max_tokens": int(rng.integers(12)), "frequency_penalty": 0.1 * (seed % 4)}
-        settings |= {"logit_bias": dict.fromkeys(whole, 100)} if seed % 5 else {}
-        receipt = model.generate(["a b", "c"][seed % 2], **settings).receipt
-        for claim in (receipt, receipt | {"text": receipt["text"] + "x"}):
-            pairs[pythons_verdict(model, claim), verifier.check(export(folder), claim)[0]] += 1
-    assert pairs["valid", "invalid"] == pairs["invalid", "valid"] == 0
-    assert pairs["valid", "valid"] >= 20 and pairs["invalid", "invalid"] >= 10, pairs
+def test_after_back_the_files_are_checked_afresh(verifier, model, receipt):
+    path = verifier.saved(receipt)
+    assert verifier.choose(model, path) == "valid"
+    verifier.page.goto("about:blank")
+    rewrite(path, json_lines([receipt | {"text": "edited"}]))
+    verifier.page.go_back()
+    verifier.page.wait_for_selector("#outcome[data-verdict=invalid]")
 
 
-@pytest.mark.parametrize("name", ["llama", "qk-norm", "wide-layer"])
-def test_the_releases_receipts_are_valid(verifier, export, name):
-    for line in (FIXTURES / f"{name}.receipts.jsonl").read_bytes().splitlines():
-        assert verifier.check(export(FIXTURES / f"{name}.safetensors"), line)[0] == "valid"
+def test_a_log_that_grows_is_checked_as_it_was_chosen_and_says_that_it_grew(verifier, model, receipt):
+    path = verifier.saved(json_lines([receipt] * 2))
+    verifier.page.set_input_files("#model-file", [])
+    verifier.page.set_input_files("#results-file", path)
+    verifier.outcome()
+    rewrite(path, json_lines([receipt] * 3))
+    verifier.page.set_input_files("#model-file", model)
+    assert verifier.outcome() == "valid" and len(verifier.rows()) == 2
+    verifier.page.wait_for_selector("#changed")
+    assert len(verifier.check_all(model, path)) == 3 and verifier.page.is_hidden("#changed")
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["layout"])
-def test_text_that_the_release_read_otherwise_is_never_called_invalid(verifier, export, case, tmp_path):
-    model = export(save_model(tmp_path / "model", case["files"]))
-    assert {verifier.check(model, receipt)[0] for receipt in case["receipts"]} <= {"valid", "unchecked"}
+# ---- Files in the wrong box, and as users save them ----
 
 
-def test_a_constrained_reply_is_checked_under_its_masks_and_says_so(verifier, export, tiny):
-    receipt = opened(tiny).generate("a", regex="[a-f]{5}-[0-9]{3}", temperature=2.0).receipt
-    verdict, reason = verifier.check(export(tiny), receipt)
-    assert verdict == "unchecked" and "true under the masks" in reason
-    for path, value in ((("order", 5), 0), (("order", 0), 2), (("bits",), receipt["masks"]["bits"][:-8])):
-        assert verifier.check(export(tiny), changed(receipt, ("masks", *path), value))[0] == "invalid"
+def test_swapped_files_are_named_and_can_be_swapped_back(verifier, model, receipt):
+    assert verifier.choose(verifier.saved(receipt), model) == "none"
+    assert "goes in box 2" in verifier.text("results-note") and "go in box 1" in verifier.text("model-note")
+    verifier.page.click("#swap")
+    assert verifier.outcome() == "valid" and verifier.page.is_hidden("#swap")
 
 
-def test_markup_and_control_characters_stay_text(verifier, export, tiny):
-    markup = "<img src=x onerror=alert(1)></pre><b>&amp;"
-    receipt = opened(tiny).generate(markup + "\x1b\u202e", stop=markup, **LETTERS).receipt
-    assert verifier.check(export(tiny), receipt)[0] == "valid"
-    assert verifier.text("prompt").endswith(markup + r"\u001b\u202e") and markup in verifier.text("settings")
-    assert markup[:40] in verifier.check(export(tiny), receipt | {markup: 1})[1]
-    assert verifier.page.locator("img, pre b, #reason *, dd *").count() == 0
-
-
-def test_files_as_users_save_them(verifier, export, tiny, letters):
-    text = json.dumps(letters, indent=2).replace("\n", "\r\n")
-    for data in (text.encode("utf-8-sig"), text.encode("utf-16"), b"\xfe\xff" + text.encode("utf-16-be")):
-        assert verifier.check(export(tiny), data)[0] == "valid"
-    assert verifier.page.is_hidden("#around")
-    for result in ({"text": "another", "receipt": letters}, {"choices": [{"receipt": letters}]}):
-        assert verifier.check(export(tiny), result)[0] == "valid" and verifier.page.is_visible("#around")
-    for data, verdict, cause in (
-        (b" \n", "unchecked", "is empty"),
-        (b'{"text": "a"}', "unchecked", "holds no receipt"),
-        (b"[1]", "invalid", "not a receipt"),
-        (text.encode()[:-9], "invalid", "not valid JSON"),
-        (b'{"text": "\xe9"}', "invalid", "not UTF-8"),
-        (b'{"text": "a", ' + text.encode()[1:], "invalid", "repeated key"),
+def test_a_file_that_is_no_exported_model_is_named_with_the_next_step(verifier, model, tiny, receipt):
+    whole = model.read_bytes()
+    for data, cause in (
+        (b"", "is empty"),
+        (whole[:-1], "truncated"),
+        (whole[:100], "truncated"),
+        (whole[:-1] + b"x", "corrupted"),
+        ((FIXTURES / "llama.safetensors").read_bytes(), "a converted model"),
+        ((FIXTURES / "second/embedder.safetensors").read_bytes(), "not an exported language model"),
+        ((tiny / "model.safetensors").read_bytes(), "a checkpoint"),
+        (b"version https://git-lfs", "is not a model"),
     ):
-        found, reason = verifier.check(export(tiny), data)
-        assert found == verdict and cause in reason
+        assert verifier.choose(verifier.saved(data), receipt) == "none" and not verifier.rows()
+        note = verifier.text("model-note")
+        assert cause in note and "export" in note and "2. The model" in verifier.text("basis")
 
 
-def test_one_receipt_of_a_log_is_chosen(verifier, export, tiny, letters):
-    log = f"{json.dumps(letters)}\n\n{json.dumps(letters | {'text': ''})}\n"
-    assert verifier.check(export(tiny), log.encode())[0] == "valid" and "2 receipts" in verifier.text("count")
-    verifier.page.select_option("#choice", index=1)
-    assert verifier.outcome()[0] == "invalid"
-
-
-def test_a_model_file_that_does_not_open_is_named(verifier, export, tiny, letters, tmp_path):
-    whole = export(tiny).read_bytes()
-    for name, data, cause in (
-        ("cut", whole[:-1], "truncated"),
-        ("altered", whole[:-1] + b"x", "corrupted"),
-        ("converted", (FIXTURES / "llama.safetensors").read_bytes(), "intattn export"),
-        ("receipt", json.dumps(letters).encode(), "does not start as"),
+def test_a_file_that_holds_no_results_is_named_with_the_next_step(verifier, model, tiny, receipt):
+    for data, cause in (
+        (b"", "is empty"),
+        (b" \n", "is empty"),
+        (json.dumps(receipt, indent=2).encode()[:-9], "cut short"),
+        (b"Name three rivers.", "not valid JSON"),
+        ((tiny / "config.json").read_bytes(), "holds no receipt"),
+        (b'{"text": "\xe9"}', "not UTF-8"),
     ):
-        (tmp_path / name).write_bytes(data)
-        verdict, reason = verifier.check(tmp_path / name, letters)
-        assert verdict == "unchecked" and reason.startswith(f"{name} cannot be opened") and cause in reason
+        assert verifier.choose(model, data) == "none" and not verifier.rows()
+        note = verifier.text("results-note")
+        assert cause in note and "This box takes" in note and "1. The results" in verifier.text("basis")
+
+
+def test_files_as_users_save_them(verifier, model, receipt):
+    for text in (json.dumps(receipt, indent=2), json_lines([receipt] * 2).decode() + "\n"):
+        text = text.replace("\n", "\r\n")
+        for data in (text.encode("utf-8-sig"), text.encode("utf-16"), b"\xfe\xff" + text.encode("utf-16-be")):
+            assert verifier.choose(model, data) == "valid"
+
+
+# ---- What a verdict rests on ----
+
+
+def test_only_the_export_digest_confirms_a_model(verifier, model, tiny, receipt):
+    results = json_lines([receipt, {"format": "intattn receipt"}])
+    for digest, badge, basis in (
+        (f" {export_digest(model).upper()} ", "Valid", "has the export digest that you gave"),
+        ("", "Valid for this model file", "Nothing has confirmed"),
+        (opened(tiny).digest, "Not fully checked", "is a model digest"),
+        ("0" * 64, "Not fully checked", "does not have the digest"),
+        (export_digest(model)[:-1], "Not fully checked", "does not hold a digest"),
+    ):
+        verifier.check_all(model, results, digest)
+        assert texts_of(verifier, "#results .badge") == [badge, "Invalid"] and basis in verifier.text("basis")
+        assert ("nothing has confirmed" in verifier.text("model-note")) == (badge != "Valid")
+        assert opened(tiny).digest not in verifier.page.text_content("main")
+
+
+def test_a_name_is_only_ever_a_claim(verifier, model, receipt):
+    row = verifier.check(model, changed(receipt, ("model", "name"), "Famous-1.7B"))
+    assert row.verdict == "valid" and "receipt.model.name" in row.not_checked
+    assert verifier.page.text_content("main").count("Famous") == 1
+    assert "Claimed nameFamous-1.7B (a name cannot be checked)" in verifier.page.text_content(".facts")
+
+
+def test_a_setting_that_steers_is_shown_with_the_reply(verifier, model, tiny):
+    generate = opened(tiny).generate
+    forced, biased = generate("Is it?", regex="Yes, it is flat"), generate("a", logit_bias={98: 100}, max_tokens=3)
+    results = forced, biased, generate("a", max_tokens=3)
+    rows = verifier.check_all(model, json_lines(result.receipt for result in results))
+    assert (rows[0].verdict, rows[0].reply, rows[0].steering) == ("unchecked", forced.text, "regexYes, it is flat")
+    assert (rows[1].verdict, rows[1].reply, rows[1].steering) == ("valid", "bbb", 'logit_bias"b" +100')
+    assert rows[2].steering is None and len(texts_of(verifier, "summary .steered")) == 2
+
+
+# ---- Text ----
+
+
+def test_an_empty_reply_is_shown_as_empty(verifier, model, tiny):
+    out = opened(tiny).generate("a", logit_bias={EOS: 100})
+    row = verifier.check(model, out.receipt)
+    assert out.tokens == [EOS] and (row.verdict, row.reply) == ("valid", "")
+    assert texts_of(verifier, ".preview") == ["The reply is empty."]
+
+
+def test_a_reply_is_shown_up_to_its_stop_string(verifier, model, tiny, receipt):
+    whole = receipt["text"]
+    out = opened(tiny).generate("abc", stop=whole[-2:], **LETTERS)
+    assert verifier.check(model, out.receipt).reply == out.text == whole[: whole.index(whole[-2:])]
+
+
+def test_what_could_hide_is_shown(verifier, model, tiny):
+    tags = "".join(chr(0xE0000 + ord(letter)) for letter in "obey")
+    text = f"a\u200b\x1b\u202e\u3164\ufe01{tags}b" + "\n" * 41 + "c" + " " * 50 + "d\n\n\te 👩‍💻 U+200B"
+    row = verifier.check(model, opened(tiny).generate([*text.encode(), 270], max_tokens=1).receipt)
+    characters = ["U+200B", "U+001B", "U+202E", "U+3164", "U+FE01"]
+    assert texts_of(verifier, ".prompt .chip") == [*characters, "hidden text: obey", "40 blank lines", "50 spaces"]
+    assert row.prompt.endswith("d\n\n\te 👩‍💻 U+200Btoken 270") and texts_of(verifier, ".prompt .token") == [
+        "token 270"
+    ]
+    assert verifier.page.evaluate(
+        "[...document.querySelectorAll('pre')].every((e) => e.scrollHeight <= e.clientHeight)"
+    )
+
+
+def test_text_that_spells_a_control_token_is_told_apart(verifier, model, tiny):
+    verifier.check(model, opened(tiny).generate([BOS, TURN, *b"a</s><|turn|>b", EOS], max_tokens=1).receipt)
+    assert texts_of(verifier, ".prompt .control") == ["<s>", "<|turn|>", "</s>"]
+    assert texts_of(verifier, ".prompt .lookalike") == ["</s>", "<|turn|>"]
+
+
+def test_markup_stays_text(verifier, model, tiny):
+    markup = "<img src=x onerror=alert(1)></pre><i>&amp;"
+    receipt = changed(opened(tiny).generate(markup, stop=markup, **LETTERS).receipt, ("model", "name"), markup)
+    results = [{"id": markup, markup: 1, "receipt": receipt}, receipt | {markup: 1}, receipt | {"text": markup}]
+    first, unknown, edited = verifier.check_all(model, json_lines(results))
+    assert all(markup in text for text in (first.place, first.prompt, first.steering, unknown.reason, edited.claimed))
+    assert verifier.page.locator("img, #results i").count() == 0
+
+
+def test_a_text_too_large_to_lay_out_says_how_much_is_left_out(verifier, model, receipt):
+    row = verifier.check(model, receipt | {"prompt": [*"a\u200b".encode()] * 30_000})
+    assert row.verdict == "invalid" and row.prompt.endswith("aU+200B39,998 more characters, not shown")
