@@ -125,6 +125,9 @@ def _flat(formula: Formula, dim: int) -> tuple[Array, Array, Array]:
 
 def _suspects(formula: Formula) -> Iterator[Case]:
     yield from _spikes(formula)
+    q, k, v = formula_operands(formula, 12, 40, 64, heads=(2, 2), exponent=2)
+    k[:, :, (0, 35), 5], q[..., 5] = 50, 1  # only these two keys are corrected
+    yield (q, k, v), {"right": 28}
     for dim in (32, 64, 528, 592):  # the last two take their products in two runs; the last leaves the 32-bit form
         yield _flat(formula, dim), {"scale": 0.5, "right": 0}
     yield _flat(formula, 64), {"scale": -0.5, "softcap": 300.0, "attn_mask": formula.reals((12, 20))}

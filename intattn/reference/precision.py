@@ -48,15 +48,18 @@ def flagged_peak(codes: Array, scale: Pair, step: Pair, spike_steps: int) -> int
     return SPIKE * spike | exponent + STEP_BIAS << 16 | mantissa
 
 
-@kernel
-def roundings_may_add_up(query: Row, step: Pair, key_peaks: Array) -> bool:
-    """A spike rotates into nearly equal magnitudes, which all round the same way."""
-    peak = flagged_peak(query[0], query[1], step, QUERY_SPIKE_STEPS)
+def query_peak(query: Row, step: Pair) -> int:
     stands_alone = (4 * np.abs(query[0]) > peak_of(query[0])).sum() == 1
+    return int(flagged_peak(*query, step, QUERY_SPIKE_STEPS) | SPIKE * stands_alone)
+
+
+@kernel
+def roundings_may_add_up(peak: int, key_peaks: Array) -> bool:
+    """A spike rotates into nearly equal magnitudes, which all round the same way."""
     for key_peak in key_peaks:
         exponent = (peak >> 16 & 0x3FF) + (key_peak >> 16 & 0x3FF) - 2 * STEP_BIAS
         product = floor_shift((peak & 0xFFFF) * (key_peak & 0xFFFF), max(-exponent, 0))
-        if (stands_alone or (peak | key_peak) & SPIKE) and product >= PEAK_PRODUCT_LIMIT:
+        if (peak | key_peak) & SPIKE and product >= PEAK_PRODUCT_LIMIT:
             return True
     return False
 

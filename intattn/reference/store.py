@@ -261,16 +261,19 @@ class ReferenceStore:
             return _softmax_terms(logits, sight, place.head, options, False)
 
         step, rounded = (query.mantissa, query.exponent + _rotation_gain(width)), self._logits(query, *at)
-        spiked = precision.roundings_may_add_up(query.row, step, self._details.peaks[at])
+        peak, key_peaks = precision.query_peak(query.row, step), self._details.peaks[at]
+        spiked = precision.roundings_may_add_up(peak, key_peaks)
         if exact:
             if not spiked or width > 16:  # in a head of one block ordinary vectors are spikes too, so it measures
                 return spiked
             unrounded = precision.exact_logits(query.row, Keys(exact.codes[at], exact.grids[at]))
             before, after = (row.probabilities(*terms(logits), False) for logits in (rounded, unrounded))
             return precision.moves_softmax(before, after, 60)
-        if not spiked and abs(_settled(rounded, sight, options, False).max()) < precision.LARGE_LOGIT:
+        is_large = abs(_settled(rounded, sight, options, False).max()) >= precision.LARGE_LOGIT
+        if not (spiked or is_large):
             return False
         corrected = self._stepped(residuals.corrected_dots(*self._fine_operands(query, at)), query, at)
+        corrected = np.where(is_large | ((peak | key_peaks) & precision.SPIKE > 0), corrected, rounded)
         return precision.moves_softmax(precision.shares(*terms(rounded)), precision.shares(*terms(corrected)), 61)
 
     def _quantise_query(self, q: Array, scale: Pair) -> Query:

@@ -21,6 +21,7 @@ class Memory(NamedTuple):
     value_steps: Array
     residuals: Array  # uint8 [2 planes x heads, slots / 16, dim / 4, 16 keys, 4 channels]; of no heads if none are kept
     peaks: Array  # int32 [heads, slots], likewise
+    bounds: Array  # int32 [heads, 2]
     struct: Any
 
 
@@ -44,6 +45,7 @@ class NativeStore:
             (np.int32, (heads, slots)),
             (np.uint8, (2 * detailed, slots // 16, *key_block)),
             (np.int32, (detailed, slots)),
+            (np.int32, (detailed, 2)),
         )
         rooms = aligned_zeros([np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in kinds])
         arrays = [room.view(dtype).reshape(shape) for room, (dtype, shape) in zip(rooms, kinds, strict=True)]

@@ -70,7 +70,7 @@ static void row_kernels(void) {
 static struct {
     float q[N * N], k[N * N], v[N * N], y[N * N], mask[N];
     uint8_t codes[2][N * N], residual_codes[2 * N * N];
-    int32_t steps[2][N], peaks[N];
+    int32_t steps[2][N], peaks[N], bounds[2];
     int64_t slots[N], page, ratios[N];
     double sink;
     intattn_span span;
@@ -99,7 +99,7 @@ static void reset(void) {
     s.operands = (intattn_operands){.k = tensor(s.k), .v = tensor(s.v), .kv_heads = 1, .keys = N};
     s.operands.head_dim = s.operands.v_head_dim = N;
     s.store = (intattn_store){s.codes[0], s.codes[1], s.steps[0], s.steps[1], NULL, N, 1, N, N, 0};
-    s.residuals = (intattn_residuals){s.residual_codes, s.peaks};
+    s.residuals = (intattn_residuals){s.residual_codes, s.peaks, s.bounds};
     s.table = (intattn_page_table){&s.page, 1, N};
 }
 
@@ -154,6 +154,7 @@ static void attention(void) {
     PAGED(BAD_SLOT, s.span.keys = N + 1);
     AUTO(BAD_ARGUMENT, s.residuals.codes = NULL);
     AUTO(BAD_ARGUMENT, s.residuals.peaks = NULL);
+    AUTO(BAD_ARGUMENT, s.residuals.bounds = NULL);
     AUTO(BAD_ARGUMENT, s.store.wide = 1);
     EXPECT(BAD_ARGUMENT, intattn_attention(tier, NULL, &s.operands));
     EXPECT(BAD_ARGUMENT, intattn_store_attend(tier, &s.store, NULL, &s.request));

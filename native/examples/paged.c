@@ -33,9 +33,10 @@ int main(void) {
     check(intattn_tier_open(NULL, &tier));
 
     static uint8_t keys[KV_HEADS * SLOTS * DIM], values[KV_HEADS * SLOTS * DIM], residual_codes[2 * sizeof keys];
-    static int32_t key_steps[KV_HEADS * SLOTS], value_steps[KV_HEADS * SLOTS], peaks[KV_HEADS * SLOTS];
+    static int32_t key_steps[KV_HEADS * SLOTS], value_steps[KV_HEADS * SLOTS];
+    static int32_t peaks[KV_HEADS * SLOTS], bounds[2 * KV_HEADS];
     const intattn_store store = {keys, values, key_steps, value_steps, NULL, SLOTS, KV_HEADS, DIM, DIM, 0};
-    const intattn_residuals residuals = {residual_codes, peaks};
+    const intattn_residuals residuals = {residual_codes, peaks, bounds};
     int64_t pages[SEQUENCES * PAGES_EACH] = {0}, pages_taken = 0;
     const intattn_page_table table = {pages, SEQUENCES * PAGES_EACH, PAGE_SIZE};
 

@@ -197,6 +197,7 @@ intattn_status intattn_store_attend(const intattn_tier *tier, const intattn_stor
 typedef struct {
     uint8_t *codes; /* twice the bytes of the store's keys */
     int32_t *peaks; /* as many as its key steps */
+    int32_t *bounds; /* two for each KV head */
 } intattn_residuals;
 
 /* With null residuals, these are the two above. */

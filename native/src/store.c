@@ -26,12 +26,15 @@ static bool store_is_valid(const intattn_store *store) {
 }
 
 static bool residuals_are_valid(const intattn_store *store, const intattn_residuals *residuals) {
-    return !residuals || (residuals->codes && residuals->peaks && !store->wide && !store->ratios);
+    return !residuals || (residuals->codes && residuals->peaks && residuals->bounds && !store->wide && !store->ratios);
 }
 
 static key_details details_of(const intattn_residuals *residuals) {
     if (!residuals) return (key_details){0};
-    return (key_details){.peaks = residuals->peaks, .residuals = residuals->codes, .planes = RESIDUAL_PLANES};
+    return (key_details){.peaks = residuals->peaks,
+                         .bounds = residuals->bounds,
+                         .residuals = residuals->codes,
+                         .planes = RESIDUAL_PLANES};
 }
 
 static bool sinks_are_valid(const intattn_request *request) {

@@ -24,7 +24,8 @@ static void *allocate_store(intattn_store *store, key_details *details, bool kee
     int64_t value_bytes = planes * round_up(store->v_head_dim, BLOCK);
     int64_t vectors;
     if (__builtin_mul_overflow(store->slots, store->kv_heads, &vectors) || vectors >> 40) return NULL;
-    uint8_t *memory = zeroed(vectors * (key_bytes + value_bytes + residual_bytes + words * sizeof(int32_t)) + 64);
+    int64_t word_bytes = (words * vectors + 2 * store->kv_heads) * sizeof(int32_t);
+    uint8_t *memory = zeroed(vectors * (key_bytes + value_bytes + residual_bytes) + word_bytes + 64);
     if (!memory) return NULL;
     store->keys = memory + (-(uintptr_t)memory & 63);
     store->values = store->keys + vectors * key_bytes;
@@ -32,6 +33,7 @@ static void *allocate_store(intattn_store *store, key_details *details, bool kee
     store->key_steps = (int32_t *)(details->residuals + vectors * residual_bytes);
     store->value_steps = store->key_steps + vectors;
     details->peaks = keeps ? store->value_steps + vectors : NULL;
+    details->bounds = store->key_steps + words * vectors;
     return memory;
 }
 

@@ -18,6 +18,7 @@
 /* What is kept beside int8 keys, to find the rows that they would get wrong. */
 typedef struct {
     int32_t *peaks; /* null if nothing is; else [kv_heads, slots], packed like steps */
+    int32_t *bounds; /* [kv_heads, 2]: the largest peak that was ever written, and the largest spike's */
     uint8_t *residuals;
     int planes; /* of those: `auto` measures a row with one, and a cache serves it with both */
     const intattn_tensor *floats; /* the keys as they came, for `careful` alone */

@@ -42,11 +42,9 @@ INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
 
 /* A short tile waits for memory, so it asks early for what the next stages read first. */
 static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
-    const int32_t *peaks = t->call->details.peaks ? peaks_of(t) : NULL;
     for (const int64_t *group = t->group + first; group < t->group + end; group++) {
         prefetch_far(t->keys.steps + *group * BLOCK, 0);
         prefetch_far(t->values.steps + *group * BLOCK, 0);
-        if (peaks) prefetch_far(peaks + *group * BLOCK, 0);
     }
 }
 

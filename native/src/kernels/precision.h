@@ -16,29 +16,17 @@ INLINE vi32 v_is_noisy(const tile *t, vi32 mantissa, vi32 exponent, int32_t coar
 
 /* ---- Suspects. A spike rotates into nearly equal magnitudes, which all round the same way. ---- */
 
-INLINE const int32_t *peaks_of(const tile *t) { return t->call->details.peaks + t->kv_head * t->call->store->slots; }
-
-/* From the largest of some flagged peaks: that of the spikes among them, or 0. */
-INLINE int32_t spike_in(int32_t largest) { return largest & SPIKE ? largest ^ SPIKE : 0; }
-
 INLINE vi32 v_reach_limit(vi32 peak, vi32 other) {
     vu32 product = (vu32)(peak & 0xFFFF) * (vu32)(other & 0xFFFF);
     vi32 shift = v_max(-v_step_exponent(peak) - v_step_exponent(other), v_splat(0));
     return v_shift_right(product, shift) >= PEAK_PRODUCT_LIMIT;
 }
 
-/* A bit for each row that some key of the tile would make suspect, if the row saw it. */
+/* A bit for each row that some key of its head would make suspect, if the row saw it. The others read no peak. */
 static uint64_t possible_suspects(const tile *t) {
-    const int32_t *peaks = peaks_of(t);
-    vi32 flagged = {0}, plain = {0};
-    for (int64_t b = 0; b < t->blocks; b++) {
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
-            vi32 peak = v_load(peaks + t->group[b] * BLOCK + i);
-            flagged = v_max(flagged, peak);
-            plain = v_max(plain, peak & ~SPIKE);
-        }
-    }
-    const vi32 any_key = v_splat(v_largest(plain)), spikes = v_splat(spike_in(v_largest(flagged)));
+    const int32_t *bounds = t->call->details.bounds + 2 * t->kv_head;
+    const vi32 any_key = v_splat(__atomic_load_n(bounds, __ATOMIC_RELAXED));
+    const vi32 spikes = v_splat(__atomic_load_n(bounds + 1, __ATOMIC_RELAXED));
     uint64_t rows = 0;
     for (int first = 0; first < t->rows; first += LANES) {
         vi32 other = v_select(v_load(t->of.spike + first), any_key, spikes);
@@ -50,10 +38,12 @@ static uint64_t possible_suspects(const tile *t) {
 static bool roundings_may_add_up(const tile *t, int r) {
     const bool spike = t->of.spike[r];
     const int32_t largest = largest_seen(t, r, peaks_of(t), spike ? ~SPIKE : ~0);
-    return v_reach_limit(v_splat(t->of.peak[r]), v_splat(spike ? largest : spike_in(largest)))[0];
+    return (spike || largest & SPIKE) && v_reach_limit(v_splat(t->of.peak[r]), v_splat(largest & ~SPIKE))[0];
 }
 
 /* ---- `auto` measures a suspect with the residuals ---- */
+
+INLINE bool is_large(logit_summary logits) { return magnitude(logits.best) >= LARGE_LOGIT; }
 
 /* Turns logits into exponentials. Returns what makes those probabilities in Q61. */
 static uint32_t to_shares(const tile *t, int r, int32_t *x, logit_summary logits) {
@@ -68,7 +58,7 @@ static bool differs_from_residuals(const tile *t, int r, const int32_t *logits, 
     const int64_t length = t->blocks * BLOCK;
     int64_t *restrict dots = scratch->exact_logits;
     int32_t *restrict before = scratch->measured, *restrict after = before + t->stride;
-    corrected_dots(t, r, dots, scratch);
+    (t->of.spike[r] || is_large(rounded) ? correct_all_keys : correct_spikes)(t, r, dots, scratch);
     logit_summary corrected = {0};
     if (lanes) {
         for (int64_t j = 0; j < length; j++) before[j] = (int32_t)dots[j];

@@ -1,10 +1,13 @@
 /* One row's dot products with what int8 dropped, from its query and from the keys. */
 #pragma once
+#include "logits.h"
 #include "prob_v.h"
 #include "queries.h"
 
 #define FINE_BITS                                                                                                      \
     (2 * RESIDUAL_BITS - 8) /* after the point of a fine dot product: the query's low byte is a fraction */
+
+INLINE const int32_t *peaks_of(const tile *t) { return t->call->details.peaks + t->kv_head * t->call->store->slots; }
 
 /* The rotated query in units of 2^-15 of its step, as a high piece and a low byte. It is not zero. */
 typedef struct {
@@ -28,9 +31,15 @@ static fine_query refine_query(const tile *t, int r, int32_t *scratch) {
     return (fine_query){high, low};
 }
 
-/* sums += 2^shift times the operands' product with each key in a plane. */
-static void add_products(const tile *t, const int16_t *operands, const uint8_t *plane, int shift, int64_t *sums,
-                         int32_t *lanes) {
+/* A row's sums over some of the tile's blocks. */
+typedef struct {
+    int64_t first, blocks;
+    int64_t *sums; /* [blocks, 16] */
+    int32_t *lanes; /* room for as many */
+} block_sums;
+
+/* Adds 2^shift times the operands' product with each key in a plane. */
+static void add_products(const tile *t, block_sums to, const int16_t *operands, const uint8_t *plane, int shift) {
     for (int64_t d = 0; d < t->keys.width; d += MAX_PIECE_WIDTH) {
         const int64_t depth = min64(t->keys.width - d, MAX_PIECE_WIDTH);
         const int32_t offset = flip_offset(operands + d, depth);
@@ -38,13 +47,13 @@ static void add_products(const tile *t, const int16_t *operands, const uint8_t *
                                    .rows = 1,
                                    .offsets = &offset,
                                    .codes = plane + d * BLOCK,
-                                   .panel_table = t->group,
-                                   .panels = t->blocks,
+                                   .panel_table = t->group + to.first,
+                                   .panels = to.blocks,
                                    .panel_stride = t->keys.group_bytes,
                                    .blocks = depth / BLOCK,
                                    .block_stride = BLOCK_BYTES,
-                                   .out = lanes});
-        add_shifted(sums, lanes, t->blocks * BLOCK, shift);
+                                   .out = to.lanes});
+        add_shifted(to.sums, to.lanes, to.blocks * BLOCK, shift);
     }
 }
 
@@ -53,25 +62,41 @@ INLINE const uint8_t *residuals_in(const tile *t, int plane) {
 }
 
 /* The terms that need only the high pieces. */
-static fine_query leading_terms(const tile *t, int r, int64_t *sums, row_scratch *scratch) {
-    const fine_query query = refine_query(t, r, scratch->lanes);
-    memset(sums, 0, t->blocks * BLOCK * sizeof *sums);
-    add_products(t, query.high, t->keys.codes, RESIDUAL_BITS, sums, scratch->measured);
-    add_products(t, query.high, residuals_in(t, 0), 8, sums, scratch->measured);
-    return query;
+static void set_leading_terms(const tile *t, block_sums to, fine_query query) {
+    memset(to.sums, 0, to.blocks * BLOCK * sizeof *to.sums);
+    add_products(t, to, query.high, t->keys.codes, RESIDUAL_BITS);
+    add_products(t, to, query.high, residuals_in(t, 0), 8);
 }
 
-/* Rounded to the unit of int8's own. */
-static void corrected_dots(const tile *t, int r, int64_t *dots, row_scratch *scratch) {
-    leading_terms(t, r, dots, scratch);
-    /* They fit 32 bits, so the shift need not be arithmetic: AVX2 has none of this width. */
-    for (int64_t j = 0, length = t->blocks * BLOCK; j < length; j++)
-        dots[j] = (int32_t)((uint64_t)(dots[j] + (1 << (FINE_BITS - 1))) >> FINE_BITS);
+/* To the unit of int8's own dot products. They fit 32 bits, so the shift need not be arithmetic, which AVX2 lacks. */
+INLINE int32_t rounded_terms(int64_t sum) { return (int32_t)((uint64_t)(sum + (1 << (FINE_BITS - 1))) >> FINE_BITS); }
+
+static void correct_all_keys(const tile *t, int r, int64_t *dots, row_scratch *scratch) {
+    set_leading_terms(t, (block_sums){0, t->blocks, dots, scratch->measured}, refine_query(t, r, scratch->lanes));
+    for (int64_t j = 0, length = t->blocks * BLOCK; j < length; j++) dots[j] = rounded_terms(dots[j]);
+}
+
+/* The other keys keep their int8 dot products. In real heads a spike is mostly the first token alone. */
+static void correct_spikes(const tile *t, int r, int64_t *dots, row_scratch *scratch) {
+    const fine_query query = refine_query(t, r, scratch->lanes);
+    gather_dots(t, r, dots);
+    for (int64_t b = 0; b < t->blocks; b++) {
+        const int32_t *peaks = peaks_of(t) + t->group[b] * BLOCK;
+        uint32_t spikes = 0;
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) spikes |= v_sign_bits(v_load(peaks + i) >= SPIKE) << i;
+        if (!(spikes &= seen_by(t, r)[b])) continue;
+        int64_t sums[BLOCK];
+        set_leading_terms(t, (block_sums){b, 1, sums, scratch->measured}, query);
+        for (; spikes; spikes &= spikes - 1)
+            dots[b * BLOCK + __builtin_ctz(spikes)] = rounded_terms(sums[__builtin_ctz(spikes)]);
+    }
 }
 
 /* With FINE_BITS after the point. The low byte times the residuals is below the codes' own rounding. */
 static void fine_dots(const tile *t, int r, int64_t *dots, row_scratch *scratch) {
-    const fine_query query = leading_terms(t, r, dots, scratch);
-    add_products(t, query.high, residuals_in(t, 1), 0, dots, scratch->measured);
-    add_products(t, query.low, t->keys.codes, RESIDUAL_BITS - 8, dots, scratch->measured);
+    const fine_query query = refine_query(t, r, scratch->lanes);
+    const block_sums all = {0, t->blocks, dots, scratch->measured};
+    set_leading_terms(t, all, query);
+    add_products(t, all, query.high, residuals_in(t, 1), 0);
+    add_products(t, all, query.low, t->keys.codes, RESIDUAL_BITS - 8);
 }

@@ -128,6 +128,23 @@ INLINE void put_words(int32_t *by_place, destination where, vi32 words) {
     }
 }
 
+/* Other threads may be writing to the same head. */
+INLINE void raise_bound(int32_t *bound, int32_t peak) {
+    int32_t known = __atomic_load_n(bound, __ATOMIC_RELAXED);
+    while (known < peak && !__atomic_compare_exchange_n(bound, &known, peak, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        continue;
+}
+
+static void put_peaks(const intattn_store *store, const key_details *details, destination where, const head_set *keys) {
+    const vi32 spikes = v_is_spike(keys, KEY_SPIKE_STEPS), spike_peaks = keys->peak & spikes;
+    put_words(details->peaks, where, keys->peak | (spikes & SPIKE));
+    for (int i = 0; i < (where.side_by_side ? 1 : where.count); i++) {
+        int32_t *bounds = details->bounds + where.places[i] / store->slots * 2;
+        raise_bound(bounds, where.side_by_side ? v_largest(keys->peak) : keys->peak[i]);
+        raise_bound(bounds + 1, where.side_by_side ? v_largest(spike_peaks) : spike_peaks[i]);
+    }
+}
+
 static void store_heads(const intattn_store *store, head_batch *batch, int32_t *scratch) {
     const head_codes keys = codes_of(store, 0, false), values = codes_of(store, 0, true);
     const bool fast = allows(batch->scalar_sites, INTATTN_SITE_REQUANT);
@@ -149,6 +166,6 @@ static void store_heads(const intattn_store *store, head_batch *batch, int32_t *
         vi32 flags = (k->not_finite & BAD_KEY) | (v->not_finite & BAD_VALUE); /* refused only if a query sees it */
         put_words(keys.steps, where[s], v_pack_step(k->mantissa, k->exponent) | flags);
         put_words(values.steps, where[s], v_pack_step(v->mantissa, v->exponent));
-        if (details->peaks) put_words(details->peaks, where[s], k->peak | (v_is_spike(k, KEY_SPIKE_STEPS) & SPIKE));
+        if (details->peaks) put_peaks(store, details, where[s], k);
     }
 }

@@ -12,7 +12,7 @@ typedef struct {
     tile_bounds bounds;
     bool lanes_allowed;
     uint64_t clear; /* a bit for each row that passes every test of its steps, even against the tile's largest */
-    uint64_t suspects; /* and for each that the tile's largest peaks would make suspect */
+    uint64_t suspects; /* and for each that the head's largest peaks would make suspect */
     int64_t rows[2]; /* that took the general form, and the fast one */
 } weighing;
 
@@ -141,8 +141,7 @@ __attribute__((noinline)) static void measure_suspects(tile *t, row_set *set, we
     for (uint32_t left = set->weighed; left; left &= left - 1) {
         const int i = __builtin_ctz(left), r = set->first + i;
         const logit_summary rounded = {.best = set->best[i] + set->best_offset[i], .best_lane = set->best[i]};
-        const bool suspect =
-            magnitude(rounded.best) >= LARGE_LOGIT || (w->suspects >> r & 1 && roundings_may_add_up(t, r));
+        const bool suspect = is_large(rounded) || (w->suspects >> r & 1 && roundings_may_add_up(t, r));
         if (!suspect || t->row[r].fine) continue;
         const bool in_lanes = set->in_lanes >> i & 1;
         int32_t *logits = set->amounts + i * set->length;
