@@ -156,8 +156,8 @@ def test_files_caches_pickles_and_receipts_keep_the_format(short, tmp_path, capf
         plain.restore(model.sequence().save())
     with pytest.raises(ValueError, match=f"holds {weights} weights"):
         intattn.load(tmp_path / "file", weights="int8")
-    for claim in ("int8", "fit3"):
-        with pytest.raises(intattn.ReceiptError, match="weights must be one of"):
+    for claim, cause in (("int8", "must leave out the field"), ("fit3", "newer than this release")):
+        with pytest.raises(intattn.ReceiptError, match=cause):
             model.verify(out.receipt | {"model": out.receipt["model"] | {"weights": claim}})
 
 
