@@ -11,7 +11,8 @@ from ..formats.receipt import Receipt, ReceiptError
 from ..formats.setting_table import CONSTRAINTS
 from ..formats.versions import RECEIPT_FIELDS, RECEIPT_MODEL_FIELDS, SETTING_FIELDS
 from ..model import Model
-from .excerpts import contrasted_texts, contrasted_values, shared_start
+from ..text.quoting import shared_start
+from .excerpts import contrasted_texts, contrasted_values
 from .spellers import Spellers
 
 _WORDED_APART = ("version", "model", "settings", "prompt", "tokens", "text", "chain", "masks")

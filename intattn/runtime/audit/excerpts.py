@@ -3,17 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..text.quoting import visible
+from ..text.quoting import shared_start, visible
 from .spelling import Spelled
 from .wording import runs_in_words
 
 _CHARACTERS, _ITEMS = 40, 6  # of context on either side
 _KEPT = 3  # times as many at each end of a long difference
-
-
-def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def contrasted_values(old: Any, new: Any) -> list[str]:

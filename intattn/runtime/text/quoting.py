@@ -1,6 +1,8 @@
 """Someone else's text in a message, so that all of it can be seen and none of it can pass for the message."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 _CONTEXT = 40  # characters on either side of a difference
 
@@ -18,11 +20,14 @@ def quoted(text: str) -> str:
     return visible(repr(text))
 
 
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 def contrast(first: str, second: str) -> tuple[str, str]:
     """Each of them quoted around their first difference, with dots outside the quotes where it is cut."""
-    same = next(
-        (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
+    same = shared_start(first, second)
     start, end = max(same - _CONTEXT, 0), same + _CONTEXT
 
     def around(text: str) -> str:
