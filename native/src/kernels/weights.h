@@ -140,9 +140,10 @@ __attribute__((noinline)) static void find_logits(tile *t, row_set *set, weighin
 __attribute__((noinline)) static void measure_suspects(tile *t, row_set *set, weighing *w, row_scratch *scratch) {
     for (uint32_t left = set->weighed; left; left &= left - 1) {
         const int i = __builtin_ctz(left), r = set->first + i;
+        if (t->row[r].fine) continue;
         const logit_summary rounded = {.best = set->best[i] + set->best_offset[i], .best_lane = set->best[i]};
         const bool suspect = is_large(rounded) || (w->suspects >> r & 1 && roundings_may_add_up(t, r));
-        if (!suspect || t->row[r].fine) continue;
+        if (!suspect) continue;
         const bool in_lanes = set->in_lanes >> i & 1;
         int32_t *logits = set->amounts + i * set->length;
         if (!differs_from_residuals(t, r, logits, rounded, in_lanes ? &w->bounds : NULL, scratch)) continue;
