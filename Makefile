@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= Explain in three sentences why the sky is blue.
-C_FILES := $(wildcard native/*/*.[ch] native/*/*/*.[ch] native/*/*/*.cpp)
+C_FILES := $(shell find native -name "*.[ch]" -o -name "*.cpp")
 
 .PHONY: demo serve test test-slow lint legs fuzz verifier installs golden clean
 .NOTPARALLEL:

@@ -42,7 +42,7 @@ class _Slots:
                 raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
             self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
         residuals = precision == "auto" and ratios is None  # keys that come as int8 lose nothing
-        shape = StoreShape(kv_heads, head_dim, v_head_dim, precision == "wide", ratios, residuals)
+        shape = StoreShape(kv_heads, head_dim, v_head_dim, "wide" if precision == "wide" else "int8", ratios, residuals)
         self.store = tiers.backend_of(self._tier).store(shape)
 
     def options(self, q: Array, heads: int, scale: float | None, softcap: float, left: int, sinks: Any) -> Options:

@@ -117,7 +117,8 @@ function(can_compile result sources)
   endif()
 endfunction()
 
-file(GLOB core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c src/model/*.c src/runtime/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.c src/attention/*.c src/model/*.c
+  src/runtime/*.c)
 list(REMOVE_ITEM core_sources src/tier.c)
 list(APPEND core_sources ${platform_sources})
 can_compile(core_compiles "${core_sources}" -DTIER_LIST=)

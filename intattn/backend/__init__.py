@@ -5,7 +5,7 @@ from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
 from .memory import aligned_zeros, empty_rows, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
 from .protocol import Backend, EncoderForward, Forward
-from .store import Store, Stored, StoreShape
+from .store import ARITHMETICS, Store, Stored, StoreShape
 from .types import (
     BAD_KEY,
     BAD_VALUE,
@@ -33,6 +33,7 @@ from .types import (
 )
 
 __all__ = [
+    "ARITHMETICS",
     "BAD_KEY",
     "BAD_VALUE",
     "CODEBOOKS",

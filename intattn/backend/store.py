@@ -5,14 +5,20 @@ from typing import NamedTuple, Protocol
 from .memory import padded_width
 from .types import Array, Layout, Options
 
+ARITHMETICS = ("int8", "wide", "fast")  # in the order of intattn_arithmetic
+
 
 class StoreShape(NamedTuple):
     kv_heads: int
     head_dim: int
     v_head_dim: int
-    wide: bool
+    arithmetic: str = "int8"  # one of ARITHMETICS
     ratios: Array | None = None  # int64 [kv_heads, head_dim]
     residuals: bool = False  # it keeps what int8 drops from its keys, for the rows that need it
+
+    @property
+    def wide(self) -> bool:
+        return self.arithmetic == "wide"
 
     @property
     def token_bytes(self) -> int:

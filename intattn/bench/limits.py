@@ -49,5 +49,5 @@ def demand(config: Config, depth: int, tokens: int, chunk: int) -> Demand:
     spared = sum(sizes[f"layers.{config.layers - 1}.{name}"] for name in ("out", "gate_up", "down"))
     linear = sum(sizes.values()) - (1 - ends) * spared
     head = config.vocab * config.hidden * ends
-    token_bytes = StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide=False).token_bytes
+    token_bytes = StoreShape(config.kv_heads, config.head_dim, config.head_dim).token_bytes
     return Demand(linear, 2 * config.heads * config.head_dim * keys, head, token_bytes * keys)

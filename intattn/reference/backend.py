@@ -118,7 +118,9 @@ class ReferenceBackend:
         for wide in (False, True):
             if wide_rows.any() if wide else precision != "wide":
                 detailed = not wide and precision in ("auto", "careful")
-                store = ReferenceStore(StoreShape(kv_heads, head_dim, v.shape[3], wide, residuals=detailed))
+                store = ReferenceStore(
+                    StoreShape(kv_heads, head_dim, v.shape[3], "wide" if wide else "int8", residuals=detailed)
+                )
                 store.grow(batch * keys)
                 for entry in range(batch):
                     store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)

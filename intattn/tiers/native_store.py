@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backend import Array, Layout, Options, Stored, StoreShape, aligned_zeros, padded_width
+from ..backend import ARITHMETICS, Array, Layout, Options, Stored, StoreShape, aligned_zeros, padded_width
 from ..floats import readable
 from .binding import PAGE_TABLE, SPANS, attend_form, check, extras, ffi, lib, pointer, write_form
 
@@ -35,8 +35,8 @@ class NativeStore:
         self.memory = self._allocate(0)
 
     def _allocate(self, slots: int) -> Memory:
-        heads, head_dim, v_head_dim, wide, ratios, keeps_residuals = self.shape
-        groups, key_block = (heads, slots // 16, 3 if wide else 1), (padded_width(head_dim, 16) // 4, 16, 4)
+        heads, head_dim, v_head_dim, arithmetic, ratios, keeps_residuals = self.shape
+        groups, key_block = (heads, slots // 16, 3 if self.shape.wide else 1), (padded_width(head_dim, 16) // 4, 16, 4)
         detailed = heads if keeps_residuals else 0
         kinds = (
             (np.uint8, (*groups, *key_block)),
@@ -49,7 +49,15 @@ class NativeStore:
         )
         rooms = aligned_zeros([np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in kinds])
         arrays = [room.view(dtype).reshape(shape) for room, (dtype, shape) in zip(rooms, kinds, strict=True)]
-        store = *map(pointer, arrays[:4]), pointer(ratios), slots, heads, head_dim, v_head_dim, wide
+        store = (
+            *map(pointer, arrays[:4]),
+            pointer(ratios),
+            slots,
+            heads,
+            head_dim,
+            v_head_dim,
+            ARITHMETICS.index(arithmetic),
+        )
         residuals = tuple(map(pointer, arrays[4:])) if keeps_residuals else ()
         return Memory._make([*arrays, ffi.new("intattn_cache *", (store, residuals))])
 

@@ -128,7 +128,8 @@ typedef enum {
     INTATTN_PRECISION_INT8,
     INTATTN_PRECISION_WIDE,
     INTATTN_PRECISION_CAREFUL, /* as AUTO1, and wide wherever a spike meets a large channel */
-    INTATTN_PRECISION_AUTO1 /* AUTO's first test alone, which misses roundings that add up */
+    INTATTN_PRECISION_AUTO1, /* AUTO's first test alone, which misses roundings that add up */
+    INTATTN_PRECISION_FAST /* byte weights; it reports no scores */
 } intattn_precision;
 typedef enum { INTATTN_SCORES_NONE, INTATTN_SCORES_RAW, INTATTN_SCORES_CAPPED, INTATTN_SCORES_SOFTMAX } intattn_scores;
 
@@ -167,6 +168,8 @@ typedef struct {
 intattn_status intattn_attention(const intattn_tier *tier, const intattn_request *request,
                                  const intattn_operands *operands);
 
+typedef enum { INTATTN_ARITHMETIC_INT8, INTATTN_ARITHMETIC_WIDE, INTATTN_ARITHMETIC_FAST } intattn_arithmetic;
+
 /* Quantised keys and values in zeroed memory of the caller's, laid out for one tier. With dim rounded up to 16, the
  * codes take kv_heads * slots * dim bytes (three times that if wide), and the steps kv_heads * slots words. */
 typedef struct {
@@ -175,7 +178,10 @@ typedef struct {
     const int64_t *ratios; /* null, or [kv_heads, head_dim] in [0, 2^32): keys are scored by the Q31 row */
     int64_t slots; /* a multiple of 16 */
     int64_t kv_heads, head_dim, v_head_dim;
-    int32_t wide;
+    union {
+        int32_t arithmetic; /* an intattn_arithmetic */
+        int32_t wide; /* the same, as 0 or 1 */
+    };
 } intattn_store;
 
 /* Token i of k and v (batch entry 0) goes to slots[i], or nowhere if that is -1. Slots must be distinct.

@@ -85,6 +85,9 @@ INLINE int step_exponent(int32_t step) { return (step >> 16 & 0x3FF) - STEP_BIAS
 #define RESIDUAL_BITS 15
 #define RESIDUAL_PLANES 2
 
+INLINE bool store_is_wide(const intattn_store *store) { return store->arithmetic == INTATTN_ARITHMETIC_WIDE; }
+INLINE int planes_of(const intattn_store *store) { return store_is_wide(store) ? 3 : 1; }
+
 /* One head of a store. Keys are [slots / 16][planes][width / 16 blocks], with keys as columns; values the same, with
  * keys as depth. A wide code is three signed bytes, a plane each, the lowest first. */
 typedef struct {
@@ -96,7 +99,7 @@ typedef struct {
 
 INLINE head_codes codes_of(const intattn_store *store, int64_t head, bool values) {
     int64_t width = round_up(values ? store->v_head_dim : store->head_dim, BLOCK);
-    int planes = store->wide ? 3 : 1;
+    int planes = planes_of(store);
     uint8_t *codes = values ? store->values : store->keys;
     int32_t *steps = values ? store->value_steps : store->key_steps;
     return (head_codes){.codes = codes + head * store->slots * planes * width,

@@ -1,14 +1,14 @@
 /* Compiled once for each tier, with its instruction set's flags. Everything but the table is static. */
-#include "kernels/attention.h"
-#include "kernels/encoder_rows.h"
-#include "kernels/feedback.h"
-#include "kernels/linear.h"
-#include "kernels/logit_rows.h"
-#include "kernels/output.h"
+#include "kernels/attention/stages.h"
+#include "kernels/rows/encoder_rows.h"
+#include "kernels/linear/feedback.h"
+#include "kernels/linear/linear.h"
+#include "kernels/rows/logit_rows.h"
+#include "kernels/attention/output.h"
 #include "kernels/probe.h"
-#include "kernels/requant.h"
-#include "kernels/store.h"
-#include "kernels/tables.h"
+#include "kernels/rows/requant.h"
+#include "kernels/attention/store.h"
+#include "kernels/rows/decoder_rows.h"
 
 const intattn_tier TIER_SYMBOL = {
     .name = TIER_NAME,

@@ -1,7 +1,7 @@
 /* The table of kernels that tier.c exports, once for each instruction set. */
 #pragma once
 #include "pool.h"
-#include "tile.h"
+#include "attention/tile.h"
 
 #define COUNTER_STRIPES 16 /* so that workers do not share a cache line */
 

@@ -120,7 +120,9 @@ class Engine:
         return Layer(
             **{name: self._tensors.matrix(prefix + name) for name in MATRICES},  # type: ignore[arg-type]
             **{name: self._tensors.vector(prefix + name) for name in layer_norms(config)},  # type: ignore[arg-type]
-            store=self.backend.store(StoreShape(config.kv_heads, config.head_dim, config.head_dim, wide, ratios)),
+            store=self.backend.store(
+                StoreShape(config.kv_heads, config.head_dim, config.head_dim, "wide" if wide else "int8", ratios)
+            ),
             options=Options(
                 score_scale(config, config.ropes[rope]),
                 config.score_softcap,

@@ -1,6 +1,6 @@
 /* What the sites share: their counters, and the ways a row changes its grid. */
 #pragma once
-#include "../simd/lanes.h"
+#include "../simd/halves.h"
 #include "../tier.h"
 
 static counter_stripe counters[COUNTER_STRIPES];

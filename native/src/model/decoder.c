@@ -238,7 +238,7 @@ static intattn_status run_layer(pass *p, int64_t index) {
     const intattn_layer *layer = &network->layers[index];
     p->layer = layer;
     const bool is_last = index == network->layer_count - 1;
-    choose_fine(p, is_last || layer->store->wide);
+    choose_fine(p, is_last || store_is_wide(layer->store));
 
     project(p, enter_layer, INTATTN_STAGE_NORM, network->hidden, &layer->qkv);
     for_each_run(&p->crew, place_heads);

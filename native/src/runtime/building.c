@@ -171,9 +171,9 @@ static void settle_layer(const builder *b, int64_t index) {
     intattn_store *shape = &b->model->store_shapes[index];
     shape->kv_heads = c->kv_heads;
     shape->head_dim = shape->v_head_dim = c->head_dim;
-    shape->wide =
-        b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* in an int8 model, ratios overrule it */
-    if (shape->wide) shape->ratios = NULL;
+    const bool wide = b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
+    shape->arithmetic = wide ? INTATTN_ARITHMETIC_WIDE : INTATTN_ARITHMETIC_INT8;
+    if (wide) shape->ratios = NULL;
     int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
     for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
 }

@@ -9,9 +9,7 @@
 
 /* ---- Room ---- */
 
-static int64_t slot_bytes(const intattn_store *store) {
-    return round_up(store->head_dim, BLOCK) * (store->wide ? 3 : 1);
-}
+static int64_t slot_bytes(const intattn_store *store) { return round_up(store->head_dim, BLOCK) * planes_of(store); }
 
 static intattn_store carve_store(arena *memory, intattn_store store, int64_t slots) {
     store.slots = slots;

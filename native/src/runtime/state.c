@@ -25,7 +25,7 @@ static int32_t word_at(const uint8_t *words, int64_t index) {
 }
 
 static int64_t vector_bytes(const intattn_store *store) {
-    return round_up(store->head_dim, BLOCK) * (store->wide ? 4 : 1);
+    return round_up(store->head_dim, BLOCK) * (store_is_wide(store) ? 4 : 1);
 }
 
 static int64_t layer_bytes(const intattn_store *store, int64_t tokens) {
@@ -62,7 +62,7 @@ static bool save_vector(const stored_vector *v) {
         int32_t code = 0;
         for (int plane = v->head.planes - 1; plane >= 0; plane--)
             code = 256 * code + (int8_t)(place[plane * v->head.plane_bytes] ^ v->flip);
-        if (v->store->wide)
+        if (store_is_wide(v->store))
             memcpy(v->saved_codes + 4 * channel, &code, 4);
         else
             v->saved_codes[channel] = (uint8_t)code;
@@ -72,7 +72,7 @@ static bool save_vector(const stored_vector *v) {
 
 /* False unless it lies in the ranges that quantising gives, on which the kernels' bounds rest. */
 static bool restore_vector(const stored_vector *v) {
-    const bool wide = v->store->wide, is_rotated = !wide && (v->is_value || !v->store->ratios);
+    const bool wide = store_is_wide(v->store), is_rotated = !wide && (v->is_value || !v->store->ratios);
     const int32_t step = word_at(v->saved_step, 0), exponent = (step >> 16) - STEP_BIAS;
     const int step_bits = v->is_value ? VALUE_STEP_BITS : KEY_STEP_BITS;
     const bool is_normal = bit_length(step_mantissa(step)) == (wide ? 1 : step_bits);

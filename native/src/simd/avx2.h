@@ -44,6 +44,17 @@
 #define v_sign_bits(a) ((uint32_t)_mm256_movemask_ps(_mm256_castsi256_ps(X(a))))
 #define v_load_bytes(p) ((vi32)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p))))
 
+#define v_narrow(a, b) ((vi16)_mm256_packs_epi32(X(a), X(b)))
+#define v_zip(low, high, which)                                                                                        \
+    ((vi32)((which) ? _mm256_unpackhi_epi16(X(low), X(high)) : _mm256_unpacklo_epi16(X(low), X(high))))
+#define v_max16(a, b) ((vi16)_mm256_max_epi16(X(a), X(b)))
+#define v_min16(a, b) ((vi16)_mm256_min_epi16(X(a), X(b)))
+#define v_adds16(a, b) ((vi16)_mm256_adds_epi16(X(a), X(b)))
+#define v_mul_round16(a, b) ((vi16)_mm256_mulhrs_epi16(X(a), X(b)))
+#define v_abs16(a) ((vi16)_mm256_abs_epi16(X(a)))
+#define v_with_sign16(size, sign) ((vi16)_mm256_sign_epi16(X(size), X(sign)))
+#define v_join_halves(low, high) ((vi16)_mm256_blend_epi16(X(low), X(high), 0xAA))
+
 /* The least that any nibble gives. A byte whose top bit is set looks up 0, which is right. */
 INLINE __m256i leading_zeros(__m256i a) {
     const __m128i by_high_nibble = _mm_setr_epi8(32, 3, 2, 2, 1, 1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0);

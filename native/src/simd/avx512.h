@@ -42,6 +42,20 @@
 #define v_sign_bits(a) ((uint32_t)_mm512_movepi32_mask(X(a)))
 #define v_load_bytes(p) ((vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p))))
 
+#define v_narrow(a, b) ((vi16)_mm512_packs_epi32(X(a), X(b)))
+#define v_zip(low, high, which)                                                                                        \
+    ((vi32)((which) ? _mm512_unpackhi_epi16(X(low), X(high)) : _mm512_unpacklo_epi16(X(low), X(high))))
+#define v_max16(a, b) ((vi16)_mm512_max_epi16(X(a), X(b)))
+#define v_min16(a, b) ((vi16)_mm512_min_epi16(X(a), X(b)))
+#define v_adds16(a, b) ((vi16)_mm512_adds_epi16(X(a), X(b)))
+#define v_mul_round16(a, b) ((vi16)_mm512_mulhrs_epi16(X(a), X(b)))
+#define v_abs16(a) ((vi16)_mm512_abs_epi16(X(a)))
+#define v_with_sign16(size, sign) ((vi16)masked_negation16(_mm512_movepi16_mask(X(sign)), X(size)))
+#define v_shift_right16(a, count) ((vu16)_mm512_srlv_epi16(X(a), X(count)))
+#define v_look_up_64(table, index)                                                                                     \
+    ((vu16)_mm512_permutex2var_epi16(_mm512_loadu_si512(table), X(index), _mm512_loadu_si512((table) + 32)))
+
+INLINE __m512i masked_negation16(__mmask32 mask, __m512i a) { return _mm512_mask_sub_epi16(a, mask, (__m512i){0}, a); }
 INLINE __m512i masked_negation(__mmask16 mask, __m512i a) { return _mm512_mask_sub_epi32(a, mask, (__m512i){0}, a); }
 
 INLINE __m512i joined_quads(__m128i a, __m128i b, __m128i c, __m128i d) {

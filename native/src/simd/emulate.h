@@ -13,6 +13,7 @@
     }
 EMULATE_BY_HALVES(emulated_srav_epi32, simde_mm256_srav_epi32)
 EMULATE_BY_HALVES(emulated_mulhi_epu16, simde_mm256_mulhi_epu16)
+EMULATE_BY_HALVES(emulated_mulhrs_epi16, simde_mm256_mulhrs_epi16)
 
 static inline simde__m512i emulated_cvtepi8_epi32(simde__m128i a) {
     simde__m256i halves[2] = {simde_mm256_cvtepi8_epi32(a), simde_mm256_cvtepi8_epi32(simde_mm_srli_si128(a, 8))};
@@ -35,6 +36,8 @@ static inline simde__m512i emulated_mask_shuffle_epi32(simde__m512i rest, int ma
 }
 
 #undef _mm512_lzcnt_epi32
+#undef _mm512_mulhrs_epi16
+#undef _mm512_mask_sub_epi16
 #undef _mm512_mask_shuffle_epi32
 #undef _mm512_madd_epi16 /* its alias in SIMDe 0.7 takes the wrong arguments */
 #undef _mm512_srav_epi32
@@ -45,6 +48,9 @@ static inline simde__m512i emulated_mask_shuffle_epi32(simde__m512i rest, int ma
 #define _mm512_lzcnt_epi32 emulated_lzcnt_epi32
 #define _mm512_mask_shuffle_epi32 emulated_mask_shuffle_epi32
 #define __mmask16 simde__mmask16
+#define __mmask32 simde__mmask32
+#define _mm512_mulhrs_epi16 emulated_mulhrs_epi16
+#define _mm512_mask_sub_epi16(rest, mask, a, b) simde_mm512_mask_mov_epi16(rest, mask, simde_mm512_sub_epi16(a, b))
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_srav_epi32 emulated_srav_epi32
 #define _mm512_mulhi_epu16 emulated_mulhi_epu16

@@ -36,8 +36,15 @@ INLINE uint16x8_t neon_mul_high16(uint16x8_t a, uint16x8_t b) {
 #define v_pack16(a, b) ((vu16)vuzp1q_s16(S16(a), S16(b)))
 #define v_sign_bits(a) ((uint32_t)vaddvq_s32(S32(((vi32)(a) >> 31 & (vi32){1, 2, 4, 8}))))
 
+#define v_narrow(a, b) ((vi16)vqmovn_high_s32(vqmovn_s32(S32(a)), S32(b)))
+#define v_zip(low, high, which) ((vi32)((which) ? vzip2q_s16(S16(low), S16(high)) : vzip1q_s16(S16(low), S16(high))))
+#define v_max16(a, b) ((vi16)vmaxq_s16(S16(a), S16(b)))
+#define v_min16(a, b) ((vi16)vminq_s16(S16(a), S16(b)))
+#define v_adds16(a, b) ((vi16)vqaddq_s16(S16(a), S16(b)))
+#define v_mul_round16(a, b) ((vi16)vqrdmulhq_s16(S16(a), S16(b)))
+#define v_abs16(a) ((vi16)vabsq_s16(S16(a)))
+#define v_shift_right16(a, count) ((vu16)vshlq_u16(U16(a), vnegq_s16(S16(vminq_u16(U16(count), vdupq_n_u16(16))))))
+
 #ifdef TIER_DOTPROD
-
 #define v_dot4_add(sum, stored, operand) ((vi32)vdotq_s32(S32(sum), (int8x16_t)(stored), (int8x16_t)(operand)))
-
 #endif

@@ -27,3 +27,13 @@ INLINE v128_t wasm_mul_high16(v128_t a, v128_t b) {
 #define v_look_up_or_zero v_look_up
 #define v_pack16(a, b) ((vu16)wasm_i16x8_narrow_i32x4(W(a), W(b)))
 #define v_sign_bits(a) ((uint32_t)wasm_i32x4_bitmask(W(a)))
+
+#define v_narrow(a, b) ((vi16)v_pack16(a, b))
+#define v_zip(low, high, which)                                                                                        \
+    ((vi32)((which) ? wasm_i16x8_shuffle(W(low), W(high), 4, 12, 5, 13, 6, 14, 7, 15)                                  \
+                    : wasm_i16x8_shuffle(W(low), W(high), 0, 8, 1, 9, 2, 10, 3, 11)))
+#define v_max16(a, b) ((vi16)wasm_i16x8_max(W(a), W(b)))
+#define v_min16(a, b) ((vi16)wasm_i16x8_min(W(a), W(b)))
+#define v_adds16(a, b) ((vi16)wasm_i16x8_add_sat(W(a), W(b)))
+#define v_mul_round16(a, b) ((vi16)wasm_i16x8_q15mulr_sat(W(a), W(b)))
+#define v_abs16(a) ((vi16)wasm_i16x8_abs(W(a)))
