@@ -46,6 +46,7 @@ class EncoderNetwork:
     unit_gain: Vector | None  # with which RMSNorm gives a vector the length 1
     pooler: Matrix | None  # a cross-encoder has this and the next
     scorer: Matrix | None
+    precision: str = "int8"  # or "fast"
 
 
 class Texts(NamedTuple):

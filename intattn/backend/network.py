@@ -55,6 +55,7 @@ class Network:
     eps: float
     activation: str
     logit_softcap: float
+    precision: str = "int8"  # or "fast", whose stores are fast or wide, and have no ratios
 
 
 class Placement(NamedTuple):

@@ -87,7 +87,7 @@ class ReferenceEncoder:
 
     def _attend(self, qkv: list[Row], queries: int) -> list[Row]:
         heads, dim, keys = self._network.heads, self._network.hidden // self._network.heads, len(qkv)
-        store = ReferenceStore(StoreShape(heads, dim, dim))
+        store = ReferenceStore(StoreShape(heads, dim, dim, self._network.precision))
         store.grow(keys)
         parts = [(codes.reshape(3, heads, dim), scale) for codes, scale in qkv]
         for slot, ((_, k, v), scale) in enumerate(parts):

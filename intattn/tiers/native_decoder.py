@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend import STAGES, Array, Layer, Network, Placement, Rows, Span, empty_rows
+from ..backend import ARITHMETICS, STAGES, Array, Layer, Network, Placement, Rows, Span, empty_rows
 from ..fixed import scale_pair
 from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
 from .native_store import NativeStore
@@ -39,6 +39,7 @@ class NativeForward:
             "layer_count": len(network.layers),
             "gelu": network.activation == "gelu_tanh",
             "logit_softcap": network.logit_softcap,
+            "precision": ARITHMETICS.index(network.precision),
         }
         self._struct = ffi.new("intattn_network *", fields)
         self._follow_stores()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Rows, Texts, empty_rows
+from ..backend import ARITHMETICS, Array, EncoderLayer, EncoderNetwork, LayerNorm, Rows, Texts, empty_rows
 from ..fixed import scale_pair
 from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
 
@@ -33,6 +33,7 @@ class NativeEncoder:
             "scalar_sites": site_bits(network.options.scalar_sites),
             "pools_first": network.pools_first,
             "unit_gain": vector_fields(network.unit_gain),
+            "precision": ARITHMETICS.index(network.precision),
         }
         head = {"pooler": network.pooler, "scorer": network.scorer}
         fields |= {name: matrix_fields(matrix, self._row_scales) for name, matrix in head.items() if matrix}

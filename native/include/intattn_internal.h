@@ -94,6 +94,7 @@ typedef struct {
     const intattn_layer *layers;
     int32_t gelu;
     double logit_softcap;
+    int32_t precision; /* 0, or INTATTN_ARITHMETIC_FAST */
 } intattn_network;
 
 typedef struct {
@@ -188,6 +189,7 @@ typedef struct {
     int32_t pools_first; /* else it takes the mean */
     intattn_vector unit_gain; /* with which RMSNorm gives a vector the length 1 */
     intattn_matrix pooler, scorer; /* a cross-encoder's */
+    int32_t precision; /* 0, or INTATTN_ARITHMETIC_FAST */
 } intattn_encoder;
 
 typedef struct {
