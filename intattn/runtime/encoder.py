@@ -157,7 +157,8 @@ def _reopen(identity: Identity, tier: str, threads: int) -> Encoder:
     """Pickles name this function by its path."""
     from .encoder_loading import load_encoder
 
-    found = load_encoder(str(identity.source), tier=tier if tier in tiers.available_tiers() else None, threads=threads)
+    known_tier = tier if tier in tiers.available_tiers() else None
+    found = load_encoder(str(identity.source), precision=identity.precision, tier=known_tier, threads=threads)
     if found.digest != identity.digest:
         raise ValueError(f"{identity.source} no longer holds the encoder that was pickled")
     return Encoder(found._engine, found._text, identity)

@@ -17,6 +17,7 @@ def export_to_file(
     *,
     revision: str | None,
     weights: str | None = None,
+    precision: str | None = None,
     adapter: AdapterChoice = None,
     tier: str | None,
     threads: int | None,
@@ -25,7 +26,7 @@ def export_to_file(
     path = replaceable_path(output)
     with replacing(path) as file:  # opened first, so that a bad path costs no download
         identity = load_parts(
-            model, revision=revision, weights=weights, adapter=adapter, tier=tier, threads=threads
+            model, revision=revision, weights=weights, precision=precision, adapter=adapter, tier=tier, threads=threads
         ).identity
         if identity.source is None:
             raise ValueError("the conversion could not be cached: set INTATTN_CACHE, or export a converted file")
@@ -33,7 +34,15 @@ def export_to_file(
             tensors = reader.read(whole_tensor, tiers.thread_count(threads))
         config, text = reader.config, reader.text
         derived = derived_tensors(config, text)
-        name, revision, merged = identity.name, identity.revision, identity.adapter
-        digest = write_model(file, config, tensors | derived, text, name=name, revision=revision, adapter=merged)
+        digest = write_model(
+            file,
+            config,
+            tensors | derived,
+            text,
+            name=identity.name,
+            revision=identity.revision,
+            adapter=identity.adapter,
+            precision=identity.precision,
+        )
     written = identity._replace(digest=digest, source=str(path.absolute())).with_amendments(text.amendments)
     return written, export_digest(digest, derived)

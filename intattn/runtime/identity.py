@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from .formats.versions import canonical_json
+from .formats.versions import PLAIN_PRECISION, canonical_json
 
 _TAG_DIGITS = 8
 
@@ -30,6 +30,7 @@ class Identity(NamedTuple):
     full_digest: str | None = None  # covers a language model's amendments too; None where they are not known
     file: str | None = None  # as the caller named it, if the names above are only what that file's header says
     export: str | None = None  # the export digest that its file's header holds
+    precision: str = PLAIN_PRECISION  # which the digest covers
 
     @property
     def is_fetched(self) -> bool:
@@ -44,7 +45,7 @@ class Identity(NamedTuple):
     def with_amendments(self, amendments: dict[str, Any]) -> "Identity":
         """docs/model-file.md specifies the full digest."""
         full = self.digest
-        if amendments:
+        if amendments and self.precision == PLAIN_PRECISION:  # at any other, the digest covers them
             start = _sha256(canonical_json({"model": self.digest, "text_amendments": amendments}))[:-_TAG_DIGITS]
             full = start + _tag(start, self.digest)
         return self._replace(full_digest=full)
@@ -53,6 +54,13 @@ class Identity(NamedTuple):
     def key(self) -> bytes:
         """32 bytes that stand for the digest in binary formats."""
         return blake3(self.digest.encode()).digest()
+
+
+def digest_at(precision: str, plain_digest: str, amendments: dict[str, Any]) -> str:
+    """It follows from a file's header alone, so one file serves every precision."""
+    if precision == PLAIN_PRECISION:
+        return plain_digest
+    return _sha256(canonical_json({"model": plain_digest, "precision": precision, "text_amendments": amendments}))
 
 
 def may_be_full_digest(candidate: str, digest: str) -> bool:

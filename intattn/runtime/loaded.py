@@ -27,6 +27,11 @@ class Loaded:
         return self._identity.full_digest or self.digest
 
     @property
+    def precision(self) -> str:
+        """How it computes with its weights: "int8" or "fast"."""
+        return self._identity.precision
+
+    @property
     def identity(self) -> Identity:
         """For this package's checker. Its interface may change."""
         return self._identity

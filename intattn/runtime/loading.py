@@ -32,7 +32,8 @@ from .formats.model_file import (
     write_model,
 )
 from .formats.tensors import Tensors
-from .identity import AdapterName, Identity
+from .formats.versions import MODEL_PRECISIONS, PLAIN_PRECISION
+from .identity import AdapterName, Identity, digest_at
 from .model import Model
 from .progress import progress
 from .recipe import Recipe
@@ -59,6 +60,7 @@ def load(
     *,
     revision: str | None = None,
     weights: str | None = None,
+    precision: str | None = None,
     adapter: AdapterChoice = None,
     context: int | None = None,
     draft: Location | Model | None = None,
@@ -69,6 +71,7 @@ def load(
     """Opens a hub name, a checkpoint folder or a converted file. A checkpoint is converted once, and cached.
 
     `weights` is "int8", or one of "fit8", "fit6" and "fit4", which take minutes to fit. A converted file has its own.
+    `precision` is "int8" or "fast", which gives other bits from the same weights. A converted file has its own default.
     `adapter` is a LoRA folder or hub name to merge in; False leaves out one that lies beside the checkpoint.
     `draft` is a smaller model with the same vocabulary, whose guesses speed up decoding and change no result.
     `memory` is the bytes for keys and values, a named draft's included. Requests wait rather than pass it.
@@ -78,10 +81,9 @@ def load(
     if not isinstance(draft, str | os.PathLike | Model | None):
         raise TypeError(f"draft must be a Model, a hub name, a folder or a file, not {type(draft).__name__}")
     # The draft first, since a wrong name should not wait for a fit.
-    guesser = draft if isinstance(draft, Model | None) else load_parts(draft, revision=None, tier=tier, threads=threads)
-    parts = load_parts(
-        model, revision=revision, weights=weights, adapter=adapter, context=context, tier=tier, threads=threads
-    )
+    parts_of = partial(load_parts, precision=precision, tier=tier, threads=threads)
+    guesser = draft if isinstance(draft, Model | None) else parts_of(draft, revision=None)
+    parts = parts_of(model, revision=revision, weights=weights, adapter=adapter, context=context)
     if isinstance(guesser, Parts):
         return Model(*parts, context, Model(*guesser), memory, shares_memory=True)
     return Model(*parts, context, guesser, memory)
@@ -92,6 +94,7 @@ def load_parts(
     *,
     revision: str | None,
     weights: str | None = None,
+    precision: str | None = None,
     adapter: AdapterChoice = None,
     context: int | None = None,
     tier: str | None,
@@ -100,6 +103,7 @@ def load_parts(
     """`context` is no part of the result. A bad one is refused before weights are fetched or converted."""
     tier, threads = tiers.select(tier).name, tiers.thread_count(threads)  # refused before any download
     chosen = _checked_weights(weights)
+    check_precision(precision)
     if path := converted_file(model):
         refuse_revision(path, revision)
         with opened_model(path) as reader:
@@ -107,10 +111,10 @@ def load_parts(
             _check_merged_adapter(path, reader.adapter, adapter)
             if weights not in (None, held := reader.config.weights):
                 raise ValueError(f"{path} holds {held} weights, which cannot be changed: load its checkpoint instead")
-        parts = _read(path, tier, threads)
+        parts = _read(path, precision, tier, threads)
         return parts._replace(identity=parts.identity._replace(file=os.fspath(model)))
-    located_adapter = locate_adapter(adapter)
-    return _through_cache(locate(os.fspath(model), revision), located_adapter, context, Recipe(chosen, tier, threads))
+    located_adapter, recipe = locate_adapter(adapter), Recipe(chosen, tier, threads)
+    return _through_cache(locate(os.fspath(model), revision), located_adapter, context, recipe, precision)
 
 
 def from_source(
@@ -119,6 +123,7 @@ def from_source(
     name: str,
     text: TextAssets | None = None,
     weights: Weights = "int8",
+    precision: str = PLAIN_PRECISION,
     tier: str | None = None,
     threads: int | None = None,
 ) -> Model:
@@ -126,8 +131,9 @@ def from_source(
     text = text or TextAssets()
     recipe = Recipe(weights, tiers.select(tier).name, tiers.thread_count(threads))
     config, tensors = recipe.config(source), recipe.tensors(source, name, text, lambda done, total: None)
-    identity = Identity(name, None, model_digest(config, tensors, text), None, weights=weights)
-    return Model(recipe.consume(config, tensors), text, identity)
+    digest = digest_at(precision, model_digest(config, tensors, text), text.amendments)
+    identity = Identity(name, None, digest, None, weights=weights, precision=precision)
+    return Model(recipe.consume(config, tensors, precision), text, identity)
 
 
 def convert_to_file(
@@ -136,11 +142,14 @@ def convert_to_file(
     *,
     revision: str | None,
     weights: str | None = None,
+    precision: str | None = None,
     adapter: AdapterChoice = None,
     tier: str | None,
     threads: int | None,
 ) -> Identity:
     recipe = Recipe(_checked_weights(weights), tiers.select(tier).name, tiers.thread_count(threads))
+    check_precision(precision)
+    precision = precision or PLAIN_PRECISION
     if converted_file(model):
         raise ValueError(f"{model} is a file; only a hub name or a checkpoint folder can be converted")
     path = replaceable_path(output)
@@ -149,11 +158,12 @@ def convert_to_file(
         if declares_encoder(folder):
             if recipe.weights != "int8" or adapter:
                 raise ValueError(f"{folder.name!r} is an encoder, which takes neither weights nor an adapter")
-            digest = Converted(EncoderCheckpoint(folder), recipe.tier, recipe.threads).write(file)
-            return Identity(folder.name, folder.commit, digest, os.path.abspath(path))
+            digest = Converted(EncoderCheckpoint(folder), recipe.tier, recipe.threads).write(file, precision)
+            return Identity(folder.name, folder.commit, digest, os.path.abspath(path), precision=precision)
         source = Checkpoint(folder, locate_adapter(adapter))
-        digest = _write(file, source, recipe.config(source), _convert(source, recipe))
-    return _identity(source, recipe, digest, os.path.abspath(path)).with_amendments(source.text_assets.amendments)
+        digest = _write(file, source, recipe.config(source), _convert(source, recipe), precision)
+    identity = _identity(source, recipe, digest, os.path.abspath(path), precision)
+    return identity.with_amendments(source.text_assets.amendments)
 
 
 def replaceable_path(output: Location) -> Path:
@@ -164,15 +174,18 @@ def replaceable_path(output: Location) -> Path:
     return path
 
 
-def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
+def describe_file(model: Location, threads: int | None, precision: str | None = None) -> dict[str, Any]:
     """What a converted file holds. All of it is read, so its digest is checked, but no weights are kept."""
     if (path := converted_file(model)) is None:
         raise ValueError(f"{os.fspath(model)} is not a model file; `intattn convert` writes one from a checkpoint")
+    check_precision(precision)
     reader: ModelReader
-    with opened_encoder(path) if holds_encoder(path) else opened_model(path) as reader:
+    with opened_encoder(path, precision) if holds_encoder(path) else opened_model(path, precision) as reader:
         reader.check(tiers.thread_count(threads))
     config, text = reader.config, reader.text
-    identity = Identity(reader.name, reader.revision, reader.digest, None, export=reader.export)
+    identity = Identity(
+        reader.name, reader.revision, reader.digest, None, export=reader.export, precision=reader.precision
+    )
     if isinstance(config, Config):
         identity = identity.with_amendments(text.amendments)
         check_export(identity._replace(file=str(path)), config, text)
@@ -186,6 +199,7 @@ def describe_file(model: Location, threads: int | None) -> dict[str, Any]:
         **({"export": reader.export} if reader.export else {}),
         "format": reader.version,
         "bytes": path.stat().st_size,
+        "precision": reader.precision,
         **{name: getattr(config, name) for name in sizes},
         "text": [name for name in ("tokenizer_json", "chat_template") if getattr(text, name) is not None],
         "config": asdict(config),
@@ -207,6 +221,12 @@ def converted_file(model: Location) -> Path | None:
 def refuse_revision(path: Path, revision: str | None) -> None:
     if revision is not None:
         raise ValueError(f"revision applies to hub models only, and {path} is a file")
+
+
+def check_precision(precision: object) -> None:
+    """None is the model's own."""
+    if precision is not None and not (isinstance(precision, str) and precision in MODEL_PRECISIONS):
+        raise ValueError(f"a model's precision must be one of {', '.join(MODEL_PRECISIONS)}, not {precision!r:.40}")
 
 
 def _checked_weights(weights: object) -> Weights:
@@ -241,18 +261,19 @@ def _same_place(first: str, second: str) -> bool:
     return os.path.abspath(os.path.expanduser(first)) == os.path.abspath(os.path.expanduser(second))
 
 
-def _read(path: Path, tier: str, threads: int) -> Parts:
-    with opened_model(path) as reader:
-        engine = Engine(reader.config, reader, tier, threads)
+def _read(path: Path, precision: str | None, tier: str, threads: int) -> Parts:
+    with opened_model(path, precision) as reader:
+        engine = Engine(reader.config, reader, tier, threads, reader.precision)
     source, weights = os.path.abspath(path), reader.config.weights
-    identity = Identity(
-        reader.name, reader.revision, reader.digest, source, reader.adapter, weights, export=reader.export
-    )
-    return Parts(engine, reader.text, identity)
+    identity = Identity(reader.name, reader.revision, reader.digest, source, reader.adapter, weights)
+    return Parts(engine, reader.text, identity._replace(export=reader.export, precision=reader.precision))
 
 
-def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None, recipe: Recipe) -> Parts:
-    read = partial(_read, tier=recipe.tier, threads=recipe.threads)
+def _through_cache(
+    folder: Folder, adapter: LocatedAdapter, context: int | None, recipe: Recipe, precision: str | None
+) -> Parts:
+    """One entry serves every precision."""
+    read = partial(_read, precision=precision, tier=recipe.tier, threads=recipe.threads)
     cache = ConversionCache(cache_folder(), folder, recipe.weights)
     commit_entry = cache.commit_entry(adapter)
     parts = read_entry(commit_entry, read) if commit_entry else None
@@ -261,7 +282,7 @@ def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None,
         source = Checkpoint(folder, adapter)
         entry = cache.entry(source.fingerprint)
         parts = read_entry(entry, read) if entry != commit_entry else None
-        parts = parts or _write_entry(entry, source, recipe)
+        parts = parts or _write_entry(entry, source, recipe, precision or PLAIN_PRECISION)
         if source.has_own_adapter is not None:
             cache.note_adapter(source.has_own_adapter)
     # A folder has many spellings, and the entry holds the first that was used.
@@ -269,21 +290,21 @@ def _through_cache(folder: Folder, adapter: LocatedAdapter, context: int | None,
     return parts._replace(identity=parts.identity._replace(name=folder.name, adapter=merged))
 
 
-def _write_entry(path: Path, source: Checkpoint, recipe: Recipe) -> Parts:
+def _write_entry(path: Path, source: Checkpoint, recipe: Recipe, precision: str) -> Parts:
     text, config, tensors = source.text_assets, recipe.config(source), _convert(source, recipe)
-    written = write_entry(path, lambda file: _write(file, source, config, tensors))
-    digest = written or model_digest(config, tensors, text)
-    identity = _identity(source, recipe, digest, str(path) if written else None)
-    return Parts(recipe.consume(config, tensors), text, identity)
+    written = write_entry(path, lambda file: _write(file, source, config, tensors, PLAIN_PRECISION))
+    digest = digest_at(precision, written or model_digest(config, tensors, text), text.amendments)
+    identity = _identity(source, recipe, digest, str(path) if written else None, precision)
+    return Parts(recipe.consume(config, tensors, precision), text, identity)
 
 
-def _write(file: BinaryIO, source: Checkpoint, config: Config, tensors: Tensors) -> str:
-    text = source.text_assets
-    return write_model(file, config, tensors, text, name=source.name, revision=source.revision, adapter=source.adapter)
+def _write(file: BinaryIO, source: Checkpoint, config: Config, tensors: Tensors, precision: str) -> str:
+    text, name, revision, adapter = source.text_assets, source.name, source.revision, source.adapter
+    return write_model(file, config, tensors, text, name=name, revision=revision, adapter=adapter, precision=precision)
 
 
-def _identity(source: Checkpoint, recipe: Recipe, digest: str, path: str | None) -> Identity:
-    return Identity(source.name, source.revision, digest, path, source.adapter, recipe.weights)
+def _identity(source: Checkpoint, recipe: Recipe, digest: str, path: str | None, precision: str) -> Identity:
+    return Identity(source.name, source.revision, digest, path, source.adapter, recipe.weights, precision=precision)
 
 
 def _convert(source: Checkpoint, recipe: Recipe) -> Tensors:

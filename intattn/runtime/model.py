@@ -242,7 +242,9 @@ def _reopen(
     from .loading import load_parts
 
     known_tier = tier if tier in tiers.available_tiers() else None
-    parts = load_parts(str(identity.source), revision=None, tier=known_tier, threads=threads)
+    parts = load_parts(
+        str(identity.source), revision=None, precision=identity.precision, tier=known_tier, threads=threads
+    )
     found = parts.identity.with_amendments(parts.text.amendments)
     if found.digest != identity.digest or identity.full_digest not in (None, found.full_digest):
         raise ValueError(f"{identity.source} no longer holds the model that was pickled")

@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
         opening = () if text.tokenizer_json is None else Tokenizer(text).unamended.opening_tokens
         return bounded(fit(source, plain, self.weights, opening, self.tier, self.threads, advance), name)
 
-    def consume(self, config: Config, tensors: Tensors) -> Engine:
+    def consume(self, config: Config, tensors: Tensors, precision: str) -> Engine:
         """Empties `tensors`, so that each matrix is freed once it is packed."""
-        return Engine(config, ((name, tensors.pop(name)) for name in list(tensors)), self.tier, self.threads)
+        taken = ((name, tensors.pop(name)) for name in list(tensors))
+        return Engine(config, taken, self.tier, self.threads, precision)

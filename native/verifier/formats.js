@@ -1,7 +1,7 @@
 // Written by native/tools/make_formats.py, from the tables in intattn/runtime/formats/.
 
 const ARITHMETIC_VERSION = 1;
-const NEWEST_RECEIPT_VERSION = 2;
+const NEWEST_RECEIPT_VERSION = 3;
 const LIMITS = {
   MAX_VOCAB: 1048576,
   MAX_HIDDEN: 8192,
@@ -62,6 +62,7 @@ const RECEIPT_FIELDS = {
       revision: { kind: "text or null", since: 1 },
     } },
     weights: { kind: "text", since: 2, absent: "int8", choices: {"int8": 1, "fit8": 2, "fit6": 2, "fit4": 2} },
+    precision: { kind: "text", since: 3, absent: "int8", choices: {"int8": 1, "fast": 3} },
   } },
   settings: { kind: "object", since: 1, fields: {
     max_tokens: { kind: "integer", since: 1 },

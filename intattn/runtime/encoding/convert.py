@@ -16,6 +16,7 @@ from ..fitting.matrix import Balance, MatrixFitter, stacked
 from ..formats.encoder_tensors import LAYER_MATRICES, LAYER_NORMS
 from ..formats.model_file import write_model
 from ..formats.tensors import Tensors, bounded
+from ..formats.versions import PLAIN_PRECISION
 from ..progress import progress
 from .checkpoint import EncoderCheckpoint, EncoderSource
 from .engine import EncoderEngine
@@ -34,10 +35,18 @@ class Converted:
         with progress(f"Converting {source.name} to integers", is_long=True) as advance:
             self.tensors = bounded(convert_encoder(source, self.text.frame, tier, threads, advance), source.name)
 
-    def write(self, file: BinaryIO) -> str:
+    def write(self, file: BinaryIO, precision: str = PLAIN_PRECISION) -> str:
         """Returns the digest."""
         source = self._source
-        return write_model(file, source.config, self.tensors, self.assets, name=source.name, revision=source.revision)
+        return write_model(
+            file,
+            source.config,
+            self.tensors,
+            self.assets,
+            name=source.name,
+            revision=source.revision,
+            precision=precision,
+        )
 
 
 def convert_encoder(

@@ -25,6 +25,7 @@ from ..encoder_config import EncoderConfig
 from ..engine.packing import PackedTensors
 from ..formats.encoder_tensors import LAYER_MATRICES, LAYER_NORMS, product_shapes
 from ..formats.model_file import ModelReader
+from ..formats.versions import PLAIN_PRECISION
 from .text import Tokenized
 
 _CALL_WORK = 1 << 36  # multiply-adds of one thread in one call, which Ctrl-C has to wait for
@@ -33,14 +34,19 @@ _LEAST_CALL_TOKENS = 1024
 
 class EncoderEngine:
     def __init__(
-        self, config: EncoderConfig, tensors: Iterable[tuple[str, Array]] | ModelReader, tier: str, threads: int
+        self,
+        config: EncoderConfig,
+        tensors: Iterable[tuple[str, Array]] | ModelReader,
+        tier: str,
+        threads: int,
+        precision: str = PLAIN_PRECISION,
     ) -> None:
         """`tensors` follow `encoder_schema(config)`."""
         self.config, self.tier, self.threads = config, tiers.select(tier), threads
         self.backend = tiers.backend(tier)
         shapes = {name: (rows, padded_width(width, 64), 8) for name, (rows, width) in product_shapes(config).items()}
         packed = PackedTensors(self.backend, shapes, tensors, threads)
-        self._forward = self.backend.encoder(_network(config, packed, self.tier))
+        self._forward = self.backend.encoder(_network(config, packed, self.tier, precision))
         self._call_tokens = threads * max(_CALL_WORK // packed.weight_bytes, _LEAST_CALL_TOKENS)
 
     def pool(self, texts: Sequence[Tokenized], unpooled: int) -> Rows:
@@ -93,7 +99,7 @@ def _positions(tokens: list[int], pad: int) -> Iterable[int]:
     return [pad if token == pad else next(later) for token in tokens]
 
 
-def _network(config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier) -> EncoderNetwork:
+def _network(config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier, precision: str) -> EncoderNetwork:
     def norm(name: str) -> LayerNorm:
         return LayerNorm(packed.vector(name), packed.vector(f"{name}_bias"))
 
@@ -101,7 +107,7 @@ def _network(config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier) -> 
         matrices = {name: packed.matrix(prefix + name) for name in LAYER_MATRICES}
         return EncoderLayer(**matrices, **{name: norm(prefix + name) for name in LAYER_NORMS})  # type: ignore[arg-type]
 
-    request = tiers.Request("float32", "int8", config.head_dim, 16, frozenset())
+    request = tiers.Request("float32", precision, config.head_dim, 16, frozenset())
     score_scale = float(Scale.from_float(square_root(Fraction(1, config.head_dim))))
     unit_gain = Vector(np.ones(config.hidden, np.int32), scale_pair(square_root(Fraction(1, config.hidden))))
     return EncoderNetwork(
@@ -119,4 +125,5 @@ def _network(config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier) -> 
         unit_gain=unit_gain if config.output == "unit_vector" else None,
         pooler=packed.matrix("pooler") if config.ranks else None,
         scorer=packed.matrix("scorer") if config.ranks else None,
+        precision=precision,
     )

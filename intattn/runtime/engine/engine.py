@@ -20,7 +20,9 @@ from ...fixed import Scale, scale_pair, square_root
 from ..config import Config, Rope
 from ..formats.model_file import ModelReader
 from ..formats.tensors import MATRICES, layer_norms, matrix_bits, matrix_shapes
+from ..formats.versions import PLAIN_PRECISION
 from ..formats.weight_formats import WEIGHT_FORMATS
+from .gains import balanced_gains
 from .packing import PackedTensors
 from .rope import RopeTable, attention_factor
 
@@ -41,10 +43,11 @@ class Engine:
         tensors: Iterable[tuple[str, Array]] | ModelReader,
         tier: str | None,
         threads: int | None,
+        precision: str = PLAIN_PRECISION,
     ) -> None:
         """`tensors` follow `schema(config)`."""
         self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
-        self.backend = tiers.backend(self.tier.name)
+        self.backend, self.precision = tiers.backend(self.tier.name), precision
         shapes = {name: (*shape, matrix_bits(config, name)) for name, shape in matrix_shapes(config).items()}
         self._tensors = PackedTensors(self.backend, shapes, tensors, self.threads)
         unread = 0 if config.tied_head else self._tensors.matrix("embedding").packed.codes.nbytes
@@ -70,6 +73,7 @@ class Engine:
             eps=config.norm_eps,
             activation=config.activation,
             logit_softcap=config.logit_softcap,
+            precision=self.precision,
         )
         self.forward, self.stores, self.pages = self.backend.forward(network), [layer.store for layer in layers], 0
 
@@ -111,18 +115,22 @@ class Engine:
         # In an int8 model, ratios overrule the flag.
         is_overruled = config.qk_norm and not WEIGHT_FORMATS[config.weights].is_fitted
         wide = bool(self._tensors["wide_layers"][index]) and not is_overruled
-        has_ratios = config.qk_norm and not wide
-        ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1)) if has_ratios else None
+        arithmetic = "wide" if wide else self.precision
+        norms = {name: self._tensors.vector(prefix + name) for name in layer_norms(config)}
+        ratios = None
+        if config.qk_norm and arithmetic == "int8":
+            ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1))
+        elif config.qk_norm and arithmetic == "fast":
+            gains = balanced_gains(norms["q_norm"], norms["k_norm"], self._tensors[prefix + "ratios"])
+            norms["q_norm"], norms["k_norm"] = gains
         rope, window = config.layer_ropes[index], config.layer_windows[index]
         kinds = {"causal": True, "window": window >= 0, "softcap": config.score_softcap > 0}
-        precision = "wide" if wide else "q31" if config.qk_norm else "int8"
+        precision = arithmetic if ratios is None else "q31"
         request = tiers.Request("float32", precision, config.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
         return Layer(
             **{name: self._tensors.matrix(prefix + name) for name in MATRICES},  # type: ignore[arg-type]
-            **{name: self._tensors.vector(prefix + name) for name in layer_norms(config)},  # type: ignore[arg-type]
-            store=self.backend.store(
-                StoreShape(config.kv_heads, config.head_dim, config.head_dim, "wide" if wide else "int8", ratios)
-            ),
+            **norms,  # type: ignore[arg-type]
+            store=self.backend.store(StoreShape(config.kv_heads, config.head_dim, config.head_dim, arithmetic, ratios)),
             options=Options(
                 score_scale(config, config.ropes[rope]),
                 config.score_softcap,

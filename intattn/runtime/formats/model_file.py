@@ -22,13 +22,20 @@ from ...backend import ROW_MULTIPLE, padded_width
 from ...fixed import ARITHMETIC_VERSION
 from ..config import Config
 from ..encoder_config import IS_DECODER, IS_ENCODER, EncoderConfig, is_encoder_config
-from ..identity import AdapterName
+from ..identity import AdapterName, digest_at
 from ..text.assets import TextAssets
 from .encoder_tensors import encoder_schema
 from .fields import Fields, check_fields, lowest_version, refuse_newer
 from .limits import MAX_HEADER_BYTES
 from .tensors import DERIVED, Tensors, check_ranges, derived_schema, schema
-from .versions import ENCODER_FILE_FIELDS, MODEL_FILE_FIELDS, MODEL_FILE_VERSIONS, canonical_json, check_version
+from .versions import (
+    ENCODER_FILE_FIELDS,
+    MODEL_FILE_FIELDS,
+    MODEL_FILE_VERSIONS,
+    PLAIN_PRECISION,
+    canonical_json,
+    check_version,
+)
 
 PIECE_BYTES = 1 << 20  # stays in cache from reading to packing, and is work enough that threads seldom meet in Python
 
@@ -107,7 +114,7 @@ def _with_text(tensors: Tensors, text: TextAssets) -> Tensors:
 
 
 def model_digest(config: AnyConfig, tensors: Tensors, text: TextAssets) -> str:
-    """Covers all that decides what token ids give. An encoder is given only text, so its amendments count too."""
+    """At the plain precision. It covers all that decides what token ids give, and an encoder's amendments too."""
     return _digest(config.to_stored(), _hashes(_with_text(tensors, text)), text.amendments)
 
 
@@ -134,13 +141,17 @@ def write_model(
     name: str,
     revision: str | None,
     adapter: AdapterName | None = None,
+    precision: str = PLAIN_PRECISION,
 ) -> str:
     """Returns the model's digest. With derived tensors among `tensors`, it writes an exported file."""
-    digest = model_digest(config, tensors, text)
-    fields: dict[str, Any] = {"arithmetic": ARITHMETIC_VERSION, "config": config.to_stored(), "digest": digest}
+    plain_digest = model_digest(config, tensors, text)
+    digest = digest_at(precision, plain_digest, text.amendments)
+    fields: dict[str, Any] = {"arithmetic": ARITHMETIC_VERSION, "config": config.to_stored(), "digest": plain_digest}
     fields |= {"name": name, "revision": revision}
     if adapter:
         fields["adapter"] = adapter._asdict()
+    if precision != PLAIN_PRECISION:
+        fields["precision"] = precision
     if text.amendments:
         fields["text_amendments"] = text.amendments
     if derived := {name: tensor for name, tensor in tensors.items() if name.startswith(DERIVED)}:
@@ -174,30 +185,34 @@ def whole_tensor(name: str, pieces: Iterable[np.ndarray]) -> np.ndarray:
     return kept[0] if len(kept) == 1 else np.concatenate(kept)
 
 
-def opened_model(path: Path) -> AbstractContextManager["ModelReader[Config]"]:
-    return _opened(path, Config)
+def opened_model(path: Path, precision: str | None = None) -> AbstractContextManager["ModelReader[Config]"]:
+    return _opened(path, Config, precision)
 
 
-def opened_encoder(path: Path) -> AbstractContextManager["ModelReader[EncoderConfig]"]:
-    return _opened(path, EncoderConfig)
+def opened_encoder(path: Path, precision: str | None = None) -> AbstractContextManager["ModelReader[EncoderConfig]"]:
+    return _opened(path, EncoderConfig, precision)
 
 
 @contextmanager
-def _opened(path: Path, kind: type[Kind]) -> Iterator["ModelReader[Kind]"]:
+def _opened(path: Path, kind: type[Kind], precision: str | None) -> Iterator["ModelReader[Kind]"]:
     try:
         with path.open("rb") as file:
-            yield ModelReader(file, str(path), kind)
+            yield ModelReader(file, str(path), kind, precision)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
 
 class ModelReader(Generic[Kind]):
-    """Checks the header on creation, and the rest as `read` streams it. `text` is set once that has ended."""
+    """Checks the header on creation, and the rest as `read` streams it. `text` is set once that has ended.
+
+    The digests are those at `precision`, which is the file's own unless another is asked for.
+    """
 
     config: Kind
     text: TextAssets
+    export: str | None = None  # an export's digest, which is set with `text`
 
-    def __init__(self, file: BinaryIO, path: str, kind: type[Kind]) -> None:
+    def __init__(self, file: BinaryIO, path: str, kind: type[Kind], precision: str | None = None) -> None:
         self._file, self._path = file, path
         self._seeking = threading.Lock()
         self._size = os.fstat(file.fileno()).st_size
@@ -206,11 +221,13 @@ class ModelReader(Generic[Kind]):
         self._check_header(header, fields, table)
         self.name: str = fields["name"]
         self.revision: str | None = fields["revision"]
-        self.digest: str = fields["digest"]
-        self.export: str | None = fields.get("export")  # the export's digest
         self.version: int = fields["format"]
         self._stored_config = fields["config"]
         self._amendments = fields.get("text_amendments", {})
+        self._plain_digest, self._stored_export = fields["digest"], fields.get("export")
+        self._own_precision = fields.get("precision", PLAIN_PRECISION)
+        self.precision: str = precision or self._own_precision
+        self.digest = self._digest_at(self.precision)
         if is_encoder_config(self._stored_config) != (kind is EncoderConfig):
             raise OtherKindError(f"{path} holds {IS_ENCODER if kind is Config else IS_DECODER}")
         try:
@@ -218,7 +235,7 @@ class ModelReader(Generic[Kind]):
         except ValueError as error:
             raise self._corrupted(error) from None
         self.adapter = AdapterName(**fields["adapter"]) if "adapter" in fields else None
-        if kind is EncoderConfig and (self.export is not None or self.adapter):
+        if kind is EncoderConfig and (self._stored_export is not None or self.adapter):
             raise self._corrupted("an encoder has neither an export nor an adapter")
         if fields["format"] != _lowest_version(fields):
             raise self._corrupted(f"its fields are not those of format version {fields['format']}")
@@ -236,10 +253,12 @@ class ModelReader(Generic[Kind]):
         """
         results = dict(zip(self._table, self._read_tensors(keep, threads), strict=True))
         hashes = {name: sha for name, (_, sha) in results.items()}
-        if _digest(self._stored_config, hashes, self._amendments) != self.digest:
+        if _digest(self._stored_config, hashes, self._amendments) != self._plain_digest:
             raise self._corrupted("its tensors do not match its digest")
-        if self.export is not None and _export_digest(self.digest, hashes) != self.export:
-            raise self._corrupted("its derived tensors do not match its export digest")
+        if self._stored_export is not None:
+            if _export_digest(self._digest_at(self._own_precision), hashes) != self._stored_export:
+                raise self._corrupted("its derived tensors do not match its export digest")
+            self.export = _export_digest(self.digest, hashes)
         tensors = {name: kept for name, (kept, _) in results.items() if not name.startswith(DERIVED)}
         try:
             self.text = TextAssets.from_bytes(tensors.pop(_TEXT), self._amendments)
@@ -250,6 +269,9 @@ class ModelReader(Generic[Kind]):
     def check(self, threads: int) -> None:
         """`read`, keeping nothing."""
         self.read(lambda name, pieces: sum(map(len, pieces)), threads)
+
+    def _digest_at(self, precision: str) -> str:
+        return digest_at(precision, self._plain_digest, self._amendments)
 
     def _read_tensors(self, keep: Keeper, threads: int) -> list[tuple[Any, str]]:
         """In file order, so that of several faults the same one is reported, whichever was met first."""
@@ -348,7 +370,7 @@ class ModelReader(Generic[Kind]):
             raise self._corrupted(error) from None
 
     def _checked(self, table: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        token_bytes = 0 if self.export is None else self._length(table, _TOKEN_BYTES, 1)
+        token_bytes = 0 if self._stored_export is None else self._length(table, _TOKEN_BYTES, 1)
         expected: dict[str, dict[str, Any]] = _table(self.config, self._length(table, _TEXT, 2), token_bytes)
         for name in (*expected, *table):
             if table.get(name) != expected.get(name):

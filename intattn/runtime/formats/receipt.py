@@ -9,7 +9,7 @@ from ...fixed import ARITHMETIC_VERSION
 from ..identity import AdapterName, Identity
 from .fields import NewerError, check_fields, lowest_version, stored_fields
 from .masks import Masks
-from .versions import RECEIPT_FIELDS, RECEIPT_VERSIONS, check_version
+from .versions import PLAIN_PRECISION, RECEIPT_FIELDS, RECEIPT_VERSIONS, check_version
 from .weight_formats import PLAIN_WEIGHTS
 
 RECEIPT_FORMAT = "intattn receipt"
@@ -115,5 +115,5 @@ def _check_versions(stored: Mapping[str, Any]) -> None:
 
 def _read_model(stored: Mapping[str, Any]) -> Identity:
     adapter = AdapterName(**stored["adapter"]) if "adapter" in stored else None
-    weights = stored.get("weights", PLAIN_WEIGHTS)
-    return Identity(stored["name"], stored["revision"], stored["digest"], None, adapter, weights)
+    weights, precision = stored.get("weights", PLAIN_WEIGHTS), stored.get("precision", PLAIN_PRECISION)
+    return Identity(stored["name"], stored["revision"], stored["digest"], None, adapter, weights, precision=precision)

@@ -13,7 +13,11 @@ from .weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
 MODEL_FILE_VERSIONS = (1, 2, 3)
 SAVED_STATE_VERSIONS = (1,)
-RECEIPT_VERSIONS = (1, 2)
+RECEIPT_VERSIONS = (1, 2, 3)
+
+# How a model computes with its weights, each with the version of model files and of receipts that brought it.
+PLAIN_PRECISION = "int8"  # which conversion and fitting run at
+MODEL_PRECISIONS = {PLAIN_PRECISION: 1, "fast": 3}
 
 
 def _first(kind: str, *names: str) -> Fields:
@@ -25,6 +29,7 @@ def _choice(**versions: int) -> Field:
 
 
 _ADAPTER = Field("object", 2, fields={"name": Field("text"), "revision": Field("text or null")})
+_PRECISION = Field("text", 3, PLAIN_PRECISION, choices=MODEL_PRECISIONS)
 
 # ---- Model files ----
 
@@ -70,6 +75,7 @@ MODEL_FILE_FIELDS = {
     "adapter": _ADAPTER,
     "export": Field("text", 2),
     "text_amendments": Field("object", 2, fields=AMENDMENT_FIELDS),
+    "precision": _PRECISION,
 }
 ENCODER_FILE_FIELDS = MODEL_FILE_FIELDS | {"config": Field("object", fields=ENCODER_FIELDS)}
 
@@ -82,6 +88,7 @@ RECEIPT_MODEL_FIELDS = {
     "digest": Field("text"),
     "adapter": _ADAPTER,
     "weights": Field("text", 2, PLAIN_WEIGHTS, choices={name: w.receipt_version for name, w in WEIGHT_FORMATS.items()}),
+    "precision": _PRECISION,
 }
 MASK_FIELDS = {"library": Field("text"), "bits": Field("text"), "order": Field("integers")}
 RECEIPT_FIELDS = {

@@ -91,6 +91,10 @@ static const stored_field MODEL_FILE_CONFIG[] = {
     {"vocab", "-0123456789", 1, 0, 0},
     {"weights", "\"", 2, 0, MODEL_FILE_CONFIG_WEIGHTS},
     {0}};
+static const stored_choice MODEL_FILE_PRECISION[] = {
+    {"int8", 0},
+    {"fast", 3},
+    {0}};
 static const stored_field MODEL_FILE_TEXT_AMENDMENTS[] = {
     {"added_tokens", "[", 2, 0, 0},
     {"chat_template", "\"", 3, 0, 0},
@@ -107,6 +111,7 @@ static const stored_field MODEL_FILE_FIELDS[] = {
     {"export", "\"", 2, 0, 0},
     {"format", "-0123456789", 1, 0, 0},
     {"name", "\"", 1, 0, 0},
+    {"precision", "\"", 3, 0, MODEL_FILE_PRECISION},
     {"revision", "\"n", 1, 0, 0},
     {"text_amendments", "{", 2, MODEL_FILE_TEXT_AMENDMENTS, 0},
     {0}};
