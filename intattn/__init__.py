@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .runtime.loading import DEFAULT_MODEL, load
     from .runtime.model import Model
     from .tiers import available_tiers, explain
+    from .varlen import attention_varlen
 
     __version__: str
 
@@ -41,6 +42,7 @@ _HOMES = {
     "Tokenized": "runtime.encoding.text",
     "UncheckedReceiptError": "runtime.formats.receipt",
     "attention": "attend",
+    "attention_varlen": "varlen",
     "available_tiers": "tiers",
     "diff": "runtime.audit.diff",
     "explain": "tiers",
@@ -65,6 +67,7 @@ __all__ = [
     "Tokenized",
     "UncheckedReceiptError",
     "attention",
+    "attention_varlen",
     "available_tiers",
     "diff",
     "explain",

@@ -39,11 +39,9 @@ def attention(
 
     Returns numpy in q's dtype: y, or (y, scores) with `return_scores`. docs/attention.md explains every option.
     """
-    if getattr(is_causal, "ndim", 0) or is_causal not in (False, True):
-        raise TypeError(f"is_causal must be True or False, not {is_causal!r:.40}")
-    integer(right_window_size, "right_window_size", -1, MAX_WINDOW)  # even where is_causal overrides it
+    check_causal(is_causal, right_window_size)
     q, k, v = floats.as_floats(q, "q"), floats.as_floats(k, "k"), floats.as_floats(v, "v")
-    _check_shapes(q.shape, k.shape, v.shape)
+    check_shapes(q.shape, k.shape, v.shape)
     result = attend(
         q,
         k,
@@ -65,8 +63,19 @@ def attention(
     return result.y if return_scores is None else (result.y, result.scores)
 
 
+def check_causal(is_causal: bool, right_window_size: int) -> None:
+    if getattr(is_causal, "ndim", 0) or is_causal not in (False, True):
+        raise TypeError(f"is_causal must be True or False, not {is_causal!r:.40}")
+    integer(right_window_size, "right_window_size", -1, MAX_WINDOW)  # even where is_causal overrides it
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+
+
 @lru_cache(maxsize=256)
-def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
+def check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
     for name, shape in (("q", q), ("k", k), ("v", v)):
         if len(shape) != 4:
             raise ValueError(f"{name} must have rank 4, [batch, heads, tokens, dim], not shape {shape}")
@@ -108,7 +117,7 @@ def attend(
     batch, heads, queries, head_dim = q.shape
     keys = k.shape[2]
     shape = batch, heads, queries, keys
-    mask = None if attn_mask is None else _checked_mask(attn_mask, shape)
+    mask = None if attn_mask is None else checked_mask(attn_mask, shape)
     try:
         offset, lengths = _checked_positions(shape, q_offset, lengths)
         options = make_options(
@@ -123,7 +132,7 @@ def attend(
             left,
             right,
             sinks,
-            None if mask is None else _kernel_mask(mask),
+            None if mask is None else kernel_mask(mask),
             "capped" if scores == "masked" else scores,
         )
     except (TypeError, ValueError):
@@ -171,7 +180,7 @@ def _checked_positions(shape: tuple[int, ...], q_offset: int | None, lengths: An
     return 0, lengths
 
 
-def _checked_mask(attn_mask: Any, shape: tuple[int, ...]) -> Array:
+def checked_mask(attn_mask: Any, shape: tuple[int, ...]) -> Array:
     """With rank 4, and as bool, float32 or float64. Its values are not checked yet."""
     mask = floats.as_array(attn_mask, "attn_mask")
     missing_axes = _missing_axes(mask.dtype, mask.shape, shape)
@@ -199,7 +208,7 @@ def _missing_axes(dtype: np.dtype, mask: tuple[int, ...], scores: tuple[int, ...
     return (None,) * (4 - len(mask))
 
 
-def _kernel_mask(mask: Array) -> Array:
+def kernel_mask(mask: Array) -> Array:
     if mask.itemsize == 8:
         with np.errstate(over="ignore", invalid="ignore"):
             single = mask.astype(np.float32, order="C")
@@ -211,7 +220,7 @@ def _without_padding(mask: Array | None, lengths: Array, keys: int) -> Array:
     real = np.arange(keys if mask is None else mask.shape[3]) < lengths.reshape(-1, 1, 1, 1)
     if mask is not None:
         real = np.where(real, mask, False if mask.dtype == bool else -np.inf)
-    return _kernel_mask(real)
+    return kernel_mask(real)
 
 
 def _masked_scores(capped: Array, mask: Array | None, spans: Spans, options: Options, dtype: np.dtype) -> Array:

@@ -12,7 +12,7 @@ import intattn
 SOURCE = Path(__file__).parents[1] / "intattn"
 # Lowest first. A module belongs to the longest name that it starts with, and imports only from there and below.
 LAYERS = """
-    _native checks files fixed dlpack floats backend reference tiers options attend cache rows
+    _native checks files fixed dlpack floats backend reference tiers options attend varlen cache rows
     runtime.progress runtime.formats.limits runtime.formats.weight_formats
     runtime.formats.setting_table runtime.formats.fields runtime.formats.versions runtime.identity runtime.config
     runtime.encoder_config runtime.text runtime.formats runtime.checkpoint runtime.engine runtime.decoding

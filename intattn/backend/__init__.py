@@ -5,7 +5,7 @@ from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
 from .memory import aligned_zeros, empty_rows, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
 from .protocol import Backend, EncoderForward, Forward
-from .store import ARITHMETICS, Store, Stored, StoreShape
+from .store import ARITHMETICS, Kept, Store, Stored, StoreShape
 from .types import (
     BAD_KEY,
     BAD_VALUE,
@@ -60,6 +60,7 @@ __all__ = [
     "EncoderLayer",
     "EncoderNetwork",
     "Forward",
+    "Kept",
     "Layer",
     "LayerNorm",
     "Layout",

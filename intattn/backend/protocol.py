@@ -4,7 +4,7 @@ from typing import Protocol
 
 from .encoder import EncoderNetwork, Texts
 from .network import Network, Packed, Placement
-from .store import Store, StoreShape
+from .store import Kept, Store, StoreShape
 from .types import Array, Attended, DrawRule, Options, Pair, Rows, Spans
 
 
@@ -62,6 +62,27 @@ class Backend(Protocol):
         """`spans` are as `entry_spans` takes them, and `by_row` asks for `wide_rows`.
 
         NaN or +inf in the mask, among the positions that a row can see, is the first thing refused.
+        """
+
+    def attention_packed(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        query_starts: Array,
+        key_starts: Array,
+        options: Options,
+        precision: str,
+        threads: int,
+    ) -> Array:
+        """`attention` on each sequence of [tokens, heads, dim], with its last query at its last key."""
+
+    def attention_kept(
+        self, q: Array, k: Array, v: Array, kept: Kept, options: Options, precision: str, threads: int
+    ) -> Attended:
+        """Stores the new keys, and attends to the store. Rows that need wide are marked and left for the caller.
+
+        Here y is [batch, queries, heads, dim]. At `careful`, a key has the same place in its span as in k.
         """
 
     def store(self, shape: StoreShape) -> Store: ...

@@ -1,6 +1,6 @@
 """A tier's keys and values."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .memory import padded_width
 from .types import Array, Layout, Options
@@ -53,3 +53,12 @@ class Store(Protocol):
         """For a model's saved state, whose stores have no residuals."""
 
     def restore(self, slots: Array, stored: Stored) -> None: ...
+
+
+class Kept(NamedTuple):
+    """Where a store holds the keys of whole tensors, or is about to."""
+
+    store: Any  # the tier's own Store
+    layout: Layout  # with a span for each batch entry
+    first_new: int  # the keys from here on are not stored yet
+    slots: Array  # int64 [batch, new keys]; -1 leaves a key out

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ..backend import (
     Attended,
     DrawRule,
     EncoderNetwork,
+    Kept,
     Layout,
     Network,
     Options,
@@ -33,7 +35,7 @@ from .requant import requant
 from .rotate import rotate
 from .score import q31_scores
 from .softmax import softmax
-from .store import ReferenceStore, read_heads
+from .store import ReferenceStore, places, read_heads
 from .tables import GATE_TABLES, residual, rmsnorm, swiglu
 
 
@@ -42,6 +44,13 @@ def _read_weights(weights: Array) -> tuple[Array, Array]:
     if not usable.all():
         raise ValueError("weights hold NaN or infinity")
     return codes, exponents
+
+
+def _keys_by_slot(k: Array, layout: Layout) -> Keys:
+    by_slot = np.zeros(((layout.pages.max() + 1) * layout.page_size, k.shape[1], k.shape[3]), k.dtype)
+    for place in places(layout, 1, 1):
+        by_slot[place.slots] = k[place.span.batch, :, : len(place.slots)].swapaxes(0, 1)
+    return Keys(*read_heads(by_slot)[:2])
 
 
 class ReferenceBackend:
@@ -126,6 +135,40 @@ class ReferenceBackend:
                     store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
                 store.attend_floats(q, y, layout, options, scores, choice)
         return Attended(y, scores, wide_rows if by_row else None)
+
+    def attention_packed(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        query_starts: Array,
+        key_starts: Array,
+        options: Options,
+        precision: str,
+        threads: int,
+    ) -> Array:
+        y = np.zeros((*q.shape[:2], v.shape[2]), q.dtype)
+        for (first, end), keys in zip(pairwise(query_starts), starmap(slice, pairwise(key_starts)), strict=True):
+            own_q, own_k, own_v = (x.swapaxes(0, 1)[None] for x in (q[first:end], k[keys], v[keys]))
+            offset = int(keys.stop - keys.start - (end - first))
+            alone = self.attention(own_q, own_k, own_v, offset, options, precision, threads, False)
+            y[first:end] = alone.y[0].swapaxes(0, 1)
+        return y
+
+    def attention_kept(
+        self, q: Array, k: Array, v: Array, kept: Kept, options: Options, precision: str, threads: int
+    ) -> Attended:
+        floats.check_biases(options.mask)
+        store, layout, first_new, new_slots = kept
+        new = slice(first_new, first_new + new_slots.shape[1])
+        for keys, values, slots in zip(k.swapaxes(1, 2), v.swapaxes(1, 2), new_slots, strict=True):
+            store.write(keys[new], values[new], slots, 1)
+        wide_rows, choice = np.zeros(q.shape[:3], bool), None
+        if precision in ("auto", "auto1", "careful"):
+            choice = Choice(wide_rows, _keys_by_slot(k, layout) if precision == "careful" else None)
+        y = np.zeros((len(q), q.shape[2], q.shape[1], v.shape[3]), q.dtype)
+        store.attend_floats(q, y.swapaxes(1, 2), layout, options, None, choice)
+        return Attended(y, None, wide_rows)
 
     def store(self, shape: StoreShape) -> ReferenceStore:
         return ReferenceStore(shape)

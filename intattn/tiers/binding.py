@@ -97,12 +97,17 @@ def attention_form(
     precision: str,
     scores: str | None,
     threads: int,
+    tokens_first: bool = False,
 ) -> Any:
-    """`dtypes` and `strides` are those of q, k and v, which are [batch, heads, tokens, dim]."""
+    """`dtypes` and `strides` are those of q, k and v, which are [batch, heads, tokens, dim].
+
+    So is y, or with `tokens_first` [batch, tokens, heads, dim].
+    """
     q, k, v = (_tensor_form(dtype, *steps[:3]) for dtype, steps in zip(dtypes, strides, strict=True))
     (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q_shape, v_shape
     row_bytes = v_head_dim * dtypes[0].itemsize
-    y = _tensor_form(dtypes[0], heads * queries * row_bytes, queries * row_bytes, row_bytes)
+    y_strides = (row_bytes, heads * row_bytes) if tokens_first else (queries * row_bytes, row_bytes)
+    y = _tensor_form(dtypes[0], heads * queries * row_bytes, *y_strides)
     kinds = getattr(lib, f"INTATTN_PRECISION_{precision.upper()}"), SCORE_KINDS.index(scores)
     request = q, y, batch, heads, queries, *_request_tail(settings, sites, threads)
     return ffi.new(_FORM, (request, (k, v, kv_heads, keys, head_dim, v_head_dim, *kinds)))

@@ -10,6 +10,7 @@ from ..backend import (
     Attended,
     DrawRule,
     EncoderNetwork,
+    Kept,
     Network,
     Options,
     Packed,
@@ -25,8 +26,10 @@ from .binding import SPANS, attention_form, check, extras, ffi, hidden_fields, l
 from .native_decoder import NativeForward
 from .native_encoder import NativeEncoder
 from .native_store import NativeStore
+from .registry import CHOOSING_PRECISIONS
 
 _FEATURES = ("sse2", "avx2", "avxvnni", "avx512", "avx512vnni", "amx", "neon", "dotprod", "simd128")
+_KEPT = ffi.typeof("intattn_kept *")
 
 
 def feature_names(bits: int) -> frozenset[str]:
@@ -43,6 +46,17 @@ def is_built(name: str) -> bool:
 
 def default_threads() -> int:
     return lib.intattn_default_threads()
+
+
+def _tokens_first_call(
+    q: Array, k: Array, v: Array, options: Options, precision: str, threads: int
+) -> tuple[Array, Any]:
+    """Room for y as [batch, queries, heads, dim], and the form of a call that fills it."""
+    (batch, heads, queries, _), settings = q.shape, (options[:4], options.scalar_sites, precision, None, threads)
+    form = attention_form(
+        (q.dtype, k.dtype, v.dtype), (q.strides, k.strides, v.strides), q.shape, v.shape, *settings, True
+    )
+    return np.empty((batch, queries, heads, v.shape[3]), q.dtype), form
 
 
 class NativeBackend:
@@ -130,6 +144,37 @@ class NativeBackend:
         )
         check(status)
         return Attended(y, scores, wide_rows)
+
+    def attention_packed(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        query_starts: Array,
+        key_starts: Array,
+        options: Options,
+        precision: str,
+        threads: int,
+    ) -> Array:
+        q, k, v = (readable(x).swapaxes(0, 1)[None] for x in (q, k, v))
+        y, form = _tokens_first_call(q, k, v, options, precision, threads)
+        arrays = map(pointer, (q, k, v, y, query_starts, key_starts))
+        check(lib.intattn_form_packed(self._tier, form, *arrays, len(query_starts) - 1, pointer(options.sinks)))
+        return y[0]
+
+    def attention_kept(
+        self, q: Array, k: Array, v: Array, kept: Kept, options: Options, precision: str, threads: int
+    ) -> Attended:
+        q, k, v = readable(q), readable(k), readable(v)
+        y, form = _tokens_first_call(q, k, v, options, precision, threads)
+        wide_rows = np.zeros(q.shape[:3], bool) if precision in CHOOSING_PRECISIONS else None
+        store, (spans, pages, page_size), first_new, slots = kept
+        memory, listed, rest = store.memory, ffi.new(SPANS, spans), extras(options, None, wide_rows)
+        where = ffi.new(
+            _KEPT, (listed, (pointer(pages), len(pages), page_size), first_new, slots.shape[1], pointer(slots))
+        )
+        check(lib.intattn_form_kept(self._tier, form, memory.struct, *map(pointer, (q, k, v, y)), where, rest))
+        return Attended(y, None, wide_rows)
 
     def store(self, shape: StoreShape) -> NativeStore:
         return NativeStore(self._tier, shape)

@@ -45,6 +45,10 @@ typedef struct {
 /* intattn_attention, on a span for each batch entry; if those are null, on whole entries at `offset`. */
 intattn_status intattn_form_attention(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v,
                                       void *y, const intattn_span *spans, int64_t offset, const intattn_extras *extras);
+/* The same on each sequence of one entry, with its last query at its last key. The starts end with the totals. */
+intattn_status intattn_form_packed(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v,
+                                   void *y, const int64_t *query_starts, const int64_t *key_starts, int64_t sequences,
+                                   const double *sinks);
 
 typedef struct {
     intattn_store store;
@@ -61,6 +65,20 @@ intattn_status intattn_form_attend(const intattn_tier *tier, const intattn_form 
 intattn_status intattn_form_attend_newest(const intattn_tier *tier, const intattn_form *form,
                                           const intattn_cache *cache, void *q, void *y, int64_t keys,
                                           const intattn_extras *extras);
+
+/* Where a store holds the keys of plain tensors, or is about to. */
+typedef struct {
+    const intattn_span *spans; /* one for each batch entry */
+    intattn_page_table table;
+    int64_t first_new, new_keys;
+    const int64_t *slots; /* [batch, new_keys]; -1 leaves a key out */
+} intattn_kept;
+
+/* Stores the new keys, and attends as intattn_form_attention first does: rows that need wide are marked in the zeroed
+ * `wide_rows` and left out. That is null at a precision which chooses no rows. Nothing is checked. */
+intattn_status intattn_form_kept(const intattn_tier *tier, const intattn_form *form, const intattn_cache *cache,
+                                 void *q, void *k, void *v, void *y, const intattn_kept *kept,
+                                 const intattn_extras *extras);
 
 typedef struct {
     const int32_t *codes; /* null if the model has none */
