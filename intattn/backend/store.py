@@ -8,6 +8,11 @@ from .types import Array, Layout, Options
 ARITHMETICS = ("int8", "wide", "fast")  # in the order of intattn_arithmetic
 
 
+def arithmetic_of(precision: str) -> str:
+    """Of a call's first store. The precisions that choose for each row start from int8."""
+    return precision if precision in ARITHMETICS else "int8"
+
+
 class StoreShape(NamedTuple):
     kv_heads: int
     head_dim: int

@@ -6,15 +6,16 @@ Only attention becomes exact: other layers stay float. A model's eager attention
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..attend import PRECISIONS, attention
-from ..backend import Array
-from ..floats import bfloat16
+from ..attend import PRECISIONS, check_shapes
+from ..floats import as_array
+from .torch_tensors import needs_operator, to_numpy, to_torch
+from .transformers_cache import follow_caches, leave_trail, take_trail
+from .transformers_codes import KeptCodes, Scoring, attend_floats, attend_with_weights
 from .transformers_layers import check_keywords, is_causal_without_mask
-from .transformers_masks import engine_mask, joined_mask, make_mask
+from .transformers_masks import joined_mask, make_mask, sight_of
 
 __all__: list[str] = []
 
@@ -47,8 +48,10 @@ def _forward(
     check_keywords(module, others, attention_mask, keys)
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    if len(query) == 1:  # learned queries serve a whole batch
-        query = query.expand(len(key), -1, -1, -1)
+    if output_attentions and precision == "fast":
+        raise ValueError("intattn_fast keeps no attention weights: use intattn for output_attentions")
+    if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries serve a whole batch
+        query = query.expand(key.shape[0], -1, -1, -1)
     if attention_mask is None and query.shape[2] > 1 and is_causal_without_mask(module, is_causal):
         attention_mask = torch.ones(query.shape[2], keys, dtype=torch.bool).tril()
     mask = joined_mask(attention_mask, position_bias, keys)
@@ -57,16 +60,25 @@ def _forward(
     elif sinks is not None:
         s_aux = sinks
     scale = None if scaling is None else float(scaling)
-    y, weights = _attend(query, key, value, mask, s_aux, scale, softcap or 0.0, precision, bool(output_attentions))
+    arguments = query, key, value, mask, s_aux, scale, softcap or 0.0, precision, bool(output_attentions)
+    if needs_operator(query, key, value, mask, s_aux):
+        y, weights = _operator(*arguments)
+    elif output_attentions or (trail := take_trail(key, value)) is None:
+        y, weights = _attend(*arguments)
+    else:
+        y, weights = _attend(*arguments, trail.codes)
+        leave_trail(trail, key, value)
     return y, weights[..., :keys] if output_attentions else None
 
 
 def _check_tensors(**tensors: torch.Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and tensor.device.type != "cpu":
+        if tensor is not None and not tensor.is_cpu:
             raise ValueError(f"intattn runs on the CPU, but {name} is on {tensor.device}")
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"intattn has no gradients, but {name} requires them: use torch.no_grad()")
+        if tensor is not None and tensor.layout != torch.strided:
+            raise TypeError(f"{name} must be dense, not {tensor.layout}")
 
 
 def _with_sink_key(
@@ -81,7 +93,6 @@ def _with_sink_key(
     return key, value, torch.cat([bias, sinks.expand(*rows, 1)], dim=-1)
 
 
-@torch.library.custom_op("intattn::attend", mutates_args=())
 def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -92,24 +103,39 @@ def _attend(
     softcap: float,
     precision: str,
     with_weights: bool,
+    codes: KeptCodes | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    q, k, v = to_numpy(query, "query"), to_numpy(key, "key"), to_numpy(value, "value")
+    check_shapes(q.shape, k.shape, v.shape)
+    sight = sight_of(None if mask is None else to_numpy(mask, "attention_mask"), (*q.shape[:3], k.shape[2]))
+    scoring = Scoring(precision, scale, softcap, None if sinks is None else as_array(sinks.detach(), "sinks").ravel())
+    if codes and q.size and k.size:
+        return to_torch(codes.attend(q, k, v, sight, scoring)), None
+    if with_weights:
+        y, weights = attend_with_weights(q, k, v, sight, scoring)
+    else:
+        y, weights = attend_floats(q, k, v, sight, scoring), None
+    return to_torch(y).transpose(1, 2).contiguous(), None if weights is None else to_torch(weights)
+
+
+@torch.library.custom_op("intattn::attend", mutates_args=())
+def _operator(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    scale: float | None,
+    softcap: float,
+    precision: str,
+    with_weights: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """An operator, so that torch.compile calls the engine and does not trace it. Operators cannot return None."""
-    result = attention(
-        query.detach(),
-        key.detach(),
-        value.detach(),
-        **engine_mask(mask, query.shape[2], key.shape[2]),
-        scale=scale,
-        softcap=softcap,
-        sinks=None if sinks is None else sinks.detach().reshape(-1),
-        return_scores="softmax" if with_weights else None,
-        precision=precision,
-    )
-    y, weights = result if with_weights else (result, None)
-    return _to_torch(y).transpose(1, 2).contiguous(), query.new_empty(0) if weights is None else _to_torch(weights)
+    """So that torch.compile calls the engine and does not trace it. Operators cannot return None."""
+    y, weights = _attend(query, key, value, mask, sinks, scale, softcap, precision, with_weights)
+    return y, query.new_empty(0) if weights is None else weights
 
 
-@_attend.register_fake
+@_operator.register_fake
 def _attend_shapes(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -119,15 +145,12 @@ def _attend_shapes(
     return query.new_empty(batch, queries, heads, value.shape[3]), weights
 
 
-def _to_torch(x: Array) -> torch.Tensor:
-    return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == bfloat16() else torch.from_numpy(x)
-
-
 def _register(name: str, precision: str) -> None:
     AttentionInterface.register(name, partial(_forward, precision))
     AttentionMaskInterface.register(name, make_mask)
 
 
+follow_caches()
 _register("intattn", "auto")
 for _precision in PRECISIONS:
     _register(f"intattn_{_precision}", _precision)  # transformers gives meanings of its own to "/", ":" and "|"

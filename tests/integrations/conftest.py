@@ -23,5 +23,13 @@ def calls(monkeypatch):
         seen.append((tensors, options))
         return intattn.attention(*tensors, **options)
 
-    monkeypatch.setattr("intattn.integrations.transformers.attention", recording)
+    def recording_kept(codes, q, k, v, sight, scoring):
+        seen.append(((q, k, v), sight.arguments() | scoring._asdict()))
+        return attend_kept(codes, q, k, v, sight, scoring)
+
+    from intattn.integrations import transformers_codes
+
+    attend_kept = transformers_codes.KeptCodes.attend
+    monkeypatch.setattr(transformers_codes, "attention", recording)
+    monkeypatch.setattr(transformers_codes.KeptCodes, "attend", recording_kept)
     return seen

@@ -104,9 +104,7 @@ def test_real_rows_stay_on_int8(calls):
     inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")
     model(**inputs)
     for precision, limit in (("auto1", 0.005), ("auto", 0.01), ("careful", 0.1)):
-        wide = [
-            attend(*(x.numpy() for x in tensors[:3]), right=0, precision=precision).wide_rows for tensors, _ in calls
-        ]
+        wide = [attend(*tensors, right=0, precision=precision).wide_rows for tensors, _ in calls]
         print(f"{precision}: {1 - np.mean(wide):.3%} of {np.size(wide)} rows, {inputs['input_ids'].numel()} tokens")
         assert len(wide) == 30 and np.mean(wide) < limit
 
@@ -189,7 +187,8 @@ def test_causality_is_not_invented():
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])  # one has boolean masks, the other floats
 def test_plain_causal_masks_take_the_causal_path(family, calls):
     small(family, "intattn").generate(IDS[:, :3], max_new_tokens=2, do_sample=False)
-    assert [(options["is_causal"], options["q_offset"]) for _, options in calls] == [(True, 0)] * 2 + [(True, 3)] * 2
+    sights = [(options.get("attn_mask"), options.get("q_offset")) for _, options in calls]
+    assert sights == [(None, 0)] * 2 + [(None, None)] * 2  # the newest query sees every key
 
 
 @pytest.mark.parametrize("offset", [-1, 0, 17, 31, 39])
