@@ -10,6 +10,7 @@ import intattn
 
 from ..files import printable
 from ..runtime.config import WEIGHTS
+from ..runtime.formats.versions import MODEL_PRECISIONS
 
 if TYPE_CHECKING:
     from ..runtime.encoder import Encoder
@@ -36,6 +37,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that `load_model` reads, but for --draft."""
     add_engine_arguments(parser)
     add_weights_argument(parser)
+    add_precision_argument(parser)
     add_adapter_arguments(parser)
     parser.add_argument(
         "--context",
@@ -67,6 +69,13 @@ def add_weights_argument(parser: argparse.ArgumentParser, *, default: str = "int
     parser.add_argument("--weights", choices=WEIGHTS, help=f"{summary} (default: {default})")
 
 
+def add_precision_argument(
+    parser: argparse.ArgumentParser, *, default: str = "int8, or a converted file's own"
+) -> None:
+    summary = "fast computes otherwise with the same weights, so it has other bits and its own digest"
+    parser.add_argument("--precision", choices=tuple(MODEL_PRECISIONS), help=f"{summary} (default: {default})")
+
+
 def add_adapter_arguments(parser: argparse.ArgumentParser, *, default: str = "one beside the checkpoint") -> None:
     """`args.adapter` takes the values of `load`'s argument: a place, None or False."""
     either = parser.add_mutually_exclusive_group()
@@ -84,6 +93,7 @@ def load_model(args: argparse.Namespace) -> "Model":
         args.model,
         revision=args.revision,
         weights=args.weights,
+        precision=args.precision,
         adapter=args.adapter,
         context=args.context,
         draft=args.draft,
@@ -94,7 +104,9 @@ def load_model(args: argparse.Namespace) -> "Model":
 
 
 def load_encoder(args: argparse.Namespace) -> "Encoder":
-    return intattn.load_encoder(args.model, revision=args.revision, tier=args.tier, threads=args.threads)
+    return intattn.load_encoder(
+        args.model, revision=args.revision, precision=args.precision, tier=args.tier, threads=args.threads
+    )
 
 
 def print_json(value: Any) -> None:

@@ -9,6 +9,7 @@ from .common import (
     adapter_argument,
     add_adapter_arguments,
     add_engine_arguments,
+    add_precision_argument,
     add_weights_argument,
     print_fields,
     print_json,
@@ -17,7 +18,7 @@ from .common import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser, "OUTPUT", default_weights="int8")
+    add_file_arguments(parser, "OUTPUT", default="int8")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> int:
         checked_output(args),
         revision=args.revision,
         weights=args.weights,
+        precision=args.precision,
         adapter=args.adapter,
         tier=args.tier,
         threads=args.threads,
@@ -34,11 +36,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def add_file_arguments(parser: argparse.ArgumentParser, metavar: str, default_weights: str) -> None:
+def add_file_arguments(parser: argparse.ArgumentParser, metavar: str, default: str) -> None:
     parser.add_argument("output", metavar=metavar, help="the file to write, such as smol.safetensors")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_engine_arguments(parser)
-    add_weights_argument(parser, default=default_weights)
+    add_weights_argument(parser, default=default)
+    add_precision_argument(parser, default=default)
     add_adapter_arguments(parser)
 
 
@@ -54,8 +57,7 @@ def report_file(identity: Identity, as_json: bool, **more: str) -> None:
     described |= {"file": identity.source, "bytes": os.path.getsize(str(identity.source))}
     if identity.adapter:
         described["adapter"] = adapter_argument(identity.adapter)
-    if identity.weights != "int8":
-        described["weights"] = identity.weights
+    described |= identity.choices
     if identity.file:  # they are copied from its header, which no digest covers
         described["not_checked"] = [name for name in ("model", "revision", "adapter") if described.get(name)]
     if as_json:

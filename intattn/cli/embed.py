@@ -15,7 +15,7 @@ import numpy as np
 import intattn
 
 from ..runtime.progress import progress
-from .common import add_engine_arguments, load_encoder, print_json
+from .common import add_engine_arguments, add_precision_argument, load_encoder, print_json
 from .embed_input import Line, Reader
 from .embed_output import Embedded, is_standard_output, writing
 from .stdio import STDIN, STDOUT, is_terminal, report, same_file
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt-name", metavar="NAME", help="one of the model's own prompts")
     parser.add_argument("--json", action="store_true", help="once --output is written, describe it as one object")
     add_engine_arguments(parser, default_model=intattn.DEFAULT_ENCODER)
+    add_precision_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -123,7 +124,7 @@ def _spelled(numbers: list[int], unit: str) -> str:
 def _summarize(encoder: "Encoder", args: argparse.Namespace, counts: Counter[str]) -> None:
     if args.json:
         facts = {"model": encoder.name, "digest": encoder.digest, "dimensions": encoder.dimensions, "dtype": args.dtype}
-        print_json({"output": args.output} | facts | dict(counts))
+        print_json({"output": args.output} | facts | encoder.identity.choices | dict(counts))
     skipped = counts["lines"] - counts["embedded"] - counts["bad"]
     others = {"of them cut": counts["truncated"], "bad": counts["bad"], "blank": skipped}
     notes = "".join(f", {count} {kind}" for kind, count in others.items() if count)

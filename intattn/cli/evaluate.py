@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             result = evaluate(runner, FloatModel(checkpoint), windows, advance)
     names = {"model": identity.name} | ({"adapter": adapter_argument(identity.adapter)} if identity.adapter else {})
-    names |= {"weights": identity.weights} if identity.weights != "int8" else {}
+    names |= identity.choices
     if args.json:
         digest = identity.with_amendments(assets.amendments).full_digest
         print_json(names | {"digest": digest, "window": window} | result._asdict())
@@ -66,6 +66,7 @@ def _both_sides(args: argparse.Namespace) -> tuple[Parts, Checkpoint | None]:
         args.model,
         revision=revision,
         weights=args.weights,
+        precision=args.precision,
         adapter=adapter,
         context=args.context,
         tier=args.tier,

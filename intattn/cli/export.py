@@ -7,7 +7,7 @@ from .convert import add_file_arguments, checked_output, report_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser, "FILE", default_weights="int8, or a converted file's own")
+    add_file_arguments(parser, "FILE", default="int8, or a converted file's own")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -16,6 +16,7 @@ def run(args: argparse.Namespace) -> int:
         checked_output(args),
         revision=args.revision,
         weights=args.weights,
+        precision=args.precision,
         adapter=args.adapter,
         tier=args.tier,
         threads=args.threads,

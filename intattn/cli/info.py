@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     request.add_argument("--head-dim", type=int, default=64, metavar="N", help="(default: %(default)s)")
     request.add_argument("--dtype", choices=sorted(DTYPES), default="float32", help="(default: %(default)s)")
     precisions = (*CHOOSING_PRECISIONS, *PRECISIONS)
-    request.add_argument("--precision", choices=precisions, default="auto", help="(default: %(default)s)")
+    summary = "or that of MODELFILE, where auto is its own (default: %(default)s)"
+    request.add_argument("--precision", choices=precisions, default="auto", help=summary)
     request.add_argument("--page-size", type=int, default=16, metavar="N", help="(default: %(default)s)")
     request.add_argument("--kinds", nargs="+", choices=sorted(KINDS), default=[], help="the features that it uses")
     add_engine_arguments(parser, model=False)
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.file is not None:
-        described = describe_file(args.file, args.threads)
+        described = describe_file(args.file, args.threads, None if args.precision == "auto" else args.precision)
         if args.json:
             print_json(described)
         else:

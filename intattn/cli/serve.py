@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _load(args: argparse.Namespace) -> list[Model | Encoder]:
     def encoder(name: str, revision: str | None) -> Encoder:
-        return load_encoder(name, revision=revision, tier=args.tier, threads=args.threads)
+        return load_encoder(name, revision=revision, precision=args.precision, tier=args.tier, threads=args.threads)
 
     # These first, since a wrong name should not wait for a fit.
     others = [encoder(*name_and_revision(name)) for name in dict.fromkeys(args.encoder or ())]

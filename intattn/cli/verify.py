@@ -18,7 +18,14 @@ from ..runtime.formats.receipt import OtherModelError, ReceiptError, UncheckedRe
 from ..runtime.identity import Identity, may_be_full_digest
 from ..runtime.loading import converted_file
 from ..runtime.text.quoting import visible
-from .common import adapter_argument, add_adapter_arguments, add_engine_arguments, add_weights_argument, print_json
+from .common import (
+    adapter_argument,
+    add_adapter_arguments,
+    add_engine_arguments,
+    add_precision_argument,
+    add_weights_argument,
+    print_json,
+)
 from .receipt_sources import find_results
 from .stdio import report
 
@@ -40,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit of a hub model (default: the receipt's)")
     parser.add_argument("--digest", type=_digest, help="a receipt for a model with another digest is invalid")
     add_weights_argument(parser, default="the receipt's")
+    add_precision_argument(parser, default="the receipt's")
     add_adapter_arguments(parser, default="the receipt's, unless --model is given")
     add_engine_arguments(parser, model=False)
 
@@ -84,12 +92,15 @@ class _Models:
     def model_for(self, named: Identity) -> "Model":
         args = self._args
         if args.digest and not may_be_full_digest(args.digest, named.digest):
-            raise ReceiptError(f"receipt is for another model: its digest is {named.digest!r:.80}, not {args.digest}")
+            cause = f"its digest is {named.digest!r:.80}, not {args.digest}"
+            if "precision" in named.choices:
+                cause += f" (it names the precision {named.precision}, and each precision has its own digest)"
+            raise ReceiptError(f"receipt is for another model: {cause}")
         model = self._named_model(named) if args.model is None else self._expected_model(named)
         try:
             check_model(named, model.identity)
         except OtherModelError as error:  # unless the caller chose the model, the right one may just be elsewhere
-            is_chosen = args.model or args.revision or args.weights or args.adapter is not None
+            is_chosen = args.model or args.revision or args.weights or args.precision or args.adapter is not None
             raise (error if is_chosen else UncheckedReceiptError(str(error))) from None
         if args.digest:
             check_digest(model, args.digest)
@@ -100,7 +111,7 @@ class _Models:
         try:
             if adapter is None and not converted_file(named.name):  # a file has its adapter merged
                 adapter = adapter_argument(named.adapter)
-            return self._loaded(named.name, revision, adapter, named.weights)
+            return self._loaded(named.name, revision, adapter, named.weights, named.precision)
         except ValueError as error:
             hint = "this model; --model gives another place to find it"
             if named.adapter:
@@ -112,7 +123,7 @@ class _Models:
         args, adapter = self._args, self._args.adapter
         if adapter is None and named.adapter is None and not converted_file(args.model):
             adapter = False  # one may lie beside the checkpoint
-        model = self._loaded(args.model, args.revision, adapter, named.weights)
+        model = self._loaded(args.model, args.revision, adapter, named.weights, named.precision)
         if named.adapter and not model.adapter and model.digest != named.digest:
             raise ReceiptError(
                 f"receipt is for another model: it names the adapter {adapter_argument(named.adapter)!r:.200}, "
@@ -120,13 +131,19 @@ class _Models:
             )
         return model
 
-    def _load(self, place: str, revision: str | None, adapter: AdapterChoice, weights: str) -> "Model":
-        args, key = self._args, (place, revision, adapter, weights)
+    def _load(self, place: str, revision: str | None, adapter: AdapterChoice, weights: str, precision: str) -> "Model":
+        args, key = self._args, (place, revision, adapter, weights, precision)
         if key not in self._faults:
             try:
                 chosen = args.weights or (None if converted_file(place) else weights)  # a file has its own
                 return intattn.load(
-                    place, revision=revision, weights=chosen, adapter=adapter, tier=args.tier, threads=args.threads
+                    place,
+                    revision=revision,
+                    weights=chosen,
+                    precision=args.precision or precision,
+                    adapter=adapter,
+                    tier=args.tier,
+                    threads=args.threads,
                 )
             except ValueError as error:
                 self._faults[key] = str(error)

@@ -75,6 +75,19 @@ def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]
         yield result.digest.encode()
 
 
+def fast_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
+    """A prompt that passes the first block of 64 keys, in passes of 50, 17 and 2 tokens; then one after a restore."""
+    model = from_source(FormulaWeights(family), name=family, precision="fast", tier=tier, threads=threads)
+    tokens = Formula("fast prompt").integers(70, 0, model.config.vocab - 1).tolist()
+    yield model.digest.encode()
+    sequence = model.sequence()
+    yield from (sequence.feed(part) for part in (tokens[:50], tokens[50:67], tokens[67:69]))
+    state = sequence.save()
+    yield state
+    yield model.restore(state).feed(tokens[69:])
+    yield model.logits(tokens[:9])
+
+
 def long_pass(tier: str, threads: int) -> Iterator[Array]:
     """Long enough for up to five threads to own their tokens. Then one deep enough for AMX to take it in chunks."""
     model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
@@ -95,13 +108,16 @@ def fitted_model(weights: Weights, family: str, tier: str, threads: int) -> Iter
     yield from (result.digest.encode() for result in model.generate_batch(prompts))
 
 
-def export_small_model(path: Path, family: str, weights: Weights = "int8", **settings: Any) -> Path:
+def export_small_model(
+    path: Path, family: str, weights: Weights = "int8", precision: str = "int8", **settings: Any
+) -> Path:
     """One of these models as an exported file, for checks of the C API. `settings` are config.json keys."""
     source, text = FormulaWeights(family, **settings), TextAssets()
     recipe = Recipe(weights, tiers.select(None).name, 1)
     config, tensors = recipe.config(source), recipe.tensors(source, family, text, lambda done, total: None)
     with replacing(path) as file:
-        write_model(file, config, tensors | derived_tensors(config, text), text, name=family, revision=None)
+        exported = tensors | derived_tensors(config, text)
+        write_model(file, config, exported, text, name=family, revision=None, precision=precision)
     return path
 
 

@@ -63,6 +63,7 @@ def _load_pinned(loader: Callable[..., Any], model: Location, digest: str, optio
     if loaded.full_digest != digest.lower():
         raise ValueError(
             f"{loaded.name} is another model on this worker: its digest is {loaded.full_digest}, not {digest.lower()}"
+            f" (it is loaded at the precision {loaded.precision}; precision= chooses it)"
         )
     return loaded
 

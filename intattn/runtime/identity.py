@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 
 from .formats.versions import PLAIN_PRECISION, canonical_json
+from .formats.weight_formats import PLAIN_WEIGHTS
 
 _TAG_DIGITS = 8
 
@@ -41,6 +42,12 @@ class Identity(NamedTuple):
     def origin(self) -> str:
         """Where it was loaded from: a hub name, or a path that cannot be taken for one."""
         return self.name if self.is_fetched else as_path(self.file or self.name)
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """Its weights and its precision, where they are not the plain ones."""
+        weights = {} if self.weights == PLAIN_WEIGHTS else {"weights": self.weights}
+        return weights | ({} if self.precision == PLAIN_PRECISION else {"precision": self.precision})
 
     def with_amendments(self, amendments: dict[str, Any]) -> "Identity":
         """docs/model-file.md specifies the full digest."""

@@ -37,7 +37,7 @@ class Catalog:
     def described(self, name: str) -> Json:
         model = self._find(name)
         entry = {"id": name, "object": "model", "created": self._started, "owned_by": "intattn"}
-        entry |= {"task": _task(model), "digest": model.full_digest}
+        entry |= {"task": _task(model), "digest": model.full_digest, "precision": model.precision}
         if isinstance(model, Model):
             return entry | {"weights": model.weights, "context": model.config.context}
         vectors = {} if model.ranks else {"dimensions": model.dimensions, "prompts": dict(model.prompts)}

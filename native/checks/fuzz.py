@@ -17,9 +17,10 @@ from intattn.runtime.config import Weights
 READERS = ("model", "state")
 SHORT_RUN = ("-seed=1", "-runs=20000")
 _TINY = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1, head_dim=6)
-# Between them: biases, a wide layer, ratios, softcaps, windows, two RoPEs and each width of weight.
-_SEEDS: tuple[tuple[str, Weights], ...] = (
-    ("llama", "fit6"), ("qwen2", "int8"), ("qwen3", "int8"), ("gemma2", "fit4"), ("gemma3_text", "fit8"),
+# Between them: biases, a wide layer, ratios, softcaps, windows, two RoPEs, each width of weight and each precision.
+_SEEDS: tuple[tuple[str, Weights, str], ...] = (
+    ("llama", "fit6", "int8"), ("qwen2", "int8", "int8"), ("qwen3", "int8", "int8"), ("gemma2", "fit4", "int8"),
+    ("gemma3_text", "fit8", "int8"), ("qwen2", "int8", "fast"), ("qwen3", "int8", "fast"), ("gemma2", "fit4", "fast"),
 )  # fmt: skip
 _ZEROS = b"0" * 64  # every SHA-256, inside fuzz.c
 _RUNS_A_MODEL = "intattn_sampler_next"
@@ -30,13 +31,16 @@ def write_seeds() -> None:
         for folder in (_seeds(reader), _finds(reader)):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-    for family, weights in _SEEDS:
-        path = export_small_model(_seeds("model") / family, family, weights, max_position_embeddings=32, **_TINY)
+    for family, weights, precision in _SEEDS:
+        name = f"{family}-{precision}"
+        path = export_small_model(
+            _seeds("model") / name, family, weights, precision, max_position_embeddings=32, **_TINY
+        )
         sequence = intattn.load(path).sequence()
         for tokens in ([1], [2, 3, 4] * 6):
             sequence.feed(tokens)
             state = sequence.save()
-            (_seeds("state") / f"{family}-{len(tokens)}").write_bytes(state[:16] + blake3(_ZEROS).digest() + state[48:])
+            (_seeds("state") / f"{name}-{len(tokens)}").write_bytes(state[:16] + blake3(_ZEROS).digest() + state[48:])
         path.write_bytes(re.sub(rb'(?<=\\")[0-9a-f]{64}(?=\\")', _ZEROS, path.read_bytes()))
 
 

@@ -14,6 +14,7 @@ from intattn.runtime.config import WEIGHTS
 from intattn.runtime.export import export_to_file
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+_FAST_FAMILIES = ("qwen2", "gemma3_text")  # a wide layer beside a fast one; and gains that C must balance
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REPLY_TOKENS, _SEED = 24, 2**63 + 7
 _PYTHONS_TURN = threading.Lock()
@@ -55,13 +56,18 @@ def _small_cases(folder: Path) -> Iterator[Case]:
         for weights in ("int8", fitted):
             path = folder / f"{family} é {weights}.safetensors"
             yield _case(export_small_model(path, family, weights, max_position_embeddings=80))
+    for family in _FAST_FAMILIES:
+        path = folder / f"{family} fast.safetensors"
+        yield _case(export_small_model(path, family, precision="fast", max_position_embeddings=80))
 
 
 def _real_cases(folder: Path) -> Iterator[Case]:
-    for weights in ("int8", "fit4"):
-        path = folder / f"smol-{weights}.safetensors"
+    for weights, precision in (("int8", "int8"), ("fit4", "int8"), ("int8", "fast")):
+        path = folder / f"smol-{weights}-{precision}.safetensors"
         try:
-            export_to_file(REAL_MODEL, path, revision=None, weights=weights, tier=None, threads=None)
+            export_to_file(
+                REAL_MODEL, path, revision=None, weights=weights, precision=precision, tier=None, threads=None
+            )
         except (OSError, ValueError) as error:
             raise ToolMissing(f"no {REAL_MODEL}: {error}") from None
         yield _case(path, "Three words for water, in Greek: ύδωρ,")

@@ -44,6 +44,8 @@ typedef struct {
 } intattn_model_facts;
 
 const intattn_model_facts *intattn_model_describe(const intattn_model *model);
+/* "int8" or "fast", as it was exported. Both digests cover it. */
+const char *intattn_model_precision(const intattn_model *model);
 /* What a token adds to a text, which may be part of a character. Some tokenizers drop the space before a text's first
  * word, so a token that `opens_text` may add less. The bytes last as long as the model, and end in no NUL. */
 intattn_status intattn_token_bytes(const intattn_model *model, int32_t token, int opens_text, const char **bytes,

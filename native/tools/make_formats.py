@@ -118,6 +118,7 @@ def script() -> str:
         "NEWEST_RECEIPT_VERSION": str(max(versions.RECEIPT_VERSIONS)),
         "LIMITS": script_object({name: str(value) for name, value in (LIMITS | {"MAX_FILE_BYTES": MAX_BYTES}).items()}),
         "PLAIN_WEIGHTS": json.dumps(PLAIN_WEIGHTS),
+        "PLAIN_PRECISION": json.dumps(versions.PLAIN_PRECISION),
         "WEIGHT_FORMATS": script_object({name: row(weights) for name, weights in WEIGHT_FORMATS.items()}),
         "SETTING_RULES": script_object({name: row(rule) for name, rule in SETTING_RULES.items()}),
         "CONSTRAINTS": json.dumps(CONSTRAINTS),

@@ -37,6 +37,7 @@ EXPORT(intattn_status, open_model)(int64_t size) {
 EXPORT(const char *, model_digest)(void) { return intattn_model_describe(model)->digest; }
 EXPORT(const char *, export_digest)(void) { return intattn_model_describe(model)->export_digest; }
 EXPORT(const char *, weights)(void) { return intattn_model_describe(model)->weights; }
+EXPORT(const char *, precision)(void) { return intattn_model_precision(model); }
 EXPORT(int32_t, vocab)(void) { return intattn_model_describe(model)->vocab; }
 EXPORT(int64_t, context)(void) { return intattn_model_describe(model)->context; }
 

@@ -25,6 +25,7 @@ const LIMITS = {
   MAX_FILE_BYTES: 268435456,
 };
 const PLAIN_WEIGHTS = "int8";
+const PLAIN_PRECISION = "int8";
 const WEIGHT_FORMATS = {
   int8: { layer_bits: 8, table_bits: 8, is_fitted: false, file_version: 1, receipt_version: 1 },
   fit8: { layer_bits: 8, table_bits: 8, is_fitted: true, file_version: 2, receipt_version: 2 },

@@ -79,6 +79,13 @@ def test_a_chat_template_gives_the_ids_of_a_chat(tiny):
     assert model.tok_encode("Hi") == opened(tiny).encode("Hi")
 
 
+def test_the_results_name_a_fast_models_digest(tiny):
+    from intattn.integrations.lm_eval import IntattnLM
+
+    model = IntattnLM.create_from_arg_string(f"pretrained={tiny},precision=fast")
+    assert model.get_model_info()["model_digest"] == opened(tiny, precision="fast").digest != opened(tiny).digest
+
+
 def generated(model, repeats=1, **settings):
     from lm_eval.api.instance import Instance
 

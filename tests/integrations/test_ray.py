@@ -265,3 +265,15 @@ def test_threads_follow_the_assigned_cpus(tiny, monkeypatch, cpus, given, thread
     monkeypatch.setattr(ray, "is_initialized", lambda: True)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
     assert made(Score, tiny, threads=given)._model.threads == threads
+
+
+def test_a_fast_model_is_pinned_by_its_own_digest(tiny, bert):
+    model, encoder = opened(tiny, precision="fast"), opened_encoder(bert, precision="fast")
+    (row,) = rows(Generate(tiny, digest=model.digest, precision="fast", column="c", **SAMPLED), c=["Hi"])
+    assert row["digest"] == model.generate("Hi", **SAMPLED).digest
+    (verdict,) = rows(Verify(tiny, digest=model.digest, precision="fast"), receipt=[row["receipt"]])
+    assert verdict["verdict"] == "valid"
+    (row,) = rows(Embed(bert, digest=encoder.digest, precision="fast"), text=["a cat"])
+    assert row["embedding"] == encoder.embed("a cat").tolist()
+    with pytest.raises(ValueError, match=r"another model.*precision int8"):
+        Generate(tiny, digest=model.digest)

@@ -12,8 +12,9 @@ def small(tmp_path_factory):
     """Gives the exported file of a family's small model, which has no tokenizer."""
 
     @cache
-    def small(family, weights="int8", **settings):
-        return export_small_model(tmp_path_factory.mktemp("small") / "model.safetensors", family, weights, **settings)
+    def small(family, weights="int8", precision="int8", **settings):
+        path = tmp_path_factory.mktemp("small") / "model.safetensors"
+        return export_small_model(path, family, weights, precision, **settings)
 
     return small
 
@@ -21,9 +22,9 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def export(tmp_path_factory):
     @cache
-    def export(model):
+    def export(model, precision=None):
         path = tmp_path_factory.mktemp("export") / "modèle.safetensors"
-        export_to_file(model, path, revision=None, tier=None, threads=None)
+        export_to_file(model, path, revision=None, precision=precision, tier=None, threads=None)
         return path
 
     return export

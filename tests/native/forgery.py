@@ -30,7 +30,11 @@ class Forgery:
         hashes = {name: sha256(tensor) for name, tensor in self.tensors.items() if name in self.table}
         derived = {name: hashes.pop(name) for name in list(hashes) if name.startswith("derived.")}
         digest = sha256(canonical_json({"arithmetic": 1, "config": self.config, "tensors": hashes}).encode())
-        export = sha256(canonical_json({"model": digest, "tensors": derived}).encode())
+        named = digest
+        if "precision" in self.fields:
+            covered = {"precision": self.fields["precision"], "text_amendments": self.fields.get("text_amendments", {})}
+            named = sha256(canonical_json({"model": digest} | covered).encode())
+        export = sha256(canonical_json({"model": named, "tensors": derived}).encode())
         self.fields |= {"digest": digest, "export": export}
         return self.with_checksum()
 

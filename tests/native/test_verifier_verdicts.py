@@ -10,7 +10,7 @@ from tokenizers import decoders
 import intattn
 from intattn.runtime.formats.receipt import UncheckedReceiptError
 from tests.checkpoints import byte_tokenizer, save_llama
-from tests.native.browser import changed, json_lines
+from tests.native.browser import changed, export_digest, json_lines
 from tests.release.test_text import CASES
 from tests.release.write_text_fixtures import FIXTURES, save_model
 from tests.runtime.generating import SAMPLED, opened
@@ -44,6 +44,17 @@ def with_text(folder, text_folder):
 # ---- Receipts ----
 
 
+def test_a_fast_receipt_needs_the_fast_export(verifier, export, tiny, letters):
+    fast = opened(tiny, precision="fast").generate("a long prompt, " * 5, **LETTERS).receipt
+    relabelled = letters | {"version": 3, "model": fast["model"]}
+    valid, plain, false = verifier.check_all(export(tiny, "fast"), json_lines([fast, letters, relabelled]))
+    assert (valid.verdict, plain.verdict, false.verdict) == ("valid", "invalid", "invalid")
+    assert "names the precision int8, but the file has fast" in plain.reason
+    row = verifier.check(export(tiny), fast)
+    assert row.verdict == "invalid" and "--precision fast" in row.reason
+    assert verifier.check(export(tiny, "fast"), fast, export_digest(export(tiny))).verdict == "unchecked"
+
+
 def test_a_changed_field_is_named(verifier, export, tiny, letters):
     edits = [
         (("tokens", 33), 0, "invalid", "Output token 33 differs: the receipt has 0"),
@@ -63,7 +74,10 @@ def test_a_changed_field_is_named(verifier, export, tiny, letters):
         (("model", "digest"), "0" * 64, "invalid", "another model"),
         (("model", "weights"), "fit4", "invalid", "names fit4"),
         (("version",), 1, "invalid", "fields of version 2"),
-        (("version",), 3, "unchecked", NEWER),
+        (("version",), 3, "invalid", "fields of version 2"),
+        (("version",), 4, "unchecked", NEWER),
+        (("model", "precision"), "fast", "invalid", "fields of version 3"),
+        (("model", "precision"), "faster", "unchecked", NEWER),
         (("arithmetic",), 2, "unchecked", NEWER),
         (("settings", "constructor"), 2, "unchecked", NEWER),
         (("model", "weights"), "even8", "unchecked", NEWER),

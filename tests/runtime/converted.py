@@ -27,9 +27,9 @@ def tensors_of(source, tier=None, threads=1):
     return convert(source, tiers.backend(tier), threads)
 
 
-def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=()):
+def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=(), precision="int8"):
     """Every token's logits, with a new pass starting at each of `cuts`."""
-    runner, past, logits = Runner(Engine(config, tensors.items(), tier, threads)), Past(), []
+    runner, past, logits = Runner(Engine(config, tensors.items(), tier, threads, precision)), Past(), []
     for tokens in np.split(np.array(ids, np.int64), cuts):
         current = Pass(runner, [(past, as_tokens(tokens.tolist()))])
         current.run()

@@ -182,6 +182,17 @@ def test_a_fault_of_our_own_is_a_500(served, monkeypatch):
     assert (served.ask(EMBED, BODIES[EMBED])[0], served.ask(RERANK, BODIES[RERANK])[0]) == (500, 200)
 
 
+def test_a_fast_model_is_listed_as_fast_and_verifies_only_fast_receipts(folder, encoder):
+    model = opened(folder, precision="fast")
+    with running(model, encoder) as server:
+        assert [entry["precision"] for entry in server.ask("/v1/models")[1]["data"]] == ["fast", "fast", "int8"]
+        answer = server.ask(COMPLETIONS, REPLY | {"receipt": True})[1]
+        assert answer["system_fingerprint"] == model.digest
+        assert server.ask("/v1/verify", answer)[1].items() >= {"verdict": "valid", "precision": "fast"}.items()
+        verdict = server.ask("/v1/verify", opened(folder).generate("a", max_tokens=2).receipt)[1]
+        assert verdict["verdict"] == "invalid" and "names the precision int8" in verdict["error"]
+
+
 def test_the_command_loads_what_it_is_told(folder, encoder, ranker, monkeypatch, capfd):
     def started(*flags):
         status = cli.main(["serve", "--port", "0", "--json", "--threads", "1", "--model", *map(str, flags)])
@@ -193,4 +204,7 @@ def test_the_command_loads_what_it_is_told(folder, encoder, ranker, monkeypatch,
     facts = started(folder, "--encoder", encoder.name, "--encoder", ranker.name)
     assert [other["digest"] for other in facts["encoders"]] == [encoder.digest, ranker.digest]
     assert started(encoder.name)["digest"] == encoder.digest
+    facts = started(folder, "--encoder", ranker.name, "--precision", "fast")
+    assert facts["digest"] == opened(folder, precision="fast").digest
+    assert facts["encoders"][0]["digest"] == intattn.load_encoder(ranker.name, precision="fast").digest
     assert "--memory is for a language model" in started(encoder.name, "--memory", "1M")

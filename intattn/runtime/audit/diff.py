@@ -84,6 +84,8 @@ def _model(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Difference]:
         return
     sides = [", ".join(f"{name} {pair[side]}" for name, pair in pairs.items()) for side in (0, 1)]
     summary = "The model differs" if "digest" in pairs else "The model has the same digest, but is named otherwise"
+    if pairs.keys() >= {"precision", "digest"}:
+        summary = "The model's precision differs, and each precision has its own digest and bits"
     yield Difference("model", summary, sides)
 
 
@@ -96,7 +98,7 @@ def _prompt(old: Receipt, new: Receipt, spellers: Spellers) -> Iterator[Differen
     if old.prompt == new.prompt:
         return
     summary = f"The prompt differs from token {shared_start(old.prompt, new.prompt)} on"
-    first, second = (spellers.spell(side.model.digest, side.prompt) for side in (old, new))
+    first, second = (spellers.spell(side.model, side.prompt) for side in (old, new))
     if first is None or second is None:
         summary += " (as ids: for text, load its model once, or give it with model= or --model)"
     elif first == second:

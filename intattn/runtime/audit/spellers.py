@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ... import tiers
 from ..conversion_cache import cache_folder
 from ..formats.model_file import opened_model
+from ..identity import Identity
 from ..model import Model
 from ..text.tokenizer import Tokenizer
 from .spelling import Spelled, spelled
@@ -28,23 +29,26 @@ class Spellers:
         self._model = model
         self._speller = lru_cache(_KEPT_TOKENIZERS)(self._find)
 
-    def spell(self, digest: str, ids: Sequence[int]) -> Spelled | None:
+    def spell(self, named: Identity, ids: Sequence[int]) -> Spelled | None:
         """Without the tokenizer's amendments: the digest leaves those out, so the receipt's may have been others."""
-        speller = self._speller(digest)
+        speller = self._speller(named.digest, named.precision)
         if speller and all(0 <= token < speller.vocab for token in ids):
             with suppress(ValueError):  # the model has no tokenizer, or a broken one
                 return spelled(speller.tokenizer.unamended, ids)
         return None
 
-    def _find(self, digest: str) -> _Speller | None:
+    def _find(self, digest: str, precision: str) -> _Speller | None:
         if self._model and self._model.digest == digest:
             return _Speller(self._model.tokenizer, self._model.config.vocab)
         entries = sorted(path for path in cache_folder().glob("*.safetensors") if path.is_file())
-        return next(filter(None, (_from_file(path, digest) for path in entries)), None)
+        if self._model and self._model.identity.source:  # it may be loaded at another precision
+            entries.insert(0, Path(self._model.identity.source))
+        return next(filter(None, (_from_file(path, digest, precision) for path in entries)), None)
 
 
-def _from_file(path: Path, digest: str) -> _Speller | None:
-    with suppress(ValueError), opened_model(path) as reader:  # it may be an encoder, damaged, or a later release's
+def _from_file(path: Path, digest: str, precision: str) -> _Speller | None:
+    """It may be an encoder, damaged, or a later release's."""
+    with suppress(ValueError), opened_model(path, precision) as reader:
         if reader.digest == digest:
             reader.check(tiers.thread_count(None))  # only all of it shows that the digest is true of the tokenizer
             return _Speller(Tokenizer(reader.text), reader.config.vocab)

@@ -23,8 +23,7 @@ def confirmed(model: Model, result: Generation, not_checked: Collection[str]) ->
         verdict["revision"] = identity.revision
     if identity.adapter and identity.file is None:
         verdict["adapter"] = str(identity.adapter) if identity.adapter.revision else as_path(identity.adapter.name)
-    if model.weights != "int8":
-        verdict["weights"] = model.weights
+    verdict |= identity.choices
     if model.full_digest != model.digest:
         verdict["amended"] = True
     verdict |= {"prompt": receipt["prompt"], "reply": result.tokens}

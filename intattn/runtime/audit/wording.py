@@ -27,6 +27,7 @@ def _refused(verdict: Json) -> Iterator[str]:
 def _confirmed(verdict: Json) -> Iterator[str]:
     source = _name(verdict["model"]) + (f"@{verdict['revision']}" if "revision" in verdict else "")
     source += f" at {verdict['weights']}" if "weights" in verdict else ""
+    source += f" in {verdict['precision']} precision" if "precision" in verdict else ""
     source += f" with adapter {_name(verdict['adapter'])}" if "adapter" in verdict else ""
     yield f"valid: {verdict['tokens']} tokens from {source}"
     amended = ", which covers amendments to its tokenizer that the receipt's leaves out" * ("amended" in verdict)

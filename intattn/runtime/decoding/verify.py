@@ -79,6 +79,11 @@ def check_model(named: Identity, identity: Identity) -> None:
             f"receipt is for another model: it names {named.weights} weights, "
             f"but {identity.origin} has {identity.weights} (weights= or --weights chooses them)"
         )
+    if named.precision != identity.precision:
+        raise OtherModelError(
+            f"receipt is for another model: it names the precision {named.precision}, "
+            f"but {identity.origin} is loaded at {identity.precision} (precision= or --precision chooses it)"
+        )
     if named.digest != identity.digest:
         raise OtherModelError(
             f"receipt is for another model: {named.name!r:.80} with digest {named.digest!r:.80}, "

@@ -19,6 +19,7 @@ _MAGIC = b"IATTNSEQ"
 _HEADER = struct.Struct("<8sII32sQ")  # magic, format, arithmetic, model, tokens
 _CHECKSUM_BYTES = 32
 _KEY_BITS, _VALUE_BITS = 4, 15  # of a step's mantissa
+_MAX_FAST_VALUE_STEP = 0xFFFF
 _ZERO_STEP = (STEP_BIAS - EXPONENT_LIMIT) << 16 | 1  # of a vector of zeros
 
 
@@ -60,11 +61,8 @@ def read_state(owner: Owner, blob: Any) -> tuple[Array, Array, list[Stored]]:
         raise ValueError("blob is not a valid saved state: its logits are out of range")
     layers = [Stored(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
     for index, (shape, stored) in enumerate(zip(owner.layers, layers, strict=True)):
-        for name, codes, steps, bits, rotated in (
-            ("keys", stored.keys, stored.key_steps, _KEY_BITS, shape.ratios is None),
-            ("values", stored.values, stored.value_steps, _VALUE_BITS, True),
-        ):
-            if not _is_quantised(codes, steps, shape, bits, rotated):
+        for name, are_valid in (("keys", _keys_are_valid), ("values", _values_are_valid)):
+            if not are_valid(stored, shape):
                 raise ValueError(f"blob is not a valid saved state: the {name} of layer {index} are out of range")
     return tokens, logits, layers
 
@@ -98,6 +96,17 @@ def _read_arrays(owner: Owner, blob: Any) -> list[Array]:
 
 def _within(array: Array, limit: int) -> bool:
     return bool(-limit <= array.min(initial=0) and array.max(initial=0) <= limit)
+
+
+def _keys_are_valid(stored: Stored, shape: StoreShape) -> bool:
+    return _is_quantised(stored.keys, stored.key_steps, shape, _KEY_BITS, rotated=shape.ratios is None)
+
+
+def _values_are_valid(stored: Stored, shape: StoreShape) -> bool:
+    codes, steps = stored.values, stored.value_steps
+    if shape.arithmetic == "fast":
+        return _within(codes, 127) and bool(((steps >= 1) & (steps <= _MAX_FAST_VALUE_STEP)).all())
+    return _is_quantised(codes, steps, shape, _VALUE_BITS, rotated=True)
 
 
 def _is_quantised(codes: Array, steps: Array, shape: StoreShape, step_bits: int, rotated: bool) -> bool:

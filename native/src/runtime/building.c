@@ -154,6 +154,23 @@ static bool derived_are_valid(const builder *b) {
     return (is_zero || is_scale_within(eps, -1104, -30)) && is_scale_within(b->derived.scales[1], -30, -24);
 }
 
+static int64_t pair_peak(const int32_t *pair, int64_t half) { return max64(magnitude(pair[0]), magnitude(pair[half])); }
+
+/* For a store that has no ratios: they go back into the gains, and each RoPE pair's product is shared evenly. */
+static void balance_gains(intattn_layer *layer, const int64_t *ratios, int64_t head_dim) {
+    int32_t *q = (int32_t *)layer->q_norm.codes, *k = (int32_t *)layer->k_norm.codes;
+    const int64_t half = head_dim / 2;
+    for (int64_t d = 0; d < head_dim; d++) k[d] = (int32_t)((k[d] * ratios[d] + (1 << 30)) >> 31);
+    for (int64_t pair = 0; pair < half; pair++) {
+        const int64_t q_peak = pair_peak(q + pair, half), k_peak = pair_peak(k + pair, half);
+        const int64_t root = q_peak && k_peak ? floor_sqrt((uint64_t)(q_peak * k_peak)) : 0;
+        for (int64_t d = pair; d < head_dim; d += half) {
+            q[d] = (int32_t)(q[d] * root / max64(q_peak, 1));
+            k[d] = (int32_t)(k[d] * root / max64(k_peak, 1));
+        }
+    }
+}
+
 static void settle_layer(const builder *b, int64_t index) {
     const model_config *c = &b->header->config;
     intattn_layer *layer = &b->model->layers[index];
@@ -172,8 +189,9 @@ static void settle_layer(const builder *b, int64_t index) {
     shape->kv_heads = c->kv_heads;
     shape->head_dim = shape->v_head_dim = c->head_dim;
     const bool wide = b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
-    shape->arithmetic = wide ? INTATTN_ARITHMETIC_WIDE : INTATTN_ARITHMETIC_INT8;
-    if (wide) shape->ratios = NULL;
+    shape->arithmetic = wide ? INTATTN_ARITHMETIC_WIDE : b->model->network.precision;
+    if (c->qk_norm && shape->arithmetic == INTATTN_ARITHMETIC_FAST) balance_gains(layer, shape->ratios, c->head_dim);
+    if (shape->arithmetic != INTATTN_ARITHMETIC_INT8) shape->ratios = NULL;
     int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
     for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
 }
@@ -187,6 +205,7 @@ static void settle(const builder *b) {
     network->heads = c->heads;
     network->layer_count = c->layers;
     network->gelu = c->gelu;
+    network->precision = b->header->is_fast ? INTATTN_ARITHMETIC_FAST : INTATTN_ARITHMETIC_INT8;
     network->eps = b->derived.scales[0];
     network->embedding_scale = b->derived.scales[1];
     network->logit_softcap = b->derived.softcaps[1];
@@ -197,7 +216,7 @@ static void settle(const builder *b) {
     model->head_dim = c->head_dim;
 
     intattn_model_facts *facts = &model->facts;
-    memcpy(facts->digest, b->header->digest.start, HASH_DIGITS);
+    memcpy(facts->digest, b->header->digest, HASH_DIGITS);
     memcpy(facts->export_digest, b->header->export_digest.start, HASH_DIGITS);
     facts->weights = c->weights.name;
     facts->layers = (int32_t)c->layers;

@@ -13,6 +13,7 @@ typedef struct {
 
 sha256 sha256_start(void);
 void sha256_add(sha256 *hasher, const void *data, size_t size);
+INLINE void sha256_add_text(sha256 *hasher, const char *text) { sha256_add(hasher, text, strlen(text)); }
 /* Into HASH_DIGITS characters and a NUL. */
 void sha256_finish(sha256 *hasher, char *hex);
 /* Does nothing, and returns false, on a CPU without instructions for it. */

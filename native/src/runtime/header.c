@@ -57,6 +57,26 @@ static bool matches_checksum(const model_header *header, int64_t bytes, slice es
     return slice_is(claimed, digits);
 }
 
+/* The header holds the digest at the plain precision, from which any other's follows. */
+static void find_digest(model_header *header, slice fields) {
+    const slice precision = json_field(fields, "precision"), stored = json_field(fields, "text_amendments");
+    const slice amendments = stored.start ? stored : slice_of("{}");
+    header->is_fast = slice_is(precision, "\"fast\"");
+    if (!precision.start) {
+        memcpy(header->digest, header->plain_digest.start, HASH_DIGITS);
+        return;
+    }
+    sha256 hasher = sha256_start();
+    sha256_add_text(&hasher, "{\"model\":\"");
+    sha256_add(&hasher, header->plain_digest.start, HASH_DIGITS);
+    sha256_add_text(&hasher, "\",\"precision\":");
+    sha256_add(&hasher, precision.start, precision.size);
+    sha256_add_text(&hasher, ",\"text_amendments\":");
+    sha256_add(&hasher, amendments.start, amendments.size);
+    sha256_add_text(&hasher, "}");
+    sha256_finish(&hasher, header->digest);
+}
+
 static intattn_status read_metadata(model_header *header, int64_t bytes, slice metadata) {
     static const char *const only_ours[] = {"intattn", NULL};
     const slice escaped = json_inside(json_field(metadata, "intattn"), "\"\"");
@@ -76,10 +96,12 @@ static intattn_status read_metadata(model_header *header, int64_t bytes, slice m
     if (needed == FIELDS_UNKNOWN) return INTATTN_NEWER_VERSION;
 
     header->config_json = json_field(fields, "config");
-    header->digest = hash_field(fields, "digest");
+    header->plain_digest = hash_field(fields, "digest");
     header->export_digest = hash_field(fields, "export");
-    const bool is_whole = format == needed && header->digest.start && header->export_digest.start;
-    return is_whole && read_config(header->config_json, &header->config) ? INTATTN_OK : INTATTN_CORRUPTED;
+    const bool is_whole = format == needed && header->plain_digest.start && header->export_digest.start;
+    if (!is_whole || !read_config(header->config_json, &header->config)) return INTATTN_CORRUPTED;
+    find_digest(header, fields);
+    return INTATTN_OK;
 }
 
 static bool read_entry(slice json, tensor_entry *entry) {

@@ -31,7 +31,9 @@ typedef struct {
 
 typedef struct {
     model_config config;
-    slice config_json, digest, export_digest;
+    slice config_json, plain_digest, export_digest;
+    bool is_fast;
+    char digest[HASH_DIGITS + 1]; /* the model's, at its precision */
     tensor_entry *tensors; /* by rising name */
     int64_t tensor_count;
     char *text, *metadata; /* which the slices point into */

@@ -63,6 +63,11 @@ void intattn_model_close(intattn_model *model) {
 
 const intattn_model_facts *intattn_model_describe(const intattn_model *model) { return model ? &model->facts : NULL; }
 
+const char *intattn_model_precision(const intattn_model *model) {
+    if (!model) return NULL;
+    return model->network.precision == INTATTN_ARITHMETIC_FAST ? "fast" : "int8";
+}
+
 intattn_status intattn_token_bytes(const intattn_model *model, int32_t token, int opens_text, const char **bytes,
                                    size_t *size) {
     if (!model || !bytes || !size) return INTATTN_BAD_ARGUMENT;

@@ -76,25 +76,23 @@ static void read_tensor(void *context, int64_t index, int worker) {
     sha256_finish(&hasher, plan->hash);
 }
 
-static void add_text(sha256 *hasher, const char *text) { sha256_add(hasher, text, strlen(text)); }
-
 /* Both digests hash `{HEAD VALUE TAIL"tensors":{NAME:HASH,...}}`, each with its own tensors. */
 static bool matches(const reading *r, slice claimed, const char *head, slice value, const char *tail, bool derived) {
     sha256 hasher = sha256_start();
-    add_text(&hasher, head);
+    sha256_add_text(&hasher, head);
     sha256_add(&hasher, value.start, value.size);
-    add_text(&hasher, tail);
+    sha256_add_text(&hasher, tail);
     const char *opening = "\"tensors\":{\"";
     for (int64_t i = 0; i < r->header->tensor_count; i++) {
         const slice name = r->header->tensors[i].name;
         if ((name.size > 8 && !memcmp(name.start, "derived.", 8)) != derived) continue;
-        add_text(&hasher, opening);
+        sha256_add_text(&hasher, opening);
         sha256_add(&hasher, name.start, name.size);
-        add_text(&hasher, "\":\"");
-        add_text(&hasher, r->plans[i].hash);
+        sha256_add_text(&hasher, "\":\"");
+        sha256_add_text(&hasher, r->plans[i].hash);
         opening = "\",\"";
     }
-    add_text(&hasher, "\"}}");
+    sha256_add_text(&hasher, "\"}}");
     char digest[HASH_DIGITS + 1];
     sha256_finish(&hasher, digest);
     return slice_is(claimed, digest);
@@ -108,7 +106,7 @@ intattn_status read_tensors(const model_source *source, const model_header *head
     monitor_destroy(&r.turn);
     if (r.status) return (intattn_status)r.status;
     _Static_assert(ARITHMETIC_VERSION == 1, "the digest names it");
-    bool whole = matches(&r, header->digest, "{\"arithmetic\":1,\"config\":", header->config_json, ",", false) &&
-                 matches(&r, header->export_digest, "{\"model\":\"", header->digest, "\",", true);
+    bool whole = matches(&r, header->plain_digest, "{\"arithmetic\":1,\"config\":", header->config_json, ",", false) &&
+                 matches(&r, header->export_digest, "{\"model\":\"", slice_of(header->digest), "\",", true);
     return whole ? INTATTN_OK : INTATTN_CORRUPTED;
 }

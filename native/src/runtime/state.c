@@ -3,6 +3,7 @@
 
 #define KEY_STEP_BITS 4
 #define VALUE_STEP_BITS 15
+#define MAX_FAST_VALUE_STEP 65535
 #define ZERO_STEP ((STEP_BIAS - EXPONENT_LIMIT) << 16 | 1) /* of a vector of zeros */
 
 typedef struct {
@@ -70,20 +71,31 @@ static bool save_vector(const stored_vector *v) {
     return true;
 }
 
+static bool is_fast_value(const stored_vector *v) {
+    return v->is_value && v->store->arithmetic == INTATTN_ARITHMETIC_FAST;
+}
+
+/* The largest code that a vector with this step may have, or -1 if none has it. */
+static int32_t code_limit(const stored_vector *v, int32_t step) {
+    if (is_fast_value(v)) return step >= 1 && step <= MAX_FAST_VALUE_STEP ? 127 : -1;
+    const bool wide = store_is_wide(v->store);
+    const int step_bits = wide ? 1 : v->is_value ? VALUE_STEP_BITS : KEY_STEP_BITS;
+    if (bit_length(step_mantissa(step)) != step_bits) return step == ZERO_STEP ? 0 : -1;
+    if (magnitude((step >> 16) - STEP_BIAS) > EXPONENT_LIMIT) return -1;
+    return wide ? 1 << 22 : 127;
+}
+
 /* False unless it lies in the ranges that quantising gives, on which the kernels' bounds rest. */
 static bool restore_vector(const stored_vector *v) {
     const bool wide = store_is_wide(v->store), is_rotated = !wide && (v->is_value || !v->store->ratios);
-    const int32_t step = word_at(v->saved_step, 0), exponent = (step >> 16) - STEP_BIAS;
-    const int step_bits = v->is_value ? VALUE_STEP_BITS : KEY_STEP_BITS;
-    const bool is_normal = bit_length(step_mantissa(step)) == (wide ? 1 : step_bits);
-    if (is_normal ? magnitude(exponent) > EXPONENT_LIMIT : step != ZERO_STEP) return false;
+    const int32_t step = word_at(v->saved_step, 0), limit = code_limit(v, step);
+    if (limit < 0) return false;
     v->head.steps[v->slot] = step;
 
     const int64_t filled = is_rotated ? v->head.width : v->store->head_dim; /* only a rotation fills the padding */
-    const uint32_t limit = wide ? 1 << 22 : 127;
     for (int64_t channel = 0; channel < v->head.width; channel++) {
         const int32_t code = wide ? word_at(v->saved_codes, channel) : (int8_t)v->saved_codes[channel];
-        if (magnitude(code) > (is_normal && channel < filled ? limit : 0)) return false;
+        if (magnitude(code) > (uint32_t)(channel < filled ? limit : 0)) return false;
         uint8_t *place = code_place(v, channel);
         for (int plane = 0; plane < v->head.planes; plane++) {
             const int32_t rounding = 0x8080 >> (16 - 8 * plane); /* so that the lower planes make up the rest */
@@ -97,9 +109,10 @@ static bool restore_vector(const stored_vector *v) {
 static bool each_vector(const intattn_sequence *s, uint8_t *saved, bool visit(const stored_vector *)) {
     for (const intattn_store *store = s->stores; store < s->stores + s->network.layer_count; store++) {
         const int64_t vectors = s->length * store->kv_heads;
-        stored_vector v = {.store = store, .flip = (uint8_t)s->model->facts.tier->flip};
+        stored_vector v = {.store = store};
         for (int64_t i = 0; i < 2 * vectors; i++) {
             v.is_value = i >= vectors;
+            v.flip = is_fast_value(&v) ? 0 : (uint8_t)s->model->facts.tier->flip;
             v.slot = i % vectors / store->kv_heads;
             v.head = codes_of(store, i % store->kv_heads, v.is_value);
             v.saved_codes = saved + i * vector_bytes(store);

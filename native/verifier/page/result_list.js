@@ -66,6 +66,7 @@ function detailsOf(result) {
   }
   const facts = [
     ["Claimed name", modelName && `${modelName} (a name cannot be checked)`],
+    ["Precision", result.precision],
     ["Settings", settings],
     ["Reply digest", digest],
   ].filter(([, text]) => text);

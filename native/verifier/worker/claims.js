@@ -169,6 +169,7 @@ function expectedResponse(engine, shown, reply) {
 
 // An amended model's fingerprint is its full digest. That covers what the export digest does not, so it is only listed.
 function modelFields(engine, { system_fingerprint: shown }) {
+  if (engine.precision !== PLAIN_PRECISION) return { system_fingerprint: engine.digest }; // which covers amendments
   const tagOf = (start) => engine.hash("sha256", JSON.stringify([start, engine.digest])).slice(0, FULL_DIGEST_TAG);
   const mayBeFull =
     isText(shown) && shown.length === engine.digest.length && shown.endsWith(tagOf(shown.slice(0, -FULL_DIGEST_TAG)));

@@ -24,6 +24,7 @@ class Engine {
       digest: engine.text(c.model_digest()),
       exportDigest: engine.text(c.export_digest()),
       weights: engine.text(c.weights()),
+      precision: engine.text(c.precision()),
       vocab: c.vocab(),
       context: Number(c.context()),
     });

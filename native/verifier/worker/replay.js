@@ -2,10 +2,15 @@
 
 const TOKENS_A_PASS = 32;
 
-function checkModel(engine, { model: { name, digest, weights = PLAIN_WEIGHTS } }) {
+function checkModel(engine, { model: { name, digest, weights = PLAIN_WEIGHTS, precision = PLAIN_PRECISION } }) {
   const remedy = `It says that it is from “${name.slice(0, 200)}”: to check that, choose an export of that model.`;
   if (weights !== engine.weights)
     throw invalid(`The receipt is for another model: it names ${weights} weights, but the file has ${engine.weights}.`);
+  if (precision !== engine.precision)
+    throw invalid(
+      `The receipt is for another model: it names the precision ${precision}, but the file has ${engine.precision}. ` +
+        `“intattn export FILE --model MODEL --precision ${precision}” writes a file at that precision.`,
+    );
   if (digest !== engine.digest) throw invalid(`The receipt is for another model than this file. ${remedy}`);
 }
 

@@ -63,6 +63,7 @@ function receiptFacts({ model, settings, context, chain, finish_reason }) {
   const listed = Object.entries({ ...without(settings, ...CONSTRAINTS, "logit_bias"), ...(context && { context }) });
   return {
     modelName: model.name,
+    precision: model.precision,
     digest: chain.at(-1),
     settings: listed.map(([name, value]) => `${name} ${written(value)}`).join(", "),
     isCutShort: finish_reason === "length",

@@ -81,7 +81,7 @@ def test_any_other_change_fails_by_name(tiny, receipt):
         ({"finish_reason": "stop"}, "finish_reason"),
         ({"model": receipt["model"] | {"digest": "0" * 64}}, "another model"),
         ({"version": 2}, "version 2, but the fields of version 1"),
-        ({"version": 3, "surprise": 1}, "newer than this release.*version 3, but this intattn reads 1 and 2"),
+        ({"version": 4, "surprise": 1}, "newer than this release.*version 4, but this intattn reads 1 to 3"),
         ({"version": "1"}, "version must be a plain number such as 1, not the string '1'"),
         ({"context": 100}, "version 1, but the fields of version 2"),
         ({"version": 2, "context": 100}, "context, settings"),

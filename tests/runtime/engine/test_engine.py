@@ -1,5 +1,7 @@
 """Every family through conversion and the engine: close to transformers, and the same bits however it is run."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -24,6 +26,7 @@ CASES |= {
     "qwen3, yarn and biases": {"family": "qwen3", "rope": "yarn", "attention_bias": True, "head_dim": 128},
 }
 IDS = token_ids(130)
+PRECISIONS = ("int8", "fast")
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -36,26 +39,29 @@ def case(request, tmp_path_factory):
     return folder, lambda ids=IDS, **how: engine_logits(checkpoint.config, tensors, ids, **how)
 
 
-def test_close_to_transformers(case, request):
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_close_to_transformers(case, precision, request):
     if "Q and K biases" in request.node.name:
         reason = "a Q bias of 300 multiplies the int8 K projection's rounding: see docs/accuracy.md"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     folder, logits = case
-    expected, got = transformers_logits(folder, IDS), logits()
+    expected, got = transformers_logits(folder, IDS), logits(precision=precision)
     assert mean_kl(expected, got) < 0.005
     assert mean_kl(expected[2 * WINDOW :], got[2 * WINDOW :]) < 0.005
     assert np.linalg.norm(got / 2**16 - expected) < 0.03 * np.linalg.norm(expected)
 
 
-def test_same_on_every_tier(case):
-    _, logits = case
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_same_on_every_tier(case, precision):
+    logits = partial(case[1], precision=precision)
     expected = logits()
     for tier in available_tiers():
         np.testing.assert_array_equal(logits(IDS[:70], tier=tier, threads=2), expected[:70], err_msg=tier)
 
 
-def test_same_for_any_threads_and_chunks(case):
-    _, logits = case
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_same_for_any_threads_and_chunks(case, precision):
+    logits = partial(case[1], precision=precision)
     expected = logits()
     for threads in (2, 3, 8):
         np.testing.assert_array_equal(logits(threads=threads), expected, err_msg=f"{threads} threads")
@@ -64,13 +70,14 @@ def test_same_for_any_threads_and_chunks(case):
 
 
 @pytest.mark.parametrize("tier", [name for name in available_tiers() if tiers.TIERS[name].compiled])
-def test_every_size_of_pass_gives_the_same_logits(tmp_path, tier):
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_every_size_of_pass_gives_the_same_logits(tmp_path, tier, precision):
     """The linear layer changes its form, and the threads their shares, with the number of tokens."""
     source = Checkpoint.open(save_llama(tmp_path, tied=False, **ODD_WIDTHS))
-    tensors = tensors_of(source)
-    expected = engine_logits(source.config, tensors, IDS, tier="scalar")
+    run = partial(engine_logits, source.config, tensors_of(source), precision=precision)
+    expected = run(IDS, tier="scalar")
     for size in (*range(1, 51), 79, 80, 81, 96, 97, 119, 120, 121):
-        logits = engine_logits(source.config, tensors, IDS[: size + 1], tier=tier, threads=2 + size % 2, cuts=(1,))
+        logits = run(IDS[: size + 1], tier=tier, threads=2 + size % 2, cuts=(1,))
         np.testing.assert_array_equal(logits, expected[: size + 1], err_msg=f"{size} tokens")
 
 
