@@ -8,6 +8,7 @@ The proof is a seal: torch's copy-on-write flag, on storage that has no copy. An
 to write clears it. A tensor's version would miss writes in inference mode, and through `.data` or numpy.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -23,6 +24,7 @@ _CAN_SEAL = hasattr(torch, "_lazy_clone") and all(
     hasattr(torch._C, f) for f in ("_is_cow_tensor", "_storage_Use_Count")
 )
 _SOLE_USER = 2  # the count of a storage that one tensor holds, while Python looks at it
+_SOLE_REFERENCE = 2  # likewise, of a tensor that one attribute holds
 
 Tensors = tuple[torch.Tensor, torch.Tensor]
 
@@ -37,6 +39,7 @@ class Trail:
     sealed: bool = False
     codes: KeptCodes | None = None
     first: int = 0  # the token of the storage that is the codes' first key
+    room: int = 0  # the tokens that both storages can hold, if they were made here
 
 
 # Whoever uses a trail takes it out, so two threads never share codes.
@@ -100,6 +103,50 @@ def leave_trail(trail: Trail, keys: torch.Tensor, values: torch.Tensor) -> None:
         _trails[keys.untyped_storage()] = trail
 
 
+def _can_extend(layer: Any, new_keys: Any = None, new_values: Any = None, *_: Any) -> bool:
+    """Whether the layer would only join these to its tensors, and nobody could tell if those grew in place."""
+    if type(layer) is not cache_utils.DynamicLayer or not _are_plain(new_keys, new_values):
+        return False
+    if sys.getrefcount(layer.keys) > _SOLE_REFERENCE or sys.getrefcount(layer.values) > _SOLE_REFERENCE:
+        return False
+    keys, values = layer.keys, layer.values
+    if _users(keys, values) > _SOLE_USER or keys._use_count() > 1 or values._use_count() > 1:
+        return False
+    same_lengths = keys.shape[2] == values.shape[2] and new_keys.shape[2] == new_values.shape[2]
+    return same_lengths and _can_join(keys, new_keys) and _can_join(values, new_values)
+
+
+def _can_join(old: torch.Tensor, new: torch.Tensor) -> bool:
+    (batch, heads, _, dim), (new_batch, new_heads, _, new_dim) = old.shape, new.shape
+    alike = (batch, heads, dim, old.dtype) == (new_batch, new_heads, new_dim, new.dtype)
+    writable = old.is_inference() == torch.is_inference_mode_enabled()
+    return alike and writable and not (old.requires_grad or new.requires_grad or old.storage_offset())
+
+
+def _extend(layer: Any, trail: Trail, new_keys: torch.Tensor, new_values: torch.Tensor, *_: Any) -> Tensors:
+    """A dynamic layer's `update`, which copies every key at every step, done in spare room."""
+    start = layer.keys.shape[2]
+    end = start + new_keys.shape[2]
+    if end > trail.room:
+        trail.room = end + end // 4
+        layer.keys, layer.values = _with_room(layer.keys, trail.room), _with_room(layer.values, trail.room)
+        trail.values, trail.form = ref(layer.values.untyped_storage()), _form(layer.keys, layer.values)
+    for tensor, new in ((layer.keys, new_keys), (layer.values, new_values)):
+        (batch, heads, _tokens, dim), strides = new.shape, tensor.stride()
+        tensor.as_strided(new.shape, strides, start * dim).copy_(new)
+        tensor.as_strided_((batch, heads, end, dim), strides)
+    trail.users, trail.sealed = _SOLE_USER, _seal(layer.keys, layer.values)
+    if trail.sealed:
+        _trails[layer.keys.untyped_storage()] = trail
+    return layer.keys, layer.values
+
+
+def _with_room(tensor: torch.Tensor, tokens: int) -> torch.Tensor:
+    batch, heads, _, dim = tensor.shape
+    larger = tensor.new_zeros(batch, heads, tokens, dim)
+    return larger.as_strided_(tensor.shape, larger.stride()).copy_(tensor)
+
+
 def _following(update: Callable[..., Tensors], in_place: bool) -> Callable[..., Tensors]:
     """`update` either joins the new tokens to the layer's in new storage, or writes them at `cumulative_length`."""
 
@@ -108,7 +155,9 @@ def _following(update: Callable[..., Tensors], in_place: bool) -> Callable[..., 
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return update(layer, *args, **kwargs)
         before = take_trail(layer.keys, layer.values)
-        codes = before and before.codes
+        codes = before.codes if before else None
+        if before and codes and _can_extend(layer, *args):
+            return _extend(layer, before, *args)
         if codes and in_place:
             codes.keep(0, int(getattr(layer, "cumulative_length", 0)))
         keys, values = result = update(layer, *args, **kwargs)

@@ -6,6 +6,7 @@ import importlib
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -51,7 +52,11 @@ class Layer:
         return torch.randn(self.batch, tokens, heads, self.dim, generator=self.generator).transpose(1, 2)
 
     def step(self, tokens=1, mask=lambda queries, keys: None, edit=lambda q, k, v: None, **options):
-        q, (k, v) = self.normals(4, tokens), self.cache.update(self.normals(2, tokens), self.normals(2, tokens))
+        q, new = self.normals(4, tokens), (self.normals(2, tokens), self.normals(2, tokens))
+        before = self.cache.keys is not None and torch.stack([self.cache.keys, self.cache.values])
+        k, v = self.cache.update(*new)
+        if type(self.cache) is transformers.DynamicLayer and self.cache.get_seq_length() > tokens:
+            assert torch.equal(torch.stack([k, v]), torch.cat([before, torch.stack(new)], dim=3))
         edit(q, k, v)
         shown = mask(tokens, k.shape[2])
         expected = attend(self.precision, q, k.clone(), v.clone(), shown, **options)
@@ -167,6 +172,43 @@ def test_cropping_at_either_end_keeps_the_rest(quantised):
     assert quantised[-1] == 1
     layer.cache.keys, layer.cache.values = layer.cache.keys[:, :, 1:], layer.cache.values[:, :, :-1]
     layer.step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_floats_are_seldom_copied(mode):
+    with mode():
+        layer, addresses = Layer().warmed(), []
+        for _ in range(40):
+            layer.step()
+            addresses.append(layer.cache.keys.const_data_ptr())
+    assert sum(a != b for a, b in pairwise(addresses)) < 8
+    for later in (torch.no_grad, torch.inference_mode):
+        with later():
+            layer.warmed()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: x[:], lambda x: x.detach()])
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_a_tensor_that_someone_holds_stays_apart_from_the_cache(name, hold, mode):
+    with mode():
+        layer = Layer().warmed()
+        held = hold(getattr(layer.cache, name))
+        expected = held.clone()
+        layer.step()
+        assert torch.equal(held, expected)
+        held.zero_()
+        assert torch.equal(getattr(layer.cache, name)[:, :, :-1], expected)
+
+
+def test_tokens_that_do_not_match_the_cache_are_left_to_transformers():
+    layer = Layer().warmed()
+    new = layer.normals(2, 1)
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        layer.cache.update(new[:1], new[:1])
+    assert layer.warmed().cache.update(new.double(), new.double())[0].dtype == torch.float64
+    with torch.enable_grad():
+        assert Layer().warmed().cache.update(new.requires_grad_(), new)[0].requires_grad
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
