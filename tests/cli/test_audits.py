@@ -73,7 +73,7 @@ def test_invalid_is_told_from_unchecked(run, receipt, tiny, tmp_path):
         moved = {"model": receipt["model"] | {"name": str(place)}}
         assert judged(moved) == judged(moved, "--digest", digest) == (3, "unchecked")
         assert judged(moved, "--model", tiny) == (0, "valid")
-    assert judged({"version": 3}) == (3, "unchecked")
+    assert judged({"version": 4}) == (3, "unchecked")
     assert run("verify", "-", "--digest", "abc")[0] == 2
 
 

@@ -19,7 +19,7 @@ _MAGIC = b"IATTNSEQ"
 _HEADER = struct.Struct("<8sII32sQ")  # magic, format, arithmetic, model, tokens
 _CHECKSUM_BYTES = 32
 _KEY_BITS, _VALUE_BITS = 4, 15  # of a step's mantissa
-_MAX_FAST_VALUE_STEP = 0xFFFF
+_LEAST_FAST_VALUE_STEP, _LARGEST_FAST_VALUE_STEP = 8192, 58427  # that quantising gives
 _ZERO_STEP = (STEP_BIAS - EXPONENT_LIMIT) << 16 | 1  # of a vector of zeros
 
 
@@ -105,7 +105,7 @@ def _keys_are_valid(stored: Stored, shape: StoreShape) -> bool:
 def _values_are_valid(stored: Stored, shape: StoreShape) -> bool:
     codes, steps = stored.values, stored.value_steps
     if shape.arithmetic == "fast":
-        return _within(codes, 127) and bool(((steps >= 1) & (steps <= _MAX_FAST_VALUE_STEP)).all())
+        return _within(codes, 127) and bool(((steps >= _LEAST_FAST_VALUE_STEP) & (steps <= _LARGEST_FAST_VALUE_STEP)).all())
     return _is_quantised(codes, steps, shape, _VALUE_BITS, rotated=True)
 
 

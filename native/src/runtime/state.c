@@ -3,7 +3,8 @@
 
 #define KEY_STEP_BITS 4
 #define VALUE_STEP_BITS 15
-#define MAX_FAST_VALUE_STEP 65535
+#define LEAST_FAST_VALUE_STEP 8192 /* that quantising gives */
+#define LARGEST_FAST_VALUE_STEP 58427
 #define ZERO_STEP ((STEP_BIAS - EXPONENT_LIMIT) << 16 | 1) /* of a vector of zeros */
 
 typedef struct {
@@ -77,7 +78,7 @@ static bool is_fast_value(const stored_vector *v) {
 
 /* The largest code that a vector with this step may have, or -1 if none has it. */
 static int32_t code_limit(const stored_vector *v, int32_t step) {
-    if (is_fast_value(v)) return step >= 1 && step <= MAX_FAST_VALUE_STEP ? 127 : -1;
+    if (is_fast_value(v)) return step >= LEAST_FAST_VALUE_STEP && step <= LARGEST_FAST_VALUE_STEP ? 127 : -1;
     const bool wide = store_is_wide(v->store);
     const int step_bits = wide ? 1 : v->is_value ? VALUE_STEP_BITS : KEY_STEP_BITS;
     if (bit_length(step_mantissa(step)) != step_bits) return step == ZERO_STEP ? 0 : -1;
