@@ -68,6 +68,13 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     stdio.report(message)
 
 
+def _with_subcommand(argv: Sequence[str], default: str | None) -> Sequence[str]:
+    """argparse has no default subcommand."""
+    command, *rest = argv
+    is_left_out = not rest or (rest[0].startswith("-") and rest[0] not in ("-h", "--help"))
+    return [command, default, *rest] if default and is_left_out else argv
+
+
 def _run(argv: Sequence[str]) -> int:
     parser = _Parser(prog="intattn", description=intattn.__doc__)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
@@ -77,6 +84,7 @@ def _run(argv: Sequence[str]) -> int:
         if argv and name == argv[0]:
             module = importlib.import_module(f"{__name__}.{module_name}")
             module.add_arguments(command)
+            argv = _with_subcommand(argv, getattr(module, "DEFAULT_SUBCOMMAND", None))
     args = parser.parse_args(argv or ["--help"])
     try:
         status = module.run(args)
