@@ -7,7 +7,7 @@ from dataclasses import asdict
 import intattn
 
 from .. import tiers
-from ..bench.report import cpu_name
+from ..bench.harness.report import cpu_name
 from ..runtime.loading import cache_folder, describe_file
 from ..tiers.registry import CHOOSING_PRECISIONS, DTYPES, KINDS, PRECISIONS
 from .common import add_engine_arguments, print_fields, print_json, readable

@@ -10,7 +10,7 @@ from builds import GCC, MINGW, WASM, Build
 from whole_models import cases
 
 import intattn
-from intattn.bench.timing import Contestant, race
+from intattn.bench.harness.timing import Contestant, race
 
 TOKENS, SEED = 128, 3
 PROMPT = "Once upon a time, in a village by the sea, there lived"

@@ -1,8 +1,8 @@
 import pytest
 
 from intattn import tiers
-from intattn.bench.report import Report
-from intattn.bench.timing import Timing
+from intattn.bench.harness.report import Report
+from intattn.bench.harness.timing import Timing
 
 
 def scripted_report(seconds_of, threads=2):

@@ -4,18 +4,21 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.bench import embed
+from intattn.bench.model import embed
 from tests.bench.fakes import needs_library, scripted_report
 from tests.encoders import write_encoder
 
 pytestmark = needs_library
 
 
-def test_speed_runs_and_a_missing_peer_is_named(tmp_path, monkeypatch):
+def test_both_precisions_embed_the_same_texts_and_a_missing_peer_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(embed.PEERS, "absent", (("no_such_module",), None))
-    report = scripted_report(lambda contestant: 1)
-    embed.run(report, intattn.load_encoder(write_encoder(tmp_path)), ["speed"], ["absent"])
-    assert [row["case"] for row in report.tables["speed"].rows] == ["128 mixed texts", "one short query"]
+    folder, report = write_encoder(tmp_path), scripted_report(lambda contestant: 1)
+    default, fast = (intattn.load_encoder(folder, precision=precision) for precision in (None, "fast"))
+    embedded = {default: [], fast: []}
+    monkeypatch.setattr(type(fast), "embed", lambda encoder, texts, prompt: embedded[encoder].append(len(texts)))
+    embed.run(report, default, fast, ["speed"], ["absent"])
+    assert embedded[default] == embedded[fast] == [128] + [1] * 8
     assert report.skipped == {"absent": "no_such_module is not installed"}
 
 

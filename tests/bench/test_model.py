@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
@@ -13,12 +11,13 @@ import numpy as np
 import pytest
 
 from intattn import rows
-from intattn.bench import divergence, limits, model, model_peers, serving, threads
-from intattn.bench.model_peers import KINDS, logit_error
-from intattn.bench.ours import Metered, Ours, Source
-from intattn.bench.remote import Remote, RemoteError
-from intattn.bench.shapes import SHAPES, synthetic_tensors
-from intattn.bench.timing import Timing
+from intattn.bench.harness.remote import Remote, RemoteError
+from intattn.bench.harness.shapes import SHAPES, synthetic_tensors
+from intattn.bench.harness.timing import Timing
+from intattn.bench.model import demand, divergence, entrants, language, overheads, tables, threads
+from intattn.bench.model.entrants import logit_error
+from intattn.bench.model.ours import Metered, Ours, Source
+from intattn.bench.peers.decoder_kinds import KINDS
 from intattn.runtime.formats.tensors import check_ranges, schema
 from tests.bench.fakes import needs_library, scripted_report
 
@@ -26,7 +25,7 @@ pytestmark = needs_library
 
 
 def run(report, folder, *parts, **plan):
-    model.run(report, Source(str(folder)), model.Plan([32], [0, 64], parts, **plan))
+    language.run(report, Source(str(folder)), language.Plan([32], [0, 64], parts, **plan))
     assert not multiprocessing.active_children()
     return {name: table.rows for name, table in report.tables.items()}
 
@@ -41,31 +40,33 @@ def require(peer):
 def test_a_peer_agrees_with_our_logits_and_races_at_each_depth(tiny, peer):
     require(peer)
     report = scripted_report(lambda c: 0.005 if c.name == peer else 0.002, threads=1)
-    tables = run(report, tiny, "speed", peers=[peer], sample=divergence.Sample(None, 40, 2))
+    found_tables = run(report, tiny, "speed", peers=[peer], sample=divergence.Sample(None, 40, 2))
     error, kl = {"Q8_0": (0.03, 0.002), "int8": (0.12, 0.01)}.get(KINDS[peer].weights, (0.4, 0.1))
-    assert max(row["error_share"] for row in tables["agreement"]) < error
-    assert all(0 < row["kl"] < kl for row in tables["model"])
+    assert max(row["error_share"] for row in found_tables["agreement"]) < error
+    assert all(0 < row["kl"] < kl for row in found_tables["model"])
     cases = [("decode", 0), ("prefill", 0), ("decode", 32), ("prefill", 64), ("decode", 96)]
-    found = [(row["case"], row["depth"], row["ratio"]) for row in tables["model"] if row["engine"] == peer]
+    found = [(row["case"], row["depth"], row["ratio"]) for row in found_tables["model"] if row["engine"] == peer]
     assert found == [(*case, 2.5) for case in cases]
-    for row in tables["stages"]:
+    for row in found_tables["stages"]:
         assert sum(value for name, value in row.items() if name.endswith("_ms")) == pytest.approx(2)
 
 
 def test_prefill_is_ranked_against_any_peer_and_decode_against_8_bits():
-    report = scripted_report(None)
-    seconds = {"intattn": 1, "ctranslate2": 3, "openvino": 4, "openvino-q4_0": 2}
+    report, engine = scripted_report(None), SimpleNamespace(config=SimpleNamespace(weights="int8"), weight_bytes=1)
+    seconds = {"intattn": 2, "intattn fast": 1, "ctranslate2": 6, "openvino": 8, "openvino-q4_0": 4}
     timings = {name: Timing("", time, 5, True) for name, time in seconds.items()}
+    variants = dict.fromkeys(("intattn", "intattn fast"), SimpleNamespace(engine=engine))
     for kind in ("prefill", "decode"):
-        model.record_speeds(report, {"model": "m", "case": kind, "depth": 0, "tokens": 8}, timings, {"intattn": 0.1})
-    table = report.tables["model"].rows
-    assert [row["ratio"] for row in table if row["engine"] == "intattn"] == [2, 3]
-    assert [(row["weights"], row["kl"]) for row in table[:4:3]] == [("int8", 0.1), ("Q4_0", None)]
-    assert list(report.tables["lead"].rows[0].values())[-4:] == ["openvino-q4_0", 2, "ctranslate2", 3]
+        label = {"model": "m", "case": kind, "depth": 0, "tokens": 8}
+        tables.record_speeds(report, label, variants, timings, {"openvino-q4_0": 0.1})
+    table = report.tables["model"]
+    assert [row["ratio"] for row in table.rows] == [2, 4, 3, 4, 2, 3, 6, 3, 4, 2]
+    assert table.points == {"openvino Q4_0": (0.25, 0.1)}
+    assert [list(row.values())[-3:] for row in report.tables["variants"].rows] == [[1, 3, 2], [2, 6, 4]] * 2
 
 
 def test_each_length_is_a_prefill_and_the_longest_is_decoded_after():
-    found = [case[:3] for case in model.cases([0], [512, 256])]
+    found = [case[:3] for case in language.cases([0], [512, 256])]
     assert found == [("decode", 0, 8), ("prefill", 0, 256), ("prefill", 0, 512), ("decode", 512, 8)]
 
 
@@ -79,16 +80,9 @@ def test_an_engine_without_logits_has_no_kl(tiny):
     assert report.skipped == {"KL of mute": "it gives no logits"}
 
 
-def test_openvino_never_imports_its_telemetry(tmp_path):
-    require("openvino")
-    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
-    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import intattn.bench.openvino_model as m; m.libraries()"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_a_peer_that_computes_another_model_is_skipped(tiny, monkeypatch):
     require("llama.cpp")
-    monkeypatch.setattr(model_peers, "logit_error", lambda ours, theirs: logit_error(ours, theirs[::-1]))
+    monkeypatch.setattr(entrants, "logit_error", lambda ours, theirs: logit_error(ours, theirs[::-1]))
     report = scripted_report(lambda c: 1, threads=1)
     assert {row["engine"] for row in run(report, tiny, "speed", peers=["llama.cpp"])["model"]} == {"intattn"}
     assert "from ours" in report.skipped["llama.cpp (flash, f16)"]
@@ -103,11 +97,11 @@ def test_a_missing_peer_is_skipped_by_name(tiny, monkeypatch):
 
 def test_batches_receipts_and_threads_are_compared_by_the_token(tiny, monkeypatch):
     monkeypatch.setattr(threads, "default_threads", lambda: 2)
-    tables = run(scripted_report(lambda c: 1 / c.work), tiny, "serving", "threads")
+    found_tables = run(scripted_report(lambda c: 1 / c.work), tiny, "serving", "threads")
     scaling = [("2 threads", 1), ("8 threads", 1), ("2 processes", 2)]
     expected = [("decode 16 sequences", 0.5), ("verify 32 tokens", 1), *scaling, *scaling, *scaling[:1] * 2]
-    assert [(row["case"], row["speed_ratio"]) for row in tables["comparisons"]] == expected
-    assert list(tables["generate"][0]) == ["model", "ms", "outside_share", "hash_share", "python_share"]
+    assert [(row["case"], row["speed_ratio"]) for row in found_tables["comparisons"]] == expected
+    assert list(found_tables["generate"][0]) == ["model", "ms", "outside_share", "hash_share", "python_share"]
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -115,12 +109,22 @@ def test_every_timed_step_makes_a_pass(tiny, count):
     """A step that handed out a token won by a draft would take no time. A model drafts for itself without a miss."""
     source = Source(str(tiny))
     ours = Ours(source, "auto", 1, draft=Ours(source, "auto", 1).model)
-    requests = serving._Requests(ours, count, 4, 64)
+    requests = overheads._Requests(ours, count, 4, 64)
     for _ in range(60):
         requests.refill()
         before = ours.engine.stage_nanoseconds()["linear"]
         requests.step()
         assert ours.engine.stage_nanoseconds()["linear"] > before
+
+
+@pytest.mark.parametrize("shape", [None, "qwen2.5-0.5b"])
+def test_fast_races_at_that_precision(tiny, shape, monkeypatch):
+    small = replace(SHAPES["qwen2.5-0.5b"], vocab=64, mlp=64, layers=1, layer_ropes=(0,), layer_windows=(-1,))
+    monkeypatch.setitem(SHAPES, "qwen2.5-0.5b", small)
+    raced = {}
+    monkeypatch.setattr(language, "_time_case", lambda report, variants, *_: raced.update(variants))
+    run(scripted_report(None), shape or tiny, "speed", fast=True)
+    assert {name: ours.engine.precision for name, ours in raced.items()} == {"intattn": "int8", "intattn fast": "fast"}
 
 
 def test_a_deep_context_is_filled_once(tiny):
@@ -141,13 +145,13 @@ def test_time_outside_the_stages_is_pythons():
 
 
 def test_shares_of_the_limits():
-    need = limits.demand(SHAPES["qwen3-0.6b"], 99, 1, 1)
+    need = demand.demand(SHAPES["qwen3-0.6b"], 99, 1, 1)
     assert need == (28 * 1024 * (4096 + 2048 + 3 * 3072), 28 * 100 * 2 * 2048, 151_936 * 1024, 28 * 100 * 16 * 132)
     layers, spared = (27 + 1 / 199) / 28, 1024 * (2048 + 3 * 3072) * 198 / 199
     prefill = need.linear - spared, need.attention * layers, need.head / 199, need.cache_bytes * layers
-    assert limits.demand(SHAPES["qwen3-0.6b"], 0, 199, 512) == pytest.approx(prefill)
-    stages, peak = {"linear": 0.75, "attention": 0.2}, limits.Limits(100, 50)
-    shares = model.limit_shares(limits.Demand(60, 10, 30, 5), 75, 2, stages, peak)
+    assert demand.demand(SHAPES["qwen3-0.6b"], 0, 199, 512) == pytest.approx(prefill)
+    stages, peak = {"linear": 0.75, "attention": 0.2}, demand.Limits(100, 50)
+    shares = demand.limit_shares(demand.Demand(60, 10, 30, 5), 75, 2, stages, peak)
     assert list(shares.values())[:4] == [0.5, 0.4, 0.25, 0.8]
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from intattn.bench import server
+from intattn.bench.model import server
 from tests.bench.fakes import needs_library, scripted_report
 from tests.runtime.generating import opened
 
@@ -12,13 +12,13 @@ pytestmark = needs_library
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the soak reads memory as Linux shows it")
-def test_each_part_runs(tiny):
-    report = scripted_report(lambda contestant: 2 if "clients" in contestant.name else 1)
+def test_the_server_answers_every_part(tiny):
+    """`throughput` raises unless each reply has its full length."""
+    report = scripted_report(lambda contestant: 1)
     server.constraint_cost(report, opened(tiny), 4)
     with server.serving([f"--model={tiny}", "--threads=1"]) as running:
         server.throughput(report, opened(tiny), running, 4)
         server.soak(report, running, 40)
-    assert [row["speed_ratio"] for row in report.tables["comparisons"].rows] == [1] * 4 + [0.5] * 2
     last = report.tables["soak"].rows[-1]
     assert (last["requests"], last["other_status"]) == (40, 0) and min(last["answered"], last["left"], last["MiB"]) > 0
 

@@ -3,8 +3,8 @@ from itertools import count, cycle, groupby
 
 import pytest
 
-from intattn.bench import timing
-from intattn.bench.timing import Contestant, race
+from intattn.bench.harness import timing
+from intattn.bench.harness.timing import Contestant, race
 
 
 class Track:
@@ -47,6 +47,13 @@ def test_the_best_setting_counts_and_only_hopeless_ones_stop_early():
     settings = [track.entry("p", [9], "slow"), track.entry("p", [1.1], "near"), track.entry("p", [1], "best")]
     assert track.race(1000, track.entry("a", [0.5]), *settings)["p"] == ("best", 1, 5, True)
     assert [track.calls.count(name) for name in ("pslow", "pnear")] == [2, 5]
+
+
+def test_a_hopeless_team_mate_stops_early_but_keeps_its_time():
+    track = Track()
+    slow, quick = track.entry("slow", [5, 9], team="peers"), track.entry("quick", [1], team="peers")
+    result = track.race(1000, track.entry("ours", [20]), slow, quick)
+    assert {name: timing[1:3] for name, timing in result.items()} == {"ours": (20, 5), "slow": (7, 2), "quick": (1, 5)}
 
 
 def test_a_quick_call_is_warmed_up_and_repeated_and_its_hooks_are_not_timed():

@@ -63,6 +63,8 @@ def test_settings_and_their_defaults():
 def test_commands_and_flags():
     current = interface.command_flags()
     for command, flags in RELEASED["commands"].items():
+        if command == "bench":  # each benchmark has flags of its own; tests/cli/test_bench.py has the released lines
+            continue
         for flag, released in flags.items():
             now = current[command][flag]
             assert (now["nargs"], now["default"]) == (released["nargs"], released["default"]), (command, flag)

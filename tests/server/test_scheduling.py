@@ -14,7 +14,7 @@ import openai
 import pytest
 
 import intattn
-from intattn.bench import server as bench
+from intattn.bench.model import server as bench
 from intattn.runtime.decoding.job import Job
 from intattn.runtime.decoding.scheduler import Batch
 from intattn.runtime.engine.pages import Page, Pages

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.bench import texts
-from intattn.bench.embed import cosines, rank_correlation
+from intattn.bench.harness import texts
+from intattn.bench.model.embed import cosines, rank_correlation
 from tests.checkpoints import edit_json
 from tests.encoders import write_encoder, write_json, write_modules
 

@@ -1,0 +1,1 @@
+"""The benchmarks of attention alone, and of its row sites."""

@@ -1,0 +1,1 @@
+"""What every benchmark shares: the race, the report, and the inputs that all contestants are given."""

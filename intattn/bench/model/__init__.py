@@ -1,0 +1,1 @@
+"""The benchmarks of whole models: language models, encoders, the server and the transformers plug-in."""

@@ -1,0 +1,152 @@
+"""`bench server`: what HTTP adds to a batch, what a constraint adds to a token, and the server's memory over time."""
+
+import http.client
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from ...runtime.model import Model
+from ..harness.report import Record, Report
+from ..harness.timing import Contestant, wait_until_idle
+from .prompts import PROMPTS
+
+CLIENTS = 16
+_STAGES = 10  # of a soak
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string"},
+        "summary": {"type": "string", "minLength": 200},
+        "rating": {"type": "integer", "minimum": 1, "maximum": 5},
+    },
+    "required": ["title", "summary", "rating"],
+}
+_MALFORMED = (b"", b"{", b"[]", b"\xff\xfe", b'{"messages": 1}', b'{"messages": [{}]}', b'{"audio": {}}', b"[" * 9999)
+_SOAK = "The server's resident memory, over requests of which a fifth disconnect and a fifth are malformed"
+
+
+class Server(NamedTuple):
+    port: int
+    pid: int
+
+    def post(self, body: Record | bytes, *, hang_up: bool = False) -> tuple[int, bytes]:
+        """To the chat route. Hanging up gives the status 0."""
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            data = body if isinstance(body, bytes) else json.dumps(body)
+            connection.request("POST", "/v1/chat/completions", data, {"Content-Type": "application/json"})
+            if hang_up:
+                if isinstance(body, dict) and body["stream"]:
+                    connection.getresponse().readline()
+                return 0, b""
+            response = connection.getresponse()
+            return response.status, response.read()
+
+    def resident_mebibytes(self) -> float:
+        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+@contextmanager
+def serving(flags: Sequence[str]) -> Iterator[Server]:
+    # Without -P, a clone as the working folder would hide the install, and its C library.
+    command = [sys.executable, "-P", "-m", "intattn", "serve", "--port", "0", "--json", *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "INTATTN_API_KEY"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        try:
+            if not (line := process.stdout.readline() if process.stdout else b""):
+                raise ValueError("the server did not start")
+            yield Server(urlsplit(json.loads(line)["url"]).port or 0, process.pid)
+        finally:
+            process.send_signal(signal.SIGTERM)
+
+
+def _question(number: int) -> list[Record]:
+    """Each differs early, so the prefix cache serves all contestants alike."""
+    return [{"role": "user", "content": f"{number}. {PROMPTS['chat']}"}]
+
+
+def throughput(report: Report, model: Model, server: Server, tokens: int) -> None:
+    numbers = count(10**5)
+    settings: Record = {"max_tokens": tokens, "temperature": 0.7, "stop_tokens": []}
+
+    def in_a_batch() -> None:
+        batch = model.batch(size=CLIENTS)
+        for stream in [batch.add_chat(_question(next(numbers)), seed=n, **settings) for n in range(CLIENTS)]:
+            stream.wait()
+
+    def over_http(pool: ThreadPoolExecutor, stream: bool) -> None:
+        bodies = [
+            settings | {"messages": _question(next(numbers)), "seed": n, "stream": stream} for n in range(CLIENTS)
+        ]
+        for status, answer in pool.map(server.post, bodies):
+            if status != 200 or b'"finish_reason": "length"' not in answer:
+                raise ValueError(f"the server did not give a reply of {tokens} tokens: {answer[-300:]!r}")
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        runs: dict[str, Callable[[], None]] = {
+            f"Batch of {CLIENTS}": in_a_batch,
+            f"{CLIENTS} clients": partial(over_http, pool, False),
+            f"{CLIENTS} clients, streamed": partial(over_http, pool, True),
+        }
+        contestants = [
+            Contestant(name, run, work=CLIENTS * tokens, after=wait_until_idle) for name, run in runs.items()
+        ]
+        report.compare(f"replies of {tokens} tokens", contestants)
+
+
+def constraint_cost(report: Report, model: Model, tokens: int) -> None:
+    """Without drafts, which would hide the cost. Each reply compiles its schema afresh, and writes its masks."""
+    numbers, question = count(), _question(0)
+    for label, temperature in (("greedy", 0.0), ("sampled", 0.7)):
+        options: Record = {"max_tokens": tokens, "temperature": temperature, "speculate": False}
+        length = model.chat(question, schema=_SCHEMA, **options).completion_tokens
+
+        def constrained(options: Record = options) -> None:
+            model.chat(question, schema=_SCHEMA | {"title": str(next(numbers))}, **options)
+
+        free = partial(model.chat, question, **options | {"max_tokens": length, "stop_tokens": []})
+        contestants = [
+            Contestant("free", free, work=length),
+            Contestant("under a schema", constrained, work=length),
+            Contestant("with its drafts", partial(constrained, options | {"speculate": True}), work=length),
+        ]
+        report.compare(f"a {label} token", contestants)
+
+
+def soak(report: Report, server: Server, requests: int) -> None:
+    def ask(number: int) -> int:
+        rng = random.Random(number)
+        kind = rng.choice(("malformed", "disconnect", "plain", "plain", "schema"))
+        body: Record = {"messages": [{"role": "user", "content": str(number)}], "stream": rng.random() < 0.5}
+        body |= {"max_tokens": 200 if kind == "disconnect" else 2, "seed": number}
+        if kind == "schema":
+            body["response_format"] = {
+                "type": "json_schema",
+                "json_schema": {"schema": _SCHEMA | {"title": str(number)}},
+            }
+        return server.post(rng.choice(_MALFORMED) if kind == "malformed" else body, hang_up=kind == "disconnect")[0]
+
+    statuses: Counter[int] = Counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        for stage in range(_STAGES):
+            report.progress(f"Soaking: {statuses.total()} of {requests} requests")
+            statuses.update(pool.map(ask, range(statuses.total(), requests * (stage + 1) // _STAGES)))
+            row = {
+                "requests": statuses.total(),
+                "answered": statuses[200],
+                "refused": statuses[400],
+                "left": statuses[0],
+            }
+            row["other_status"] = statuses.total() - statuses[200] - statuses[400] - statuses[0]
+            report.table("soak", _SOAK).rows.append(row | {"MiB": server.resident_mebibytes()})
