@@ -89,6 +89,17 @@ EXP_DROP_Q16 = rnd(2**16 * (1 - exp(-LN2 / 16)))
 GELU_ROOT = (60076, 11728, 37723, 22071, 35002)
 GELU_REACH = 5 << 13  # in Q13; the tail is 0 from here on
 
+# A fast model's activations are max(x, 0) - |x| * tail(|x|). For each: the tail is 0 from 2^reach on, and below that
+# the eighth power of a polynomial in 1 - 2|x| / 2^reach. Its coefficients are Q15, the constant first, fitted to the
+# activation's largest error.
+TAIL_CURVES = {
+    "silu": (4, (11994, 13393, 576, 7324, 5511, -8748)),
+    "gelu_tanh": (2, (20422, 12278, -1576, -1077)),
+    "gelu": (2, (20433, 12177, -1397, -1167)),
+}
+# A line within 9% of 1 / sqrt(x) from 1 to 4, in Q30.
+INVERSE_ROOT_START, INVERSE_ROOT_SLOPE = 273 << 22, 39 << 22
+
 
 @cache
 def exp_table() -> tuple[int, ...]:

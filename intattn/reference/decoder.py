@@ -4,12 +4,12 @@ import numpy as np
 
 from ..backend import STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector
 from ..fixed import scale_pair
-from .base import Row, bit_length, make_scale, peak_of, power_of_two, rescale, scale_mul, to_q16
-from .linear import expand, fine_limit, linear
-from .rotate import rope, unrotate
+from .base import Row, make_scale, scale_mul, to_q16
+from .linear import expand, fine_limit
+from .rotate import unrotate
 from .softmax import cap_in_units, softcap
+from .steps import STEPS, Steps
 from .store import ReferenceStore, places
-from .tables import GATE_TABLES, residual, rmsnorm, swiglu
 
 
 def row_at(rows: Rows, index: int) -> Row:
@@ -21,23 +21,15 @@ def stack(rows: list[Row], dtype: type) -> Rows:
     return Rows(np.array([codes for codes, _ in rows], dtype), np.array([scale for _, scale in rows], np.int32))
 
 
-def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
-    stored, bits = matrix.packed.codes[: len(matrix.row_scales)], matrix.packed.bits
-    limit = fine_limit(stored.shape[1] * 8 // bits) if fine else 127
-    y = linear(*x, stored, bits, matrix.row_scales, matrix.exponent, limit)
-    return y if matrix.bias is None else residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
-
-
-def join(heads: list[Row]) -> Row:
-    """The heads side by side, on the grid of the largest."""
-    tops = [bit_length(peak_of(codes) * scale[0]) + scale[1] for codes, scale in heads if codes.any()]
-    grid = max(tops, default=0) - 29
-    return np.concatenate([rescale(codes, m, max(grid - e, 1)) for codes, (m, e) in heads]), power_of_two(grid)
+def _project(steps: Steps, x: Row, matrix: Matrix, fine: bool) -> Row:
+    limit = fine_limit(matrix.packed.codes.shape[1] * 8 // matrix.packed.bits) if fine else 127
+    y = steps.decoder_product(*x, matrix, limit)
+    return y if matrix.bias is None else steps.residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
 
 
 class ReferenceForward:
     def __init__(self, network: Network) -> None:
-        self._network = network
+        self._network, self._steps = network, STEPS[network.precision]
         self._eps = scale_pair(network.eps)
         self.nanoseconds = np.zeros(len(STAGES), np.int64)  # the reference does not time itself
 
@@ -68,11 +60,12 @@ class ReferenceForward:
         hidden.codes[:], hidden.scales[:] = stack(rows, np.int32)
 
     def logits(self, hidden: Rows, threads: int) -> Array:
-        network = self._network
+        """The head is the same at either precision."""
+        network, steps, gain = self._network, STEPS["int8"], self._network.final_norm
         out = np.empty((len(hidden.codes), len(network.head.row_scales)), np.int32)
         for token in range(len(out)):
-            x = self._norm(row_at(hidden, token), network.final_norm)
-            logits = to_q16(*_project(x, network.head, True), 1 << 30)
+            x = steps.rmsnorm(*row_at(hidden, token), gain.codes.astype(np.int64), gain.scale, self._eps)
+            logits = to_q16(*_project(steps, x, network.head, True), 1 << 30)
             cap = network.logit_softcap
             out[token] = softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits
         return out
@@ -83,35 +76,37 @@ class ReferenceForward:
         return self.logits(hidden, threads)
 
     def _norm(self, x: Row, gain: Vector | None) -> Row:
-        return x if gain is None else rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)
+        return x if gain is None else self._steps.rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)
 
     def _attend(self, layer: Layer, rows: list[Row], fine: list[bool], placement: Placement) -> list[Row]:
-        network, store = self._network, layer.store
+        network, store, steps = self._network, layer.store, self._steps
         assert isinstance(store, ReferenceStore)
         heads, kv_heads = network.heads, store.shape.kv_heads
         turns = placement.turns[layer.rope * len(rows) : (layer.rope + 1) * len(rows)].astype(np.int64)
         queries, all_places = [], list(places(placement.layout, heads, kv_heads))
         slots = [place.slots[place.span.offset + place.query] for place in all_places if place.head == 0]
         for x, is_fine, slot, turn in zip(rows, fine, slots, turns, strict=True):
-            codes, scale = _project(x, layer.qkv, is_fine)
+            codes, scale = _project(steps, x, layer.qkv, is_fine)
             q, k, v = np.split(codes.reshape(-1, store.shape.head_dim), [heads, heads + kv_heads])
-            queries.append([rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
+            queries.append([steps.rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
             for head in range(kv_heads):
-                store.put(slot, head, rope(*self._norm((k[head], scale), layer.k_norm), turn), (v[head], scale))
+                key = steps.rope(*self._norm((k[head], scale), layer.k_norm), turn)
+                store.put(slot, head, key, (v[head], scale))
 
         outputs: list[list[Row]] = [[] for _ in rows]
         for place in all_places:
             output = store.attend_row(queries[place.token][place.head], place, layer.options)
             assert output is not None
             outputs[place.token].append(output)
-        return [join(output) for output in outputs]
+        return [steps.join(output) for output in outputs]
 
     def _finish_layer(self, layer: Layer, x: Row, joined: Row, fine: bool) -> tuple[Row, list[Row]]:
         """A token's hidden state after the layer, and the inputs of these three products."""
-        x = residual(*x, *self._norm(_project(joined, layer.out, fine), layer.attention_output_norm))
+        steps = self._steps
+        x = steps.residual(*x, *self._norm(_project(steps, joined, layer.out, fine), layer.attention_output_norm))
         normed = self._norm(x, layer.mlp_norm)
-        codes, scale = _project(normed, layer.gate_up, fine)
+        codes, scale = _project(steps, normed, layer.gate_up, fine)
         gate, up = np.split(codes, 2)
-        active = swiglu(gate, scale, up, scale, GATE_TABLES[self._network.activation])
-        y = self._norm(_project(active, layer.down, fine), layer.mlp_output_norm)
-        return residual(*x, *y), [joined, normed, active]
+        active = steps.swiglu(gate, scale, up, scale, self._network.activation)
+        y = self._norm(_project(steps, active, layer.down, fine), layer.mlp_output_norm)
+        return steps.residual(*x, *y), [joined, normed, active]

@@ -5,11 +5,12 @@ import numpy as np
 from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Layout, Matrix, Rows, StoreShape, Texts, Vector
 from ..fixed import scale_pair
 from .base import Row, land, make_scale, power_of_two, to_q16
-from .decoder import join, row_at, stack
-from .encoder_rows import NO_GRID, add_bias, add_stream, coarsened, gelu, layer_norm, quantise_grid
-from .linear import fine_limit, multiply
+from .decoder import row_at, stack
+from .encoder_rows import NO_GRID, coarsened, grid_of
+from .linear import fine_limit
 from .rotate import unrotate
 from .softmax import softcap
+from .steps import STEPS
 from .store import ReferenceStore, places
 from .tables import residual, rmsnorm
 
@@ -22,16 +23,6 @@ def _row(vector: Vector | None) -> Row:
     return vector.codes.astype(np.int64), vector.scale
 
 
-def _product(x: Row, matrix: Matrix, fine: bool) -> Row:
-    stored = matrix.packed.codes[: len(matrix.row_scales)]
-    limit = fine_limit(stored.shape[1]) if fine else INPUT_LIMIT
-    return multiply(*quantise_grid(*x, limit), stored, 8, matrix.row_scales, matrix.exponent, limit)
-
-
-def _project(x: Row, matrix: Matrix, fine: bool) -> Row:
-    return add_bias(*_product(x, matrix, fine), *_row(matrix.bias), NO_GRID)
-
-
 def _spans(texts: Texts) -> list[range]:
     ends = np.cumsum(texts.lengths).tolist()
     return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
@@ -39,7 +30,7 @@ def _spans(texts: Texts) -> list[range]:
 
 class ReferenceEncoder:
     def __init__(self, network: EncoderNetwork) -> None:
-        self._network = network
+        self._network, self._steps = network, STEPS[network.precision]
         self._eps = scale_pair(network.eps)
 
     def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
@@ -68,19 +59,25 @@ class ReferenceEncoder:
         return self._norm(x, network.embedding_norm)
 
     def _norm(self, x: Row, norm: LayerNorm) -> Row:
-        return layer_norm(*x, *_row(norm.gain), *_row(norm.bias), self._eps)
+        return self._steps.layer_norm(*x, *_row(norm.gain), *_row(norm.bias), self._eps)
+
+    def _project(self, x: Row, matrix: Matrix, fine: bool, finest_grid: int = NO_GRID) -> Row:
+        limit = fine_limit(matrix.packed.codes.shape[1]) if fine else INPUT_LIMIT
+        return self._steps.add_bias(*self._steps.encoder_product(*x, matrix, limit), *_row(matrix.bias), finest_grid)
 
     def _add_product(self, stream: Row, x: Row, matrix: Matrix, fine: bool) -> Row:
-        return add_stream(*_product(x, matrix, fine), *_row(matrix.bias), *stream)
+        codes, grid = stream[0], grid_of(stream[1])
+        total, unit = self._project(x, matrix, fine, grid + 2)
+        return total + coarsened(codes, grid, grid_of(unit)), unit
 
     def _layer(self, layer: EncoderLayer, rows: list[Row], first_alone: bool) -> list[tuple[Row, list[Row]]]:
         """Each token's row after the layer, and the inputs of its four products."""
         is_short, results = len(rows) <= SHORT_TEXT, []
-        attended = self._attend([_project(x, layer.qkv, is_short) for x in rows], 1 if first_alone else len(rows))
+        attended = self._attend([self._project(x, layer.qkv, is_short) for x in rows], 1 if first_alone else len(rows))
         fine = is_short or first_alone
         for x, joined in zip(rows, attended, strict=False):
             middle = self._norm(self._add_product(x, joined, layer.out, fine), layer.attention_norm)
-            active = gelu(*_project(middle, layer.up, fine))
+            active = self._steps.gelu(*self._project(middle, layer.up, fine))
             after = self._norm(self._add_product(middle, active, layer.down, fine), layer.mlp_norm)
             results.append((after, [x, joined, middle, active]))
         return results
@@ -99,7 +96,7 @@ class ReferenceEncoder:
             output = store.attend_row((q[place.head], scale), place, self._network.options)
             assert output is not None
             outputs[place.token].append(output)
-        return [join(output) for output in outputs]
+        return [self._steps.join(output) for output in outputs]
 
     def _vector(self, rows: list[Row]) -> Row:
         top = max(exponent for _, (_, exponent) in rows)
@@ -112,5 +109,5 @@ class ReferenceEncoder:
 
     def _score(self, x: Row) -> Row:
         assert self._network.pooler and self._network.scorer
-        tanh = softcap(to_q16(*_project(x, self._network.pooler, True), 1 << 30), 1 << 16)
-        return _project((tanh, power_of_two(-16)), self._network.scorer, True)
+        tanh = softcap(to_q16(*self._project(x, self._network.pooler, True), 1 << 30), 1 << 16)
+        return self._project((tanh, power_of_two(-16)), self._network.scorer, True)

@@ -39,12 +39,6 @@ def add_bias(y: Array, scale: Pair, bias: Array, bias_scale: Pair, finest_grid: 
 
 
 @kernel
-def add_stream(y: Array, scale: Pair, bias: Array, bias_scale: Pair, x: Array, x_scale: Pair) -> tuple[Array, Pair]:
-    total, unit = add_bias(y, scale, bias, bias_scale, grid_of(x_scale) + 2)
-    return total + coarsened(x, grid_of(x_scale), grid_of(unit)), unit
-
-
-@kernel
 def layer_norm(
     x: Array, scale: Pair, gain: Array, gain_scale: Pair, bias: Array, bias_scale: Pair, eps: Pair
 ) -> tuple[Array, Pair]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..backend import CODEBOOKS
-from .base import Array, Pair, bit_length, kernel, rnd_shift
+from .base import Array, Pair, bit_length, kernel, rescale
 from .requant import requant
 from .rotate import rotate
 
@@ -36,19 +36,25 @@ def fine_limit(width: int) -> int:
 
 
 @kernel
-def multiply(
-    narrow: Array, scale: Pair, stored: Array, bits: int, row_scales: Array, exponent: int, limit: int
-) -> tuple[Array, Pair]:
-    """Of an input that is rotated, and quantised to +-limit."""
+def bare_sums(narrow: Array, stored: Array, bits: int, limit: int) -> tuple[Array, int]:
+    """Of an input that is rotated, and quantised to +-limit; and the bits of the largest possible sum."""
     inputs = narrow.astype(np.int16)
-    shift = bit_length(127 * limit * len(inputs))  # the largest possible sum, so results stay within 2^30
-    out = np.empty(len(stored), np.int64)
+    sums = np.empty(len(stored), np.int64)
     for r in range(len(stored)):
         codes, total = expand(stored[r], bits), np.int32(0)
         for d in range(len(inputs)):
             total = np.int32(total + np.int32(inputs[d]) * np.int32(codes[d]))
-        out[r] = rnd_shift(np.int64(total) * row_scales[r], shift)
-    return out, (scale[0], scale[1] + exponent + shift)
+        sums[r] = total
+    return sums, bit_length(127 * limit * len(inputs))
+
+
+@kernel
+def multiply(
+    narrow: Array, scale: Pair, stored: Array, bits: int, row_scales: Array, exponent: int, limit: int
+) -> tuple[Array, Pair]:
+    """Those sums times their rows' scales, within 2^30."""
+    sums, shift = bare_sums(narrow, stored, bits, limit)
+    return rescale(sums * row_scales, 1, shift), (scale[0], scale[1] + exponent + shift)
 
 
 @kernel

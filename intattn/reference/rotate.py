@@ -16,15 +16,21 @@ def padded(x: Array, multiple: int) -> Array:
 
 
 @kernel
-def hadamard(x: Array, block: int) -> Array:
-    """Sylvester's matrix on each block, not normalised."""
-    out, half = x.copy(), 1
+def hadamard_stages(x: Array, half: int, block: int) -> Array:
+    """The sums and differences of codes `half` apart, then twice as far apart, and so on within each block."""
+    out = x.copy()
     while half < block:
         for start in range(0, len(x), 2 * half):
             for i in range(start, start + half):
                 out[i], out[i + half] = out[i] + out[i + half], out[i] - out[i + half]
         half *= 2
     return out
+
+
+@kernel
+def hadamard(x: Array, block: int) -> Array:
+    """Sylvester's matrix on each block, not normalised."""
+    return hadamard_stages(x, 1, block)
 
 
 @kernel
@@ -46,10 +52,15 @@ def _sources(width: int) -> Array:
 
 
 @kernel
+def move_pairs(x: Array) -> Array:
+    return x[_sources(len(x))]
+
+
+@kernel
 def rotate_landed(codes: Array) -> Array:
     """Two rounds of signs and Hadamard blocks. It is exact, and 64 times an orthogonal map."""
     first = hadamard(flip(codes, 0), 64)
-    return hadamard(flip(first[_sources(len(first))], 1), 64)
+    return hadamard(flip(move_pairs(first), 1), 64)
 
 
 @kernel

@@ -8,7 +8,7 @@
 #include "kernels/probe.h"
 #include "kernels/rows/requant.h"
 #include "kernels/attention/store.h"
-#include "kernels/rows/decoder_rows.h"
+#include "kernels/rows/steps.h"
 
 const intattn_tier TIER_SYMBOL = {
     .name = TIER_NAME,
@@ -36,20 +36,15 @@ const intattn_tier TIER_SYMBOL = {
     .tile_weigh = tile_weigh,
     .tile_values = tile_values,
     .tile_finish = tile_finish,
+    .int8_steps = &int8_steps,
+    .fast_steps = &fast_steps,
     .rotate = rotate,
     .unrotate = unrotate,
-    .set_operand = set_operand,
     .linear = linear,
-    .rope = rope,
-    .join_heads = join_heads,
     .to_logits = to_logits,
     .token_weights = token_weights,
     .best_token = best_token,
     .compress_nodes = compress_nodes,
-    .add_bias = add_bias,
-    .layer_norm = layer_norm,
-    .gelu = gelu,
-    .quantise_grid = quantise_grid,
     .land = land,
     .normalise = normalise,
     .add_squares = add_squares,

@@ -48,6 +48,7 @@ typedef struct {
     bool few; /* so few tokens that reading the weights takes all the time */
     bool *fine; /* [tokens]: whether its codes go up to `fine_limit` */
     int limit; /* of the others' codes: 127 at most */
+    bool bare_sums; /* the product leaves its sums as they are, for the next step to scale */
 } operand;
 
 /* Twelve bits, or as many as keep a sum within int32. */
@@ -57,6 +58,35 @@ INLINE int limit_of(const operand *x, int64_t token) { return x->fine[token] ? f
 /* The right shift that keeps the largest possible output within 2^30. */
 INLINE int shift_for(int64_t width, int limit) { return bit_length((uint64_t)(127 * limit * width)); }
 INLINE int linear_shift(const operand *x, int64_t token) { return shift_for(x->width, limit_of(x, token)); }
+/* What `store_scaled` takes. */
+INLINE int output_shift(const operand *x, int64_t token) { return x->bare_sums ? 0 : linear_shift(x, token); }
+
+/* A token's row of a product. Its scale is that of sums that were multiplied by the row scales, and shifted. */
+typedef struct {
+    const int32_t *codes;
+    scale scale;
+    int shift;
+    const intattn_matrix *matrix;
+} product_row;
+
+/* One precision's steps between a model's products. An input's scratch has two padded rows. Where a product's row
+ * goes, which may be where it is, there must be room for its padded rows. */
+typedef struct {
+    bool takes_bare_sums;
+    scale (*join_heads)(int32_t *x, const scale *scales, int64_t heads, int64_t width);
+
+    void (*set_decoder_input)(const operand *to, int64_t token, row x, int64_t width, int32_t *scratch);
+    row (*take_product)(int32_t *room, const product_row *y); /* which uses the room only if it must */
+    scale (*residual)(int32_t *out, row a, row b, int64_t width);
+    scale (*rmsnorm)(int32_t *out, row x, row gain, scale eps, int64_t width);
+    scale (*swiglu)(int32_t *out, row gate, row up, bool gelu, int64_t width);
+    scale (*rope)(int32_t *x, scale unit, const int32_t *turn, int64_t width);
+
+    void (*set_encoder_input)(const operand *to, int64_t token, row x, int64_t width, int32_t *scratch);
+    scale (*add_bias)(int32_t *out, const product_row *y, row stream); /* and the stream, if that has codes */
+    scale (*layer_norm)(int32_t *out, row x, row gain, row bias, scale eps, int64_t width);
+    scale (*gelu)(int32_t *out, const product_row *y); /* after the bias */
+} row_steps;
 
 typedef struct {
     uint32_t words[8];
@@ -105,24 +135,17 @@ struct intattn_tier {
     void (*tile_values)(tile *t, int64_t part, row_scratch *scratch);
     void (*tile_finish)(tile *t, row_scratch *scratch);
 
-    /* The decoder's other steps. Rotations work in two padded rows of scratch, and leave their result in the first. */
+    const row_steps *int8_steps, *fast_steps;
+
+    /* A model's other steps. Rotations work in two padded rows of scratch, and leave their result in the first. */
     scale (*rotate)(int32_t *scratch, row x, int64_t width);
     void (*unrotate)(int32_t *scratch, int64_t width);
-    void (*set_operand)(const operand *to, int64_t token, const int32_t *codes);
     void (*linear)(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride);
-    scale (*rope)(int32_t *x, scale unit, const int32_t *turn, int64_t width);
-    scale (*join_heads)(int32_t *x, const scale *scales, int64_t heads, int64_t width);
     void (*to_logits)(int32_t *out, row x, int64_t width, int64_t cap);
     int64_t (*token_weights)(const int32_t *logits, int64_t length, scale unit, int32_t *weights);
     int64_t (*best_token)(const int32_t *logits, int64_t length);
     void (*compress_nodes)(hash_words *out, hash_nodes nodes);
-
-    /* An encoder's: see encoder_rows.h. */
-    scale (*add_bias)(int32_t *out, row y, row bias, row stream, int64_t width);
-    scale (*layer_norm)(int32_t *out, row x, row gain, row bias, scale eps, int64_t width);
-    scale (*gelu)(int32_t *out, row y, row bias, int64_t width);
-    scale (*quantise_grid)(int32_t *scratch, row x, int64_t width, int limit); /* scratch as for a rotation */
 
     /* The fit: see feedback.h. */
     int (*land)(int32_t *out, row x, int64_t width, int64_t padded, int bits);
@@ -135,6 +158,10 @@ struct intattn_tier {
     int64_t (*probe_multiply)(int64_t rounds);
     int64_t (*probe_read)(const uint8_t *data, int64_t bytes);
 };
+
+INLINE const row_steps *steps_of(const intattn_tier *tier, int32_t precision) {
+    return precision == INTATTN_ARITHMETIC_FAST ? tier->fast_steps : tier->int8_steps;
+}
 
 /* Leaves the arrays as they are: they are large. */
 INLINE void start_batch(head_batch *batch, intattn_dtype key_dtype, intattn_dtype value_dtype) {

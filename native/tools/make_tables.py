@@ -31,6 +31,17 @@ def codebooks() -> list[str]:
     ]
 
 
+def fast_model_constants() -> list[str]:
+    lines = [
+        f"#define INVERSE_ROOT_START {fixed.INVERSE_ROOT_START}",
+        f"#define INVERSE_ROOT_SLOPE {fixed.INVERSE_ROOT_SLOPE}",
+    ]
+    for activation, (reach, root) in fixed.TAIL_CURVES.items():
+        name = f"{activation.upper()}_TAIL"
+        lines += [f"#define {name}_REACH {reach}", array(f"int16_t {name}_ROOT", root)]
+    return lines
+
+
 def hash_constants() -> list[str]:
     """The first 32 bits after the point, in the square roots of 8 primes and in the cube roots of 64."""
     primes = [n for n in range(2, 312) if all(n % divisor for divisor in range(2, n))]
@@ -64,6 +75,7 @@ def header() -> str:
         array("uint16_t GELU_TABLE", fixed.gate_table("gelu_tanh")),
         array("int32_t SOFTCAP_TABLE", [*fixed.softcap_table(), 0]),  # entries are loaded in fours
         array("int32_t ROTATION_FLIPS", (sign >> 1 for sign in fixed.rotation_signs())),
+        *fast_model_constants(),
         *codebooks(),
         *hash_constants(),
     ]

@@ -7,7 +7,16 @@ import pytest
 
 from intattn.fixed import scale_pair
 from intattn.reference.base import power_of_two
-from intattn.reference.encoder_rows import NO_GRID, add_bias, add_stream, gelu, layer_norm, normal_tail, quantise_grid
+from intattn.reference.encoder_rows import (
+    NO_GRID,
+    add_bias,
+    coarsened,
+    gelu,
+    grid_of,
+    layer_norm,
+    normal_tail,
+    quantise_grid,
+)
 from intattn.reference.rotate import unrotate
 
 erf = np.vectorize(math.erf)
@@ -64,7 +73,9 @@ def test_sums_are_right_to_a_few_steps_of_the_largest_term(seed):
     y, bias, x = (np.concatenate([ends, rng.integers(-(2**30), 2**30, 50)]) for _ in range(3))
     y = y, (int(rng.integers(2**30, 2**31)), int(rng.integers(-70, -30)))
     bias, x = ((codes, power_of_two(int(rng.integers(-40, 0)))) for codes in (bias, x))
-    for total, terms in ((add_bias(*y, *bias, NO_GRID), (y, bias)), (add_stream(*y, *bias, *x), (y, bias, x))):
+    codes, unit = add_bias(*y, *bias, grid_of(x[1]) + 2)
+    with_stream = codes + coarsened(x[0], grid_of(x[1]), grid_of(unit)), unit
+    for total, terms in ((add_bias(*y, *bias, NO_GRID), (y, bias)), (with_stream, (y, bias, x))):
         reals = np.array([real(*term) for term in terms])
         assert abs(real(*total) - reals.sum(axis=0)).max() < 2**-26 * abs(reals).max()
 

@@ -138,6 +138,17 @@ static const int32_t ROTATION_FLIPS[] = {
     -1, 0, 0, 0, -1, -1, 0, 0, -1, -1, -1, 0, -1, -1, -1, 0, 0, -1, 0, 0, -1, 0, -1, -1, -1, -1, -1, -1, -1, -1, -1, 0,
     -1, 0, -1, -1, -1, 0, 0, -1, -1, 0, 0, -1, -1, 0, -1, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, 0, 0, 0, 0, 0, -1, -1, -1,
     0, -1, -1, 0, -1, 0, -1, -1, 0, 0, -1, 0, -1, 0, -1, -1, 0, -1, -1, 0, -1, -1, 0, -1, -1, -1, 0, 0, -1, 0};
+#define INVERSE_ROOT_START 1145044992
+#define INVERSE_ROOT_SLOPE 163577856
+#define SILU_TAIL_REACH 4
+static const int16_t SILU_TAIL_ROOT[] = {
+    11994, 13393, 576, 7324, 5511, -8748};
+#define GELU_TANH_TAIL_REACH 2
+static const int16_t GELU_TANH_TAIL_ROOT[] = {
+    20422, 12278, -1576, -1077};
+#define GELU_TAIL_REACH 2
+static const int16_t GELU_TAIL_ROOT[] = {
+    20433, 12177, -1397, -1167};
 #define WEIGHT_FRACTION_BITS 6
 #define FOUR_BIT_BIAS 32
 #define SIX_BIT_BIAS 64

@@ -47,9 +47,9 @@ typedef struct {
 
 INLINE vi32 v_int16_ones(void) { return v_splat(0x10001); }
 
-/* A linear layer's sums, each times its weight row's scale. */
+/* A linear layer's sums, each times its weight row's scale. A shift of 0 leaves them bare. */
 INLINE void store_scaled(int32_t *out, vi32 sums, const int32_t *row_scales, int shift) {
-    v_store(out, v_mul_rnd(sums, v_load(row_scales), shift));
+    v_store(out, shift ? v_mul_rnd(sums, v_load(row_scales), shift) : sums);
 }
 
 /* Operand counts are multiples of 16, which is half a vector on AVX-512.

@@ -18,6 +18,7 @@ typedef struct {
 
 struct pass {
     const intattn_tier *tier;
+    const row_steps *steps;
     const intattn_network *network;
     const intattn_placement *placement;
     const intattn_hidden *hidden; /* the residual stream */
@@ -60,48 +61,42 @@ static int64_t tap_width(const intattn_network *network) {
 }
 static int32_t *hidden_at(const pass *p, int64_t token) { return p->hidden->codes + token * p->network->hidden; }
 static row hidden_row(const pass *p, int64_t token) { return int32_row(hidden_at(p, token), p->hidden->scales[token]); }
-static int32_t *output_at(const pass *p, int64_t token) { return p->linear.output + token * p->linear.output_stride; }
+static int32_t *output_at(const pass *p, int64_t token) { return product_at(&p->linear, token); }
 
-/* The last product's row, with its bias. */
-static row take_output(const pass *p, int64_t token) {
-    const intattn_matrix *matrix = p->linear.matrix;
-    row y = int32_row(output_at(p, token), p->linear.output_scales[token]);
-    if (matrix->bias.codes) y.scale = p->tier->residual(output_at(p, token), y, vector_row(matrix->bias), matrix->rows);
-    return y;
+/* The last product's row with its bias: where it is, or in `room`. */
+static row take_output(const pass *p, int64_t token, int32_t *room) {
+    const product_row product = product_of(&p->linear, token);
+    const row y = p->steps->take_product(room, &product), bias = vector_row(product.matrix->bias);
+    return bias.codes ? int32_row(room, p->steps->residual(room, y, bias, product.matrix->rows)) : y;
 }
 
 /* RMSNorm into `out`; or x itself, where the model has no such norm. */
 static row normed(const pass *p, int32_t *out, row x, intattn_vector gain, int64_t width) {
     if (!gain.codes) return x;
-    return int32_row(out, p->tier->rmsnorm(out, x, vector_row(gain), p->network->eps, width));
+    return int32_row(out, p->steps->rmsnorm(out, x, vector_row(gain), p->network->eps, width));
 }
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
-    const operand *input = &p->linear.input;
     if (p->taps) memcpy(p->taps + token * tap_width(p->network), x.codes, width * sizeof *x.codes);
-    row rotated = int32_row(scratch, p->tier->rotate(scratch, x, width));
-    input->scales[token] = p->tier->requant(scratch, rotated, input->width, limit_of(input, token));
-    p->tier->set_operand(input, token, scratch);
+    p->steps->set_decoder_input(&p->linear.input, token, x, width, scratch);
 }
 
 static void set_normed_input(pass *p, int64_t token, intattn_vector gain, int32_t *scratch) {
     int64_t width = p->network->hidden;
-    int32_t *room = scratch + 2 * p->crew.max_width; /* the rotation takes the first two rows */
-    set_input(p, token, normed(p, room, hidden_row(p, token), gain, width), width, scratch);
+    set_input(p, token, normed(p, spare_row(&p->crew, scratch), hidden_row(p, token), gain, width), width, scratch);
 }
 
 /* Adds the last product's row to the residual stream. */
-static void add_output(pass *p, int64_t token, intattn_vector gain) {
+static void add_output(pass *p, int64_t token, intattn_vector gain, int32_t *scratch) {
     int64_t width = p->network->hidden;
-    row y = normed(p, output_at(p, token), take_output(p, token), gain, width);
-    p->hidden->scales[token] = p->tier->residual(hidden_at(p, token), hidden_row(p, token), y, width);
+    row y = normed(p, scratch, take_output(p, token, scratch), gain, width);
+    p->hidden->scales[token] = p->steps->residual(hidden_at(p, token), hidden_row(p, token), y, width);
 }
 
 /* ---- A layer, in order ---- */
 
 static void finish_layer(pass *p, int64_t token, int32_t *scratch) {
-    (void)scratch;
-    if (p->unfinished) add_output(p, token, p->unfinished->mlp_output_norm);
+    if (p->unfinished) add_output(p, token, p->unfinished->mlp_output_norm, scratch);
 }
 
 /* Finishing the layer before here saves a parallel region. */
@@ -115,7 +110,7 @@ static scale turn_head(const pass *p, int64_t token, int32_t *codes, scale unit,
     int64_t dim = p->layer->store->head_dim;
     const int32_t *turn = p->placement->turns + (p->layer->rope * p->hidden->tokens + token) * dim;
     row head = normed(p, codes, int32_row(codes, unit), gain, dim);
-    return p->tier->rope(codes, head.scale, turn, dim);
+    return p->steps->rope(codes, head.scale, turn, dim);
 }
 
 /* Queries stay in the product's output; keys and values go to the store, a batch of heads at a time. */
@@ -125,8 +120,8 @@ static void place_heads(pass *p, int64_t first, int64_t end, int32_t *scratch) {
     head_batch batch;
     start_batch(&batch, INTATTN_INT32, INTATTN_INT32);
     for (int64_t token = first; token < end; token++) {
-        scale unit = take_output(p, token).scale, *query_scales = p->attention.query_scales + token * heads;
         int32_t *q = output_at(p, token);
+        scale unit = take_output(p, token, q).scale, *query_scales = p->attention.query_scales + token * heads;
         int32_t *k = q + heads * dim;
         int32_t *v = k + store->kv_heads * dim;
         for (int64_t head = 0; head < heads; head++)
@@ -173,21 +168,21 @@ static intattn_status attend(pass *p) {
 static void join_heads(pass *p, int64_t token, int32_t *scratch) {
     int64_t heads = p->network->heads, dim = p->layer->store->head_dim;
     int32_t *codes = p->attention.output + token * heads * dim;
-    scale unit = p->tier->join_heads(codes, p->attention.output_scales + token * heads, heads, dim);
+    scale unit = p->steps->join_heads(codes, p->attention.output_scales + token * heads, heads, dim);
     set_input(p, token, int32_row(codes, unit), heads * dim, scratch);
 }
 
 static void enter_mlp(pass *p, int64_t token, int32_t *scratch) {
-    add_output(p, token, p->layer->attention_output_norm);
+    add_output(p, token, p->layer->attention_output_norm, scratch);
     set_normed_input(p, token, p->layer->mlp_norm, scratch);
 }
 
 static void apply_gate(pass *p, int64_t token, int32_t *scratch) {
     int64_t width = p->network->mlp;
-    int32_t *codes = output_at(p, token);
-    row gate = take_output(p, token);
-    row up = int32_row(codes + width, gate.scale);
-    scale unit = p->tier->swiglu(codes, gate, up, p->network->gelu, width);
+    int32_t *codes = spare_row(&p->crew, scratch);
+    row gate = take_output(p, token, scratch);
+    row up = int32_row(gate.codes + width, gate.scale);
+    scale unit = p->steps->swiglu(codes, gate, up, p->network->gelu, width);
     set_input(p, token, int32_row(codes, unit), width, scratch);
 }
 
@@ -264,7 +259,8 @@ static void write_logits(pass *p, int64_t token, int32_t *scratch) {
     int64_t vocabulary = p->network->head.rows;
     scale cap = signed_scale(&p->network->logit_softcap);
     int64_t cap_q16 = cap.mantissa ? cap_in_units(cap, 16) : 0;
-    p->tier->to_logits(p->logits + token * vocabulary, take_output(p, token), vocabulary, cap_q16);
+    row y = take_output(p, token, output_at(p, token));
+    p->tier->to_logits(p->logits + token * vocabulary, y, vocabulary, cap_q16);
 }
 
 /* ---- A whole pass ---- */
@@ -286,6 +282,7 @@ static void *begin_pass(pass *p, int32_t threads, int64_t max_rows, int64_t *nan
     p->crew =
         new_team(p->tier, p, thread_count(threads), p->hidden->tokens, max_width, p->network->layers->store->head_dim);
     p->linear.input.limit = 127;
+    p->linear.input.bare_sums = p->steps->takes_bare_sums;
     arena memory = {0};
     carve_buffers(&memory, p, max_rows);
     if (!arena_allocate(&memory)) return NULL;
@@ -310,6 +307,7 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
                                   const intattn_placement *placement, const intattn_hidden *hidden, int32_t *taps,
                                   int32_t threads, int64_t *nanoseconds) {
     pass p = {.tier = tier, .network = network, .placement = placement, .hidden = hidden, .taps = taps};
+    p.steps = steps_of(tier, network->precision);
     int64_t max_rows = max64(max64(network->layers->qkv.rows, 2 * network->mlp), network->hidden);
     void *memory = begin_pass(&p, threads, max_rows, nanoseconds);
     if (!memory) return INTATTN_NO_MEMORY;
@@ -326,6 +324,7 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
 intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
                               int32_t *logits, int32_t threads, int64_t *nanoseconds) {
     pass p = {.tier = tier, .network = network, .hidden = hidden, .logits = logits};
+    p.steps = tier->int8_steps; /* at either precision: few tokens reach the head, and nothing averages its noise */
     void *memory = begin_pass(&p, threads, network->head.rows, nanoseconds);
     if (!memory) return INTATTN_NO_MEMORY;
     choose_fine(&p, true);

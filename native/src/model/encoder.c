@@ -18,6 +18,7 @@ typedef struct {
 
 struct pass {
     const intattn_tier *tier;
+    const row_steps *steps;
     const intattn_encoder *encoder;
     intattn_encoding job;
     const intattn_encoder_layer *layer;
@@ -35,31 +36,24 @@ static int32_t *hidden_at(const pass *p, int64_t token) { return p->job.hidden.c
 static row hidden_row(const pass *p, int64_t token) {
     return int32_row(hidden_at(p, token), p->job.hidden.scales[token]);
 }
-static int32_t *output_at(const pass *p, int64_t token) { return p->linear.output + token * p->linear.output_stride; }
-static row output_row(const pass *p, int64_t token) {
-    return int32_row(output_at(p, token), p->linear.output_scales[token]);
-}
+static int32_t *output_at(const pass *p, int64_t token) { return product_at(&p->linear, token); }
 
-/* The last product's row with its bias, in place; and with `stream`, if that has codes. */
-static row biased_output(const pass *p, int64_t token, row stream) {
-    const intattn_matrix *matrix = p->linear.matrix;
-    int32_t *codes = output_at(p, token);
-    return int32_row(codes,
-                     p->tier->add_bias(codes, output_row(p, token), vector_row(matrix->bias), stream, matrix->rows));
+/* The last product's row with its bias; and with `stream`, if that has codes. */
+static row biased_output(const pass *p, int64_t token, int32_t *out, row stream) {
+    const product_row y = product_of(&p->linear, token);
+    return int32_row(out, p->steps->add_bias(out, &y, stream));
 }
 
 static void set_hidden(pass *p, int64_t token, row x, const intattn_layer_norm *norm) {
     const intattn_encoder *e = p->encoder;
     p->job.hidden.scales[token] =
-        p->tier->layer_norm(hidden_at(p, token), x, vector_row(norm->gain), vector_row(norm->bias), e->eps, e->hidden);
+        p->steps->layer_norm(hidden_at(p, token), x, vector_row(norm->gain), vector_row(norm->bias), e->eps, e->hidden);
 }
 
 static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scratch) {
     const int64_t tap_width = encoder_tap_width(p->encoder);
     if (p->job.taps) memcpy(p->job.taps + token * tap_width + p->tap, x.codes, width * sizeof *x.codes);
-    const operand *input = &p->linear.input;
-    input->scales[token] = p->tier->quantise_grid(scratch, x, width, limit_of(input, token));
-    p->tier->set_operand(input, token, scratch);
+    p->steps->set_encoder_input(&p->linear.input, token, x, width, scratch);
 }
 
 /* A product, after `make_input` has given each token its `width` codes. */
@@ -88,8 +82,7 @@ static void embed_token(pass *p, int64_t token, int32_t *scratch) {
 }
 
 static void finish_layer(pass *p, int64_t token, int32_t *scratch) {
-    (void)scratch;
-    set_hidden(p, token, biased_output(p, token, hidden_row(p, token)), &p->unfinished->mlp_norm);
+    set_hidden(p, token, biased_output(p, token, scratch, hidden_row(p, token)), &p->unfinished->mlp_norm);
 }
 
 /* Finishing what came before here saves a parallel region. */
@@ -110,7 +103,7 @@ static void place_block(void *context, int64_t block, int worker) {
     const int64_t count = min64(span->keys - done, BLOCK), filled = round_up(count, p->tier->lanes);
     scale units[BLOCK];
     for (int64_t i = 0; i < count; i++) {
-        units[i] = biased_output(p, first + i, (row){0}).scale;
+        units[i] = biased_output(p, first + i, output_at(p, first + i), (row){0}).scale;
         for (int64_t head = 0; head < heads; head++) a->query_scales[(first + i) * heads + head] = units[i];
     }
     int32_t *scratch = p->crew.scratch + worker * p->crew.scratch_words;
@@ -156,18 +149,19 @@ static intattn_status attend(pass *p) {
 static void join_heads(pass *p, int64_t token, int32_t *scratch) {
     const int64_t heads = p->encoder->heads, hidden = p->encoder->hidden;
     int32_t *codes = p->attention.output + token * hidden;
-    scale unit = p->tier->join_heads(codes, p->attention.output_scales + token * heads, heads, hidden / heads);
+    scale unit = p->steps->join_heads(codes, p->attention.output_scales + token * heads, heads, hidden / heads);
     set_input(p, token, int32_row(codes, unit), hidden, scratch);
 }
 
 static void enter_mlp(pass *p, int64_t token, int32_t *scratch) {
-    set_hidden(p, token, biased_output(p, token, hidden_row(p, token)), &p->layer->attention_norm);
+    set_hidden(p, token, biased_output(p, token, scratch, hidden_row(p, token)), &p->layer->attention_norm);
     set_input(p, token, hidden_row(p, token), p->encoder->hidden, scratch);
 }
 
 static void activate(pass *p, int64_t token, int32_t *scratch) {
-    int32_t *codes = output_at(p, token);
-    scale unit = p->tier->gelu(codes, output_row(p, token), vector_row(p->layer->up.bias), p->encoder->mlp);
+    const product_row y = product_of(&p->linear, token);
+    int32_t *codes = spare_row(&p->crew, scratch);
+    scale unit = p->steps->gelu(codes, &y);
     set_input(p, token, int32_row(codes, unit), p->encoder->mlp, scratch);
 }
 
@@ -234,7 +228,7 @@ static void enter_pooler(pass *p, int64_t text, int32_t *scratch) {
 }
 
 static void enter_scorer(pass *p, int64_t text, int32_t *scratch) {
-    row y = biased_output(p, text, (row){0});
+    row y = biased_output(p, text, output_at(p, text), (row){0});
     p->tier->to_logits(output_at(p, text), y, p->encoder->hidden, ONE_Q16); /* a softcap of 1 is tanh */
     set_input(p, text, int32_row(y.codes, power_of_two(-16)), p->encoder->hidden, scratch);
 }
@@ -243,7 +237,7 @@ static void score_texts(pass *p) {
     project(p, enter_pooler, p->encoder->hidden, &p->encoder->pooler);
     project(p, enter_scorer, p->encoder->hidden, &p->encoder->scorer);
     for (int64_t text = 0; text < p->job.texts; text++) {
-        row y = biased_output(p, text, (row){0});
+        row y = biased_output(p, text, output_at(p, text), (row){0});
         *pooled_at(p, text) = y.codes[0];
         p->job.pooled.scales[text] = y.scale;
     }
@@ -293,6 +287,7 @@ static void *begin_pass(pass *p, int threads) {
     const intattn_encoder *e = p->encoder;
     p->crew = new_team(p->tier, p, threads, p->job.hidden.tokens, max64(e->hidden, e->mlp), e->hidden / e->heads);
     p->linear.input.limit = INPUT_LIMIT;
+    p->linear.input.bare_sums = p->steps->takes_bare_sums;
     int64_t blocks = 0;
     for (int64_t text = 0; text < p->job.texts; text++) blocks += ceil_div(p->job.lengths[text], BLOCK);
     arena memory = {0};
@@ -305,7 +300,7 @@ static void *begin_pass(pass *p, int threads) {
 
 intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding job,
                             int threads) {
-    pass p = {.tier = tier, .encoder = encoder, .job = job};
+    pass p = {.tier = tier, .steps = steps_of(tier, encoder->precision), .encoder = encoder, .job = job};
     void *memory = begin_pass(&p, threads);
     if (!memory) return INTATTN_NO_MEMORY;
     intattn_status status = INTATTN_OK;

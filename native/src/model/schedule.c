@@ -22,6 +22,7 @@ void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_
     input->scales = carve(memory, tokens, sizeof *input->scales);
     buffers->output = carve(memory, tokens * (padded_rows(max_rows) + BLOCK), sizeof *buffers->output);
     buffers->output_scales = carve(memory, tokens, sizeof *buffers->output_scales);
+    buffers->output_shifts = carve(memory, tokens, sizeof *buffers->output_shifts);
     crew->scratch = carve(memory, crew->threads * crew->scratch_words, sizeof *crew->scratch);
 }
 
@@ -178,7 +179,7 @@ void multiply_input(const team *crew, projection *buffers, const intattn_matrix 
     parallel_ranges(crew->threads, job.panels.count * job.token_runs, product_task, &job);
 
     for (int64_t token = 0; token < crew->tokens; token++) {
-        int shift = matrix->exponent + linear_shift(input, token);
-        buffers->output_scales[token] = scale_shift(input->scales[token], shift);
+        const int shift = buffers->output_shifts[token] = linear_shift(input, token);
+        buffers->output_scales[token] = scale_shift(input->scales[token], matrix->exponent + shift);
     }
 }

@@ -25,8 +25,18 @@ typedef struct {
     const intattn_matrix *matrix; /* that made the output */
     int32_t *output; /* [tokens, output_stride] */
     scale *output_scales; /* [tokens] */
+    int32_t *output_shifts; /* [tokens] */
     int64_t output_stride;
 } projection;
+
+INLINE int32_t *product_at(const projection *buffers, int64_t token) {
+    return buffers->output + token * buffers->output_stride;
+}
+
+INLINE product_row product_of(const projection *buffers, int64_t token) {
+    return (product_row){product_at(buffers, token), buffers->output_scales[token], buffers->output_shifts[token],
+                         buffers->matrix};
+}
 
 /* Its scratch suits products of up to `max_width` columns, and heads of `head_dim`. */
 static inline team new_team(const intattn_tier *tier, pass *p, int threads, int64_t tokens, int64_t max_width,
@@ -36,6 +46,9 @@ static inline team new_team(const intattn_tier *tier, pass *p, int threads, int6
     return (team){
         .tier = tier, .pass = p, .threads = threads, .tokens = tokens, .scratch_words = words, .max_width = width};
 }
+
+/* The scratch's third row, which stays as it is while a product's input is made in the first two. */
+INLINE int32_t *spare_row(const team *crew, int32_t *scratch) { return scratch + 2 * crew->max_width; }
 
 /* Carves the team's scratch, and the buffers for matrices of up to `max_rows`. */
 void carve_schedule(arena *memory, team *crew, projection *buffers, int64_t max_rows);

@@ -130,7 +130,7 @@ INLINE uint32_t wild_blocks(const vi16 words[8], const int16_t *energy_limits) {
 }
 
 /* Writes a token's operands, and lists its patches. */
-static void to_byte_blocks(const operand *to, int64_t token, const int32_t *codes) {
+static void to_byte_blocks(const operand *to, int64_t token, const int16_t *codes) {
     byte_block *out = to->byte_blocks + token;
     patch *patches = to->patches + token * patch_stride(to->width), *next = patches;
     const int64_t blocks = to->width / BLOCK, tokens = to->tokens;
@@ -138,8 +138,8 @@ static void to_byte_blocks(const operand *to, int64_t token, const int32_t *code
         const int64_t count = min64(blocks - first, LANES);
         int16_t run[LANES * BLOCK];
         vi16 words[8];
-        if (count < LANES) memset(run, 0, sizeof run);
-        to_operand(run, codes + first * BLOCK, count * BLOCK);
+        UNROLLED for (int i = 0; i < LANES * BLOCK; i += HALVES)
+            v_store(run + i, i < count * BLOCK ? v_load(codes + first * BLOCK + i) : v_splat(0));
         load_blocks(words, run);
         uint32_t wild = wild_blocks(words, to->energy_limits + first) & ((1u << count) - 1);
         for (uint32_t left = wild; left; left &= left - 1) {
@@ -234,7 +234,7 @@ static void multiply_some(const operand *x, int64_t first_token, int64_t tokens,
         for (int64_t token = 0; token < tokens; token++) add_block(all_sums[token], weights, operands + token);
     }
 
-    const int shift = linear_shift(x, first_token);
+    const int shift = output_shift(x, first_token);
     const int32_t *counts = x->patch_counts + first_token;
     const patch *patches = x->patches + first_token * patch_stride(width);
     for (int64_t token = 0; token < tokens; token++, out += out_stride, patches += patch_stride(width)) {

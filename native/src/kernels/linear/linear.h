@@ -16,7 +16,7 @@
 
 #define RUN_PANELS 32
 
-static void set_operand(const operand *to, int64_t token, const int32_t *codes) {
+static void set_operand(const operand *to, int64_t token, const int16_t *codes) {
 #ifdef HAS_MATRICES
     if (takes_matrices(to)) {
         set_matrix_operand(to, token, codes);
@@ -34,9 +34,11 @@ static void set_operand(const operand *to, int64_t token, const int32_t *codes) 
     }
 #endif
     int16_t *out = to->codes + token * to->stride;
-    to_operand(out, codes, to->width);
-    to->offsets[token] = flip_offset(out, to->width);
-    if (HAS_DOT4 && !to->fine[token]) to_quad_bytes(out, to->width);
+    to->offsets[token] = flip_offset(codes, to->width);
+    if (HAS_DOT4 && !to->fine[token])
+        store_low_bytes(out, codes, to->width);
+    else
+        memcpy(out, codes, to->width * sizeof *codes);
 }
 
 /* The rows of some panels, with where each lies in `codes`. */
@@ -75,8 +77,8 @@ static void multiply_weights(const operand *x, int64_t first_token, int64_t toke
                                .prefetch = FAR_AHEAD,
                                .out = out,
                                .out_stride = out_stride});
-    int shift = linear_shift(x, first_token);
-    for (; tokens > 0; tokens--, out += out_stride) {
+    int shift = output_shift(x, first_token);
+    for (; shift && tokens > 0; tokens--, out += out_stride) {
         for (int64_t i = 0; i < run.panels * BLOCK; i += LANES)
             store_scaled(out + i, v_load(out + i), run.row_scales + i, shift);
     }

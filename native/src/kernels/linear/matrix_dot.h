@@ -18,27 +18,16 @@ INLINE char *plane_at(const operand *x, int plane, int64_t token) {
     return (char *)x->codes + plane * x->tokens * x->width + token * GROUP;
 }
 
-/* The low bytes of a group's codes, in the order of stored quads. */
-INLINE vi32 v_quad_bytes(const vi32 codes[GROUP_BLOCKS]) {
-    vu64 front = (vu64)v_pack16(codes[0], codes[1]), back = (vu64)v_pack16(codes[2], codes[3]);
-    return v_even_words(QUAD_BYTES(front), QUAD_BYTES(back));
-}
-
-static void set_matrix_operand(const operand *to, int64_t token, const int32_t *codes) {
+static void set_matrix_operand(const operand *to, int64_t token, const int16_t *codes) {
     const int64_t width = to->width, tokens = to->tokens;
     const bool fine = to->fine[token];
     char *low = plane_at(to, 0, token), *high = plane_at(to, 1, token);
-    vi32 sum = {0};
     for (int64_t i = 0; i < width; i += GROUP) {
-        vi32 v[GROUP_BLOCKS];
-        UNROLLED for (int b = 0; b < GROUP_BLOCKS; b++) sum += v[b] = v_load(codes + i + b * BLOCK);
-        v_store(low + i * tokens, v_quad_bytes(v));
-        if (!fine) continue;
-        UNROLLED for (int b = 0; b < GROUP_BLOCKS; b++) v[b] = (v[b] + 128) >> 8;
-        v_store(high + i * tokens, v_quad_bytes(v));
+        const vi16 front = v_load16(codes + i), back = v_load16(codes + i + HALVES);
+        v_store(low + i * tokens, v_quad_bytes((vi32)front, (vi32)back));
+        if (fine) v_store(high + i * tokens, v_quad_bytes((vi32)((front + 128) >> 8), (vi32)((back + 128) >> 8)));
     }
-    const int bias = to->bits < 8 ? code_bias(to->bits) : 128;
-    to->offsets[token] = (int32_t)((uint32_t)v_total(sum) * (uint32_t)-bias);
+    to->offsets[token] = bias_offset(codes, width, to->bits < 8 ? code_bias(to->bits) : 128);
 }
 
 /* Some neighbouring tokens. A slab's spare rows hold whatever lies there, and their sums are never read. */
@@ -193,7 +182,8 @@ INLINE void sum_strip(strip_product *p, const int bits) {
 static void finish_strip(const strip_product *p) {
     const operand x = *p->x; /* a copy, which stores cannot alias */
     const int64_t end = p->slabs.end_token, out_stride = p->out_stride;
-    const int plain_shift = shift_for(x.width, 127), fine_shift = shift_for(x.width, fine_limit(x.width));
+    const int plain_shift = x.bare_sums ? 0 : shift_for(x.width, 127);
+    const int fine_shift = x.bare_sums ? 0 : shift_for(x.width, fine_limit(x.width));
     for (int64_t slab = 0, token = p->slabs.first_token; token < end; slab += 1 + p->slabs.is_high[slab + 1]) {
         for (int r = 0; r < BLOCK && token < end; r++, token++) {
             const bool fine = x.fine[token];

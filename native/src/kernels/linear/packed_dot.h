@@ -28,21 +28,37 @@ INLINE char *group_operands(const operand *x, int64_t token, int64_t group, cons
     return bytes ? (char *)x->byte_blocks + index : (char *)(x->codes + index);
 }
 
-static void set_packed_operand(const operand *to, int64_t token, const int32_t *codes) {
-    const bool bytes = meets_bytes(to, token);
+#define EVERY_OTHER(i, first) (2 * i + first)
+
+/* The low bytes of the halves of two vectors, in the order of stored quads. */
+INLINE vi32 v_quad_bytes(vi32 front, vi32 back) {
+    const vu32 even = (vu32)(HAS_SIMD ? PICK(front, back, EVERY_OTHER, 0) : front);
+    const vu32 odd = (vu32)(HAS_SIMD ? PICK(front, back, EVERY_OTHER, 1) : back);
+    return (vi32)((even & 0x00FF00FF) | (odd << 8 & 0xFF00FF00));
+}
+
+/* Of whole groups. */
+INLINE void store_low_bytes(void *out, const int16_t *codes, int64_t count) {
+    for (int64_t i = 0; i < count; i += 2 * HALVES)
+        v_store((char *)out + i, v_quad_bytes(v_load(codes + i), v_load(codes + i + HALVES)));
+}
+
+/* What undoes a bias on every weight. */
+INLINE int32_t bias_offset(const int16_t *codes, int64_t width, int bias) {
     vi32 sum = {0};
+    for (int64_t i = 0; i < width; i += HALVES) sum += v_madd(v_load(codes + i), v_int16_ones());
+    return (int32_t)((uint32_t)v_total(sum) * (uint32_t)-bias);
+}
+
+static void set_packed_operand(const operand *to, int64_t token, const int16_t *codes) {
+    const bool bytes = meets_bytes(to, token);
+    to->offsets[token] = bias_offset(codes, to->width, code_bias(to->bits));
     for (int64_t group = 0; group < to->width / GROUP; group++, codes += GROUP) {
-        int16_t words[GROUP];
-        to_operand(words, codes, GROUP);
-        UNROLLED for (int i = 0; i < GROUP; i += LANES) sum += v_load(codes + i);
-        if (bytes) {
-            to_quad_bytes(words, GROUP);
-            memcpy(group_operands(to, token, group, true), words, GROUP);
-        } else {
-            memcpy(group_operands(to, token, group, false), words, sizeof words);
-        }
+        if (bytes)
+            store_low_bytes(group_operands(to, token, group, true), codes, GROUP);
+        else
+            memcpy(group_operands(to, token, group, false), codes, GROUP * sizeof *codes);
     }
-    to->offsets[token] = (int32_t)((uint32_t)v_total(sum) * (uint32_t)-code_bias(to->bits));
 }
 
 /* ---- Expanding: the same vector of each of a group's stored blocks, to that of each of its four blocks ---- */
@@ -182,7 +198,7 @@ INLINE void pass_tokens(const packed_product p, const int bits, const bool bytes
             }
         }
     }
-    const int shift = linear_shift(p.x, p.first_token);
+    const int shift = output_shift(p.x, p.first_token);
     for (int64_t token = 0; token < p.tokens; token++) {
         UNROLLED for (int v = 0; v < HELD_VECTORS; v++)
             store_scaled(p.out + token * p.out_stride + v * LANES, all_sums[token][v], p.row_scales + v * LANES, shift);

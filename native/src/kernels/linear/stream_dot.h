@@ -44,7 +44,7 @@ INLINE void stream_strip(const operand *x, int64_t first_token, int64_t tokens, 
             all_sums[token][1] = sums[1];
         }
     }
-    const int shift = linear_shift(x, first_token);
+    const int shift = output_shift(x, first_token);
     for (int64_t token = 0; token < tokens; token++, out += out_stride) {
         UNROLLED for (int v = 0; v < STRIP; v++)
             store_scaled(out + v * LANES, all_sums[token][v], row_scales + v * LANES, shift);
