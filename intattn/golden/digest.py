@@ -12,7 +12,7 @@ from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
 from ..runtime.encoder_config import ENCODER_FAMILIES
-from . import attention, encoders, lanes, models, sites
+from . import attention, encoders, fast_rows, lanes, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
@@ -45,6 +45,7 @@ _ADDED_SECTIONS: dict[str, Section] = {
 _ADDED2_SECTIONS: dict[str, Section] = {
     "attention.measured": attention.measured,
     "attention.residuals": attention.residuals,
+    "rows.fast": fast_rows.layers,
 }
 # By the name of their total. A release's total never changes, so a new section goes in a group that none has.
 GROUPS = {"global": _FIRST_SECTIONS, "added": _ADDED_SECTIONS, "added2": _ADDED2_SECTIONS}
