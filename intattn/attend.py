@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from . import floats, tiers
-from .backend import NO_SCORE, Array, Attended, Options, Span, Spans, entry_spans
+from .backend import NO_SCORE, Array, Attended, Options, Span, Spans, arithmetic_of, entry_spans
 from .checks import integer
 from .options import MAX_KEYS, MAX_POSITION, MAX_WINDOW, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
 
-PRECISIONS = ("auto", "int8", "wide", "careful", "auto1")
+PRECISIONS = ("auto", "int8", "wide", "careful", "auto1", "fast")
 SCORES = (None, "raw", "capped", "masked", "softmax")
 MAX_OFFSET = MAX_POSITION // 2  # so that a window cut to MAX_POSITION still reaches every key
 
@@ -108,11 +108,13 @@ def attend(
     threads: int | None = None,
     by_row: bool = True,
 ) -> Attended:
-    """`attention` on checked operands, for this package's own callers. It also says which rows went wide."""
+    """`attention` on checked operands, for this package's own callers. It also says which rows were served finely."""
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if scores not in SCORES:
         raise ValueError(f"return_scores must be None or one of raw, capped, masked, softmax, not {scores!r}")
+    if scores and precision == "fast":
+        raise ValueError("return_scores does not go with precision 'fast', which keeps no row of scores")
     chosen, threads = tiers.select(tier), tiers.thread_count(threads)
     batch, heads, queries, head_dim = q.shape
     keys = k.shape[2]
@@ -125,7 +127,7 @@ def attend(
             q.dtype,
             heads,
             head_dim,
-            "wide" if precision == "wide" else "int8",
+            arithmetic_of(precision),
             16,
             scale,
             softcap,

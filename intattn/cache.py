@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import floats, tiers
-from .backend import Array, Layout, Options, Spans, StoreShape, padded_width
+from .backend import Array, Layout, Options, Spans, StoreShape, arithmetic_of, padded_width
 from .checks import integer
 from .options import MAX_KEYS, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
@@ -30,19 +30,19 @@ class _Slots:
         tier: str | None,
         threads: int | None,
     ) -> None:
-        if precision not in ("auto", "int8", "wide"):
-            raise ValueError(f"precision must be auto, int8 or wide for a cache, not {precision!r}")
+        if precision not in ("auto", "int8", "wide", "fast"):
+            raise ValueError(f"precision must be auto, int8, wide or fast for a cache, not {precision!r}")
         kv_heads, head_dim = integer(kv_heads, "kv_heads", 1, 2**16), integer(head_dim, "head_dim", 1, MAX_HEAD_DIM)
         v_head_dim = head_dim if v_head_dim is None else integer(v_head_dim, "v_head_dim", 1, MAX_HEAD_DIM)
         self.page_size = check_page_size(page_size)
         self._tier, self.threads = tiers.select(tier), tiers.thread_count(threads)
-        self._precision, ratios, self._ratio_lift = "wide" if precision == "wide" else "int8", None, 0
+        self._precision, ratios, self._ratio_lift = arithmetic_of(precision), None, 0
         if key_ratios is not None:
-            if precision == "wide":
-                raise ValueError("key_ratios go with int8 keys, not with precision 'wide'")
+            if precision in ("wide", "fast"):
+                raise ValueError(f"key_ratios go with int8 keys, not with precision {precision!r}")
             self._precision, (ratios, self._ratio_lift) = "q31", _lifted_ratios(key_ratios, kv_heads, head_dim)
-        residuals = precision == "auto" and ratios is None  # keys that come as int8 lose nothing
-        shape = StoreShape(kv_heads, head_dim, v_head_dim, "wide" if precision == "wide" else "int8", ratios, residuals)
+        residuals = precision in ("auto", "fast") and ratios is None  # keys that come as int8 lose nothing
+        shape = StoreShape(kv_heads, head_dim, v_head_dim, arithmetic_of(precision), ratios, residuals)
         self.store = tiers.backend_of(self._tier).store(shape)
 
     def options(self, q: Array, heads: int, scale: float | None, softcap: float, left: int, sinks: Any) -> Options:

@@ -100,6 +100,35 @@ TAIL_CURVES = {
 # A line within 9% of 1 / sqrt(x) from 1 to 4, in Q30.
 INVERSE_ROOT_START, INVERSE_ROOT_SLOPE = 273 << 22, 39 << 22
 
+# For the fast precision. 2^-f is near 1 - f(c1 - f c2), in units of 1 / 65280, which is a byte's 255 in Q8.
+BYTE_EXP = (65280, 43731, 11091)
+HALF_LOG2E_Q15 = rnd(2**14 / LN2)
+
+
+@cache
+def byte_exp_table() -> tuple[int, ...]:
+    """At f = i / 64, rounded as 16-bit lanes do it, so that a tier may compute it or look it up."""
+    one, slope, bend = BYTE_EXP
+    return tuple(one - (i * (slope - (i * bend >> 6)) >> 6) for i in range(64))
+
+
+@cache
+def dither_table() -> tuple[int, ...]:
+    """What a small weight gains before it is cut to a byte, by its place. Golden-ratio steps cover 32 to 223."""
+    return tuple(32 + ((40503 * i + 32768) % 65536 * 192 >> 16) for i in range(64))
+
+
+@cache
+def step_logs() -> tuple[int, ...]:
+    """64 log2(m / 8) for m from 8 to 15, rounded up."""
+    return tuple((m**64 - 1).bit_length() - 192 for m in range(8, 16))
+
+
+@cache
+def step_reciprocals() -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """8 / m in Q15, rounded down: for keys, and for values, whose m is what its logarithm says."""
+    return tuple(2**18 // m for m in range(8, 16)), tuple(int(2**15 * exp(-LN2 * i / 64)) for i in step_logs())
+
 
 @cache
 def exp_table() -> tuple[int, ...]:

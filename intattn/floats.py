@@ -124,6 +124,14 @@ def to_q24(x: np.ndarray) -> np.ndarray:
     return signs * np.where(huge, Q24_LIMIT, rnd_shift(significands, -24 - exponents))
 
 
+def truncated(x: np.ndarray, grid: int) -> np.ndarray:
+    """x / 2^grid as int64, rounded toward zero and saturated at 2^61."""
+    signs, significands, exponents, finite = _decode(x)
+    huge = ~finite | (significands > 0) & (bit_lengths(significands) + exponents - grid > 61)
+    sizes = significands >> np.clip(grid - exponents, 0, 63) << np.clip(exponents - grid, 0, 63)
+    return np.asarray(signs * np.where(huge, Q24_LIMIT, sizes))
+
+
 def from_fixed(values: np.ndarray, exponents: np.ndarray | int, dtype: np.dtype) -> np.ndarray:
     """values * 2^exponents rounded by `rnd`, saturated at the largest finite number."""
     fraction_bits, exponent_bits = _FORMATS[name_of(dtype)]

@@ -5,7 +5,7 @@ from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
 from .memory import aligned_zeros, empty_rows, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
 from .protocol import Backend, EncoderForward, Forward
-from .store import ARITHMETICS, Kept, Store, Stored, StoreShape
+from .store import ARITHMETICS, Kept, Store, Stored, StoreShape, arithmetic_of
 from .types import (
     BAD_KEY,
     BAD_VALUE,
@@ -80,6 +80,7 @@ __all__ = [
     "Vector",
     "Words",
     "aligned_zeros",
+    "arithmetic_of",
     "empty_rows",
     "entry_spans",
     "pack_rows",

@@ -53,7 +53,7 @@ def _magnitudes(formula: Formula) -> Iterator[Case]:
         yield (q, k, v), {"scale": 1e-6}
 
 
-def _settings(formula: Formula) -> Iterator[Case]:
+def settings_cases(formula: Formula) -> Iterator[Case]:
     operands, shape = formula_operands(formula, 7, 45, 24, heads=(4, 2), batch=2), (2, 4, 7, 45)
     shown, bias, sinks = formula.integers(shape, 0, 3) > 0, formula.reals(shape, 2), formula.reals(4, 2)
     shown[0, 1, 2] = False
@@ -77,7 +77,7 @@ def _settings(formula: Formula) -> Iterator[Case]:
 
 def tensors(precision: str, tier: str, threads: int) -> Iterator[Array]:
     formula = Formula("attention")
-    for cases in (_sizes, _magnitudes, _settings):
+    for cases in (_sizes, _magnitudes, settings_cases):
         for operands, settings in cases(formula):
             result = attention(*operands, **settings, precision=precision, tier=tier, threads=threads)
             yield from result if isinstance(result, tuple) else (result,)
@@ -123,7 +123,7 @@ def _flat(formula: Formula, dim: int) -> tuple[Array, Array, Array]:
     return q, k, v
 
 
-def _suspects(formula: Formula) -> Iterator[Case]:
+def suspects(formula: Formula) -> Iterator[Case]:
     yield from _spikes(formula)
     q, k, v = formula_operands(formula, 12, 40, 64, heads=(2, 2), exponent=2)
     k[:, :, (0, 35), 5], q[..., 5] = 50, 1  # only these two keys are corrected
@@ -135,7 +135,7 @@ def _suspects(formula: Formula) -> Iterator[Case]:
 
 def measured(tier: str, threads: int) -> Iterator[Array]:
     """`auto` on rows that it measures: the results, and the rows that went wide."""
-    for operands, settings in _suspects(Formula("measured")):
+    for operands, settings in suspects(Formula("measured")):
         result = attend(*operands, **settings, tier=tier, threads=threads)
         yield from (array for array in result if array is not None)
 
@@ -143,7 +143,7 @@ def measured(tier: str, threads: int) -> Iterator[Array]:
 def residuals(tier: str, threads: int) -> Iterator[Array]:
     """The same inputs through caches at `auto`; and keys from vanishing to huge, on scattered pages."""
     formula = Formula("residuals")
-    for (q, k, v), settings in _suspects(formula):
+    for (q, k, v), settings in suspects(formula):
         cache = KVCache(2, k.shape[3], tier=tier, threads=threads)
         for part in (slice(17), slice(17, None)):
             cache.append(k[0, :, part], v[0, :, part])
@@ -151,7 +151,7 @@ def residuals(tier: str, threads: int) -> Iterator[Array]:
     for lowest, highest in ((-420, -380), (-3, 6), (10, 20)):
         k = formula.reals((70, 2, 24), formula.integers((70, 2, 1), lowest, highest), np.float64)
         k[5] = 0
-        yield from _paged(formula, PagePool(2, 24, tier=tier, threads=threads), k, None)
+        yield from paged(formula, PagePool(2, 24, tier=tier, threads=threads), k, None)
 
 
 def caches(tier: str, threads: int) -> Iterator[Array]:
@@ -164,7 +164,7 @@ def caches(tier: str, threads: int) -> Iterator[Array]:
             yield cache.attend(q[0])
         for page_size in (16, 48):
             pool = PagePool(2, 24, page_size=page_size, precision=precision, tier=tier, threads=threads)
-            yield from _paged(formula, pool, formula.reals((70, 2, 24)), None)
+            yield from paged(formula, pool, formula.reals((70, 2, 24)), None)
 
 
 def ratios(tier: str, threads: int) -> Iterator[Array]:
@@ -173,10 +173,10 @@ def ratios(tier: str, threads: int) -> Iterator[Array]:
     for dim, (bits, shift) in product((6, 64, 288, 289, 512, 513), ((8, 23), (20, 11), (31, 0), (32, 0))):
         key_ratios = formula.integers((2, dim), 0, 2**bits - 1) << shift
         pool = PagePool(2, dim, v_head_dim=24, key_ratios=key_ratios, tier=tier, threads=threads)
-        yield from _paged(formula, pool, formula.codes((70, 2, dim)), 1e-3)
+        yield from paged(formula, pool, formula.codes((70, 2, dim)), 1e-3)
 
 
-def _paged(formula: Formula, pool: PagePool, k: Array, scale: float | None) -> Iterator[Array]:
+def paged(formula: Formula, pool: PagePool, k: Array, scale: float | None) -> Iterator[Array]:
     """Three sequences over scattered pages, one of which is a copy."""
     pool.grow(7)
     table, positions = np.array([4, 0, 5, 2, 1]), np.arange(len(k))

@@ -12,7 +12,7 @@ from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
 from ..runtime.encoder_config import ENCODER_FAMILIES
-from . import attention, encoders, fast_rows, lanes, models, sites
+from . import attention, encoders, fast_attention, fast_rows, lanes, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
@@ -46,6 +46,8 @@ _ADDED2_SECTIONS: dict[str, Section] = {
     "attention.measured": attention.measured,
     "attention.residuals": attention.residuals,
     "rows.fast": fast_rows.layers,
+    "attention.fast": fast_attention.tensors,
+    "attention.fine_rows": fast_attention.fine_rows,
 }
 # By the name of their total. A release's total never changes, so a new section goes in a group that none has.
 GROUPS = {"global": _FIRST_SECTIONS, "added": _ADDED_SECTIONS, "added2": _ADDED2_SECTIONS}

@@ -29,6 +29,7 @@ from . import choice, feedback
 from .base import Row, land, power_of_two
 from .decoder import ReferenceForward, row_at, stack
 from .encoder import ReferenceEncoder
+from .fast_store import new_store
 from .precision import Choice, Keys
 from .prob_v import prob_v
 from .requant import requant
@@ -121,19 +122,21 @@ class ReferenceBackend:
         if precision == "careful":
             codes, grids, _ = read_heads(k.swapaxes(1, 2).reshape(batch * keys, kv_heads, head_dim))
             choice = Choice(wide_rows, Keys(codes, grids))
-        elif precision in ("auto", "auto1"):
+        elif precision in ("auto", "auto1", "fast"):
             choice = Choice(wide_rows, None)
         layout = Layout(entry_spans(spans, batch, q.shape[2], keys), np.arange(batch), max(keys, 1))
-        for wide in (False, True):
-            if wide_rows.any() if wide else precision != "wide":
-                detailed = not wide and precision in ("auto", "careful")
-                store = ReferenceStore(
-                    StoreShape(kv_heads, head_dim, v.shape[3], "wide" if wide else "int8", residuals=detailed)
-                )
-                store.grow(batch * keys)
-                for entry in range(batch):
-                    store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
-                store.attend_floats(q, y, layout, options, scores, choice)
+
+        def serve(arithmetic: str, detailed: bool) -> None:
+            store = new_store(StoreShape(kv_heads, head_dim, v.shape[3], arithmetic, residuals=detailed))
+            store.grow(batch * keys)
+            for entry in range(batch):
+                store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
+            store.attend_floats(q, y, layout, options, scores, choice)
+
+        if precision != "wide":
+            serve("fast" if precision == "fast" else "int8", precision in ("auto", "careful", "fast"))
+        if precision != "fast" and wide_rows.any():
+            serve("wide", False)
         return Attended(y, scores, wide_rows if by_row else None)
 
     def attention_packed(
@@ -171,7 +174,7 @@ class ReferenceBackend:
         return Attended(y, None, wide_rows)
 
     def store(self, shape: StoreShape) -> ReferenceStore:
-        return ReferenceStore(shape)
+        return new_store(shape)
 
     def quantise_weights(self, weights: Array, threads: int) -> Rows:
         codes, exponents = _read_weights(weights)

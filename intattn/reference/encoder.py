@@ -7,11 +7,12 @@ from ..fixed import scale_pair
 from .base import Row, land, make_scale, power_of_two, to_q16
 from .decoder import row_at, stack
 from .encoder_rows import NO_GRID, coarsened, grid_of
+from .fast_store import new_store
 from .linear import fine_limit
 from .rotate import unrotate
 from .softmax import softcap
 from .steps import STEPS
-from .store import ReferenceStore, places
+from .store import places
 from .tables import residual, rmsnorm
 
 SHORT_TEXT = 6  # tokens, which are too few to average their noise
@@ -84,7 +85,7 @@ class ReferenceEncoder:
 
     def _attend(self, qkv: list[Row], queries: int) -> list[Row]:
         heads, dim, keys = self._network.heads, self._network.hidden // self._network.heads, len(qkv)
-        store = ReferenceStore(StoreShape(heads, dim, dim, self._network.precision))
+        store = new_store(StoreShape(heads, dim, dim, self._network.precision))
         store.grow(keys)
         parts = [(codes.reshape(3, heads, dim), scale) for codes, scale in qkv]
         for slot, ((_, k, v), scale) in enumerate(parts):

@@ -6,7 +6,7 @@ from .base import Array, Pair, bit_length, kernel, land, peak_of, rescale
 from .rotate import flip, hadamard, head_block, padded
 
 RESIDUAL_BITS = 15  # a residual counts 2^-15 of a step
-FINE_BITS = 2 * RESIDUAL_BITS - 8  # after the point of a fine dot product: the query's low byte is a fraction
+QUERY_BITS = 15  # and so does a fine query
 
 
 @kernel
@@ -32,7 +32,7 @@ def key_residuals(x: Array, scale: Pair, codes: Array, mantissa: int) -> Array:
 def fine_query(x: Array, scale: Pair, mantissa: int) -> Array:
     """In units of 2^-15 of its step."""
     rotated, shift = _rotated(x, scale, mantissa)
-    return rescale(rotated, 2**33 // mantissa, 33 + shift - RESIDUAL_BITS)
+    return rescale(rotated, 2**33 // mantissa, 33 + shift - QUERY_BITS)
 
 
 def _split(x: Array) -> tuple[Array, Array]:
@@ -41,12 +41,17 @@ def _split(x: Array) -> tuple[Array, Array]:
     return high, x - (high << 8)
 
 
+def fine_bits(residual_bits: int) -> int:
+    """After the point of a fine dot product: the query's low byte is a fraction."""
+    return QUERY_BITS + residual_bits - 8
+
+
 def corrected_dots(query: Array, keys: Array, residuals: Array) -> Array:
     """From the high pieces alone, rounded to the unit of int8's own dot products."""
     dots = ((keys.astype(np.int64) << RESIDUAL_BITS) + (_split(residuals)[0] << 8)) @ _split(query)[0]
-    return (dots + (1 << FINE_BITS - 1)) >> FINE_BITS
+    return ((dots >> fine_bits(RESIDUAL_BITS) - 1) + 1) >> 1
 
 
-def fine_dots(query: Array, keys: Array, residuals: Array) -> Array:
-    """With FINE_BITS after the point. The low byte times the residuals is below the codes' own rounding."""
-    return (keys @ query << RESIDUAL_BITS - 8) + residuals @ _split(query)[0]
+def fine_dots(query: Array, keys: Array, residuals: Array, residual_bits: int) -> Array:
+    """The low byte times the residuals is below the codes' own rounding."""
+    return (keys @ query << residual_bits - 8) + residuals @ _split(query)[0]

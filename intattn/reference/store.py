@@ -63,16 +63,16 @@ def read_heads(x: Array) -> tuple[Array, Array, Array]:
     return np.multiply(codes, usable[..., None], dtype=np.int64, order="C"), exponents, usable
 
 
-def _unpack(steps: Array) -> tuple[Array, Array]:
+def unpack(steps: Array) -> tuple[Array, Array]:
     return steps.astype(np.int64) & 0xFFFF, (steps.astype(np.int64) >> 16 & 0x3FF) - STEP_BIAS
 
 
-def _rotation_gain(width: int) -> int:
+def rotation_gain(width: int) -> int:
     """The doublings by which rotating both sides raises a dot product."""
     return bit_length(head_block(width)) - 1
 
 
-def _scaled(q: Array, scale: Pair, score_scale: float) -> Row:
+def scaled(q: Array, scale: Pair, score_scale: float) -> Row:
     """The query takes on the score scale and log2(e), so that a dot product needs only the two steps."""
     mantissa, exponent = scale_pair(score_scale)
     if mantissa:
@@ -80,17 +80,17 @@ def _scaled(q: Array, scale: Pair, score_scale: float) -> Row:
     return q * np.sign(mantissa), scale
 
 
-def _capped(logits: Array, cap: float, wide: bool) -> Array:
+def capped(logits: Array, cap: float, wide: bool) -> Array:
     return softcap(logits, cap_in_units(scale_mul(scale_pair(cap), LOG2E), logit_bits(wide))) if cap else logits
 
 
-def _settled(raw: Array, sight: Sight, options: Options, wide: bool) -> Array:
-    return row.biased(_capped(raw, options.softcap, wide), sight.biases, wide)
+def settled(raw: Array, sight: Sight, options: Options, wide: bool) -> Array:
+    return row.biased(capped(raw, options.softcap, wide), sight.biases, wide)
 
 
 def _softmax_terms(raw: Array, sight: Sight, head: int, options: Options, wide: bool) -> tuple[Array, Pair]:
     """The gaps and the denominator, from the raw logits of the keys in sight."""
-    logits = _settled(raw, sight, options, wide)
+    logits = settled(raw, sight, options, wide)
     best = int(logits.max())
     if abs(best) >= 1 << (35 + logit_bits(wide)):
         raise ValueError(backend.SCORE_OUT_OF_RANGE)
@@ -186,8 +186,7 @@ class ReferenceStore:
         choice: Choice | None = None,
     ) -> None:
         """Tensors are [batch, heads, tokens, ...]. An int8 store chooses rows, and a wide one serves only those."""
-        codes, exponents, usable = read_heads(q)
-        if not usable.all():
+        if not read_heads(q)[2].all():
             raise ValueError(backend.QUERY_NOT_FINITE)
         if options.mask is not None:
             options = options._replace(mask=np.broadcast_to(options.mask, (*q.shape[:3], options.mask.shape[3])))
@@ -195,8 +194,8 @@ class ReferenceStore:
             at = (place.span.batch, place.head, place.token)
             if choice and self.shape.wide and not choice.wide_rows[at]:
                 continue
-            result = self.attend_row(
-                (codes[at], power_of_two(exponents[at])),
+            result = self.attend_vector(
+                q[at],
                 place,
                 options,
                 None if scores is None else scores[at],
@@ -208,6 +207,20 @@ class ReferenceStore:
             elif choice:
                 choice.wide_rows[at] = True
 
+    def attend_vector(
+        self, q: Array, place: Place, options: Options, scores: Array | None, choice: Choice | None
+    ) -> Row | None:
+        """`attend_row` on floats."""
+        codes, exponent, _ = read_heads(q)
+        return self.attend_row((codes, power_of_two(int(exponent))), place, options, scores, choice)
+
+    def coarsest_step(self, at: tuple[Array, int]) -> int:
+        """Among these keys, which a row sees. It is 0 if there are none."""
+        coarsest = int(self._data.key_steps[at].max(initial=0))
+        if coarsest >= backend.BAD_VALUE:
+            raise ValueError(backend.KEY_NOT_FINITE if coarsest >= backend.BAD_KEY else backend.VALUE_NOT_FINITE)
+        return coarsest
+
     def attend_row(
         self,
         q: Row,
@@ -218,23 +231,21 @@ class ReferenceStore:
     ) -> Row | None:
         """The output row. One that int8 would get wrong is None under a `choice`, and else takes any residuals."""
         data, wide, kv_head = self._data, self.shape.wide, place.kv_head
-        query = self._quantise_query(*_scaled(*q, options.scale))
+        query = self._quantise_query(*scaled(*q, options.scale))
         sight = sight_of(place.span, place.query, place.head, options)
         slots = place.slots[sight.keys]
-        coarsest = int(data.key_steps[slots, kv_head].max(initial=0))
-        if coarsest >= backend.BAD_VALUE:
-            raise ValueError(backend.KEY_NOT_FINITE if coarsest >= backend.BAD_KEY else backend.VALUE_NOT_FINITE)
+        coarsest = self.coarsest_step((slots, kv_head))
         chooses = choice is not None or self.shape.residuals
         fine = (
             chooses
-            and len(slots) > 0
+            and coarsest > 0
             and self._leaves_int8(query, place, sight, options, choice.floats if choice else None)
         )
         if fine and choice:
             return None
         if scores is not None and options.scores != "softmax":
             cap = options.softcap if options.scores == "capped" else 0.0
-            nats = row.logits_to_nats(_capped(self._logits(query, place.slots, kv_head), cap, wide), wide)
+            nats = row.logits_to_nats(capped(self._logits(query, place.slots, kv_head), cap, wide), wide)
             bad = data.key_steps[place.slots, kv_head] >= backend.BAD_KEY
             scores[: len(nats)] = np.where(bad, backend.NO_SCORE, nats)
         if not len(slots):
@@ -245,13 +256,13 @@ class ReferenceStore:
         )
         if scores is not None and options.scores == "softmax":
             scores[sight.keys] = row.probabilities(gaps, total, wide)
-        out, scale = row.mix(gaps, total, data.values[slots, kv_head], *_unpack(data.value_steps[slots, kv_head]), wide)
+        out, scale = row.mix(gaps, total, data.values[slots, kv_head], *unpack(data.value_steps[slots, kv_head]), wide)
         return out[: self.shape.v_head_dim], scale
 
     def _leaves_int8(self, query: Query, place: Place, sight: Sight, options: Options, exact: Keys | None) -> bool:
         """For a row that sees some keys. With those as they came, `exact`, the rule is `careful`'s."""
         at, width = (place.slots[sight.keys], place.kv_head), len(query.codes)
-        mantissa, exponent = map(int, _unpack(self._data.key_steps[at].max()))
+        mantissa, exponent = map(int, unpack(self._data.key_steps[at].max()))
         if precision.is_noisy(query.mantissa * mantissa, query.exponent + exponent, width):
             return True
         if not self.shape.residuals:
@@ -260,7 +271,7 @@ class ReferenceStore:
         def terms(logits: Array) -> tuple[Array, Pair]:
             return _softmax_terms(logits, sight, place.head, options, False)
 
-        step, rounded = (query.mantissa, query.exponent + _rotation_gain(width)), self._logits(query, *at)
+        step, rounded = (query.mantissa, query.exponent + rotation_gain(width)), self._logits(query, *at)
         peak, key_peaks = precision.query_peak(query.row, step), self._details.peaks[at]
         spiked = precision.roundings_may_add_up(peak, key_peaks)
         if exact:
@@ -269,7 +280,7 @@ class ReferenceStore:
             unrounded = precision.exact_logits(query.row, Keys(exact.codes[at], exact.grids[at]))
             before, after = (row.probabilities(*terms(logits), False) for logits in (rounded, unrounded))
             return precision.moves_softmax(before, after, 60)
-        is_large = abs(_settled(rounded, sight, options, False).max()) >= precision.LARGE_LOGIT
+        is_large = abs(settled(rounded, sight, options, False).max()) >= precision.LARGE_LOGIT
         if not (spiked or is_large):
             return False
         corrected = self._stepped(residuals.corrected_dots(*self._fine_operands(query, at)), query, at)
@@ -282,7 +293,7 @@ class ReferenceStore:
         if wide:
             exponent += 8  # the unit of `wide_dots`
         elif rotated:
-            exponent -= _rotation_gain(len(codes))
+            exponent -= rotation_gain(len(codes))
         return Query((q, scale), codes, mantissa, exponent)
 
     def _logits(self, query: Query, slots: Array, kv_head: int) -> Array:
@@ -295,14 +306,15 @@ class ReferenceStore:
 
     def _fine_logits(self, query: Query, slots: Array, kv_head: int) -> Array:
         at = slots, kv_head
-        return self._stepped(residuals.fine_dots(*self._fine_operands(query, at)), query, at, residuals.FINE_BITS)
+        products = residuals.fine_dots(*self._fine_operands(query, at), residuals.RESIDUAL_BITS)
+        return self._stepped(products, query, at, residuals.fine_bits(residuals.RESIDUAL_BITS))
 
     def _fine_operands(self, query: Query, at: tuple[Array, int]) -> tuple[Array, Array, Array]:
         return residuals.fine_query(*query.row, query.mantissa), self._data.keys[at], self._details.residuals[at]
 
     def _stepped(self, products: Array, query: Query, at: tuple[Array, int], extra_bits: int = 0) -> Array:
         """Logits, from dot products with `extra_bits` after the point."""
-        mantissas, exponents = _unpack(self._data.key_steps[at])
+        mantissas, exponents = unpack(self._data.key_steps[at])
         return row.logits_of(
             products, mantissas * query.mantissa, exponents + query.exponent - extra_bits, self.shape.wide
         )

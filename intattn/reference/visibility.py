@@ -14,6 +14,7 @@ class Sight(NamedTuple):
     keys: Array  # positions
     biases: Array  # Q24 nats, less the largest
     largest: int
+    entries: Array | None = None  # of a float mask, as they came
 
 
 def sight_of(span: Span, query: int, head: int, options: Options) -> Sight:
@@ -29,5 +30,5 @@ def sight_of(span: Span, query: int, head: int, options: Options) -> Sight:
             nats = floats.to_q24(mask[seen])
             largest = int(nats.max())
             near = mask[seen] == mask[seen].max() if abs(largest) >= 1 << 60 else largest - nats < HIDING_GAP
-            return Sight(seen[near], nats[near] - largest, largest)
+            return Sight(seen[near], nats[near] - largest, largest, mask[seen[near]])
     return Sight(seen, np.zeros(len(seen), np.int64), 0)

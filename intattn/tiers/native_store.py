@@ -32,6 +32,7 @@ class NativeStore:
         self.shape = shape
         self._tier = tier
         self._flip = np.uint8(lib.intattn_tier_flip(tier) & 255)
+        self._value_flip = np.uint8(0) if shape.arithmetic == "fast" else self._flip
         self.memory = self._allocate(0)
 
     def _allocate(self, slots: int) -> Memory:
@@ -103,14 +104,14 @@ class NativeStore:
         memory, (group, key) = self.memory, np.divmod(slots, 16)
         byte = _QUAD_BYTES[key % 4]
         keys = (memory.keys[:, group, :, :, key] ^ self._flip)[..., _QUAD_BYTES]
-        values = memory.values[:, group, :, :, key // 4, :, byte] ^ self._flip
+        values = memory.values[:, group, :, :, key // 4, :, byte] ^ self._value_flip
         return Stored(_joined(keys), _joined(values), memory.key_steps[:, slots].T, memory.value_steps[:, slots].T)
 
     def restore(self, slots: Array, stored: Stored) -> None:
         memory, (group, key) = self.memory, np.divmod(slots, 16)
         byte = _QUAD_BYTES[key % 4]
         memory.keys[:, group, :, :, key] = _planes(stored.keys, 4)[..., _QUAD_BYTES] ^ self._flip
-        values = _planes(stored.values, 16) ^ self._flip
+        values = _planes(stored.values, 16) ^ self._value_flip
         memory.values[:, group, :, :, key // 4, :, byte] = values
         memory.key_steps[:, slots], memory.value_steps[:, slots] = stored.key_steps.T, stored.value_steps.T
 

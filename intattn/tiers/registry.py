@@ -12,7 +12,7 @@ MAX_HEAD_DIM = 32768
 DTYPES = frozenset({"float32", "float16", "bfloat16", "float64"})
 # "mask" only hides keys, as a boolean or padding mask does; "bias" also moves the scores of those it shows.
 KINDS = frozenset({"causal", "window", "mask", "bias", "softcap", "sinks", "scores"})
-PRECISIONS = ("int8", "wide", "q31")  # q31: int8 keys with per-channel ratios
+PRECISIONS = ("int8", "wide", "fast", "q31")  # q31: int8 keys with per-channel ratios
 CHOOSING_PRECISIONS = ("auto", "careful", "auto1")  # each row gets int8 or wide
 ATTENTION_SITES = ("score", "softmax", "prob_v", "requant")
 
@@ -61,10 +61,10 @@ class Tier:
 
 # The SIMD tiers are one set of kernel bodies, so their guards are the same.
 _SIMD = {
-    "score": FastPath({"int8": MAX_HEAD_DIM, "wide": 512, "q31": 512}),
-    "softmax": FastPath({"int8": 576, "q31": 512}, kinds=KINDS - {"scores"}),
+    "score": FastPath({"int8": MAX_HEAD_DIM, "wide": 512, "fast": MAX_HEAD_DIM, "q31": 512}),
+    "softmax": FastPath({"int8": 576, "fast": MAX_HEAD_DIM, "q31": 512}, kinds=KINDS - {"scores"}),
     "prob_v": FastPath(dict.fromkeys(PRECISIONS, MAX_HEAD_DIM)),
-    "requant": FastPath({"int8": MAX_HEAD_DIM, "q31": MAX_HEAD_DIM}),
+    "requant": FastPath({"int8": MAX_HEAD_DIM, "fast": MAX_HEAD_DIM, "q31": MAX_HEAD_DIM}),
 }
 
 TIERS = {

@@ -143,7 +143,8 @@ static void attention(void) {
     PLAIN(BAD_ARGUMENT, s.operands.kv_heads = 0);
     PLAIN(BAD_ARGUMENT, s.operands.kv_heads = 2);
     PLAIN(BAD_ARGUMENT, s.operands.head_dim = INTATTN_MAX_HEAD_DIM + 1);
-    PLAIN(BAD_ARGUMENT, s.operands.precision = (intattn_precision)5);
+    PLAIN(BAD_ARGUMENT, s.operands.precision = (intattn_precision)6);
+    PLAIN(OK, s.operands.precision = INTATTN_PRECISION_FAST);
     PLAIN(OK, s.operands.precision = INTATTN_PRECISION_CAREFUL);
     PLAIN(BAD_ARGUMENT, s.operands.score_kind = INTATTN_SCORES_RAW);
     PAGED(BAD_ARGUMENT, s.store.slots = N + 1);
@@ -156,6 +157,8 @@ static void attention(void) {
     AUTO(BAD_ARGUMENT, s.residuals.peaks = NULL);
     AUTO(BAD_ARGUMENT, s.residuals.bounds = NULL);
     AUTO(BAD_ARGUMENT, s.store.wide = 1);
+    AUTO(BAD_ARGUMENT, s.store.arithmetic = 3);
+    AUTO(OK, s.store.arithmetic = INTATTN_ARITHMETIC_FAST);
     EXPECT(BAD_ARGUMENT, intattn_attention(tier, NULL, &s.operands));
     EXPECT(BAD_ARGUMENT, intattn_store_attend(tier, &s.store, NULL, &s.request));
 }

@@ -3,12 +3,14 @@
  * A block is 16 columns by 16 deep, in 256 bytes: [4 quads][16 columns][4 bytes]. Columns are outputs (weight rows,
  * keys, value channels) and depth is what is summed over. A quad's bytes hold depths 0, 2, 1, 3, so that the even
  * bytes meet one pair of int16 operands and the odd bytes the next. Each quad is XORed with the tier's flip, which
- * makes its bytes unsigned on x86. */
+ * makes its bytes unsigned on x86; only a fast store's values are left signed. */
 #pragma once
 #include "fixed.h"
 
 #define BLOCK 16
 #define BLOCK_BYTES 256
+#define BAND 64 /* keys whose fast weights share a scale */
+#define BAND_BLOCKS (BAND / BLOCK)
 
 INLINE int quad_byte(int64_t depth) { return (int)((depth & 1) << 1 | (depth >> 1 & 1)); }
 INLINE int64_t code_offset(int64_t column, int64_t depth) { return depth / 4 * 64 + column * 4 + quad_byte(depth); }
@@ -83,6 +85,7 @@ INLINE int step_exponent(int32_t step) { return (step >> 16 & 0x3FF) - STEP_BIAS
 /* A key's residual counts 2^-15 of its step, in two signed bytes. Each has a plane that is laid out like all the
  * store's keys, the high one first. */
 #define RESIDUAL_BITS 15
+#define SHORT_RESIDUAL_BITS 12 /* in a fast store, whose codes can be a few steps off */
 #define RESIDUAL_PLANES 2
 
 INLINE bool store_is_wide(const intattn_store *store) { return store->arithmetic == INTATTN_ARITHMETIC_WIDE; }

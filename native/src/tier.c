@@ -4,10 +4,9 @@
 #include "kernels/linear/feedback.h"
 #include "kernels/linear/linear.h"
 #include "kernels/rows/logit_rows.h"
-#include "kernels/attention/output.h"
+#include "kernels/attention/fast/stages.h"
 #include "kernels/probe.h"
 #include "kernels/rows/requant.h"
-#include "kernels/attention/store.h"
 #include "kernels/rows/steps.h"
 
 const intattn_tier TIER_SYMBOL = {
@@ -30,12 +29,7 @@ const intattn_tier TIER_SYMBOL = {
     .narrow = narrow,
     .read_floats = read_floats,
     .write_singles = write_singles,
-    .store_heads = store_heads,
-    .tile_begin = tile_begin,
-    .tile_scores = tile_scores,
-    .tile_weigh = tile_weigh,
-    .tile_values = tile_values,
-    .tile_finish = tile_finish,
+    .attention = {&INT8_STAGES, &WIDE_STAGES, &FAST_STAGES},
     .int8_steps = &int8_steps,
     .fast_steps = &fast_steps,
     .rotate = rotate,

@@ -125,15 +125,8 @@ struct intattn_tier {
     /* Returns a mantissa of 0 for a row that is not finite. */
     scale (*read_floats)(int32_t *out, const void *data, intattn_dtype dtype, int64_t width);
     void (*write_singles)(int32_t *bits, const int32_t *codes, int exponent, int64_t width); /* as float32 */
-    /* The scratch has HEAD_SCRATCH_ROWS padded heads. */
-    void (*store_heads)(const intattn_store *store, head_batch *batch, int32_t *scratch);
 
-    /* The stages of a tile, in order. */
-    void (*tile_begin)(tile *t, row_scratch *scratch);
-    void (*tile_scores)(tile *t, int64_t part);
-    void (*tile_weigh)(tile *t, int first_row, int end_row, row_scratch *scratch);
-    void (*tile_values)(tile *t, int64_t part, row_scratch *scratch);
-    void (*tile_finish)(tile *t, row_scratch *scratch);
+    const attention_stages *attention[INTATTN_ARITHMETIC_FAST + 1];
 
     const row_steps *int8_steps, *fast_steps;
 
@@ -174,6 +167,6 @@ INLINE void start_batch(head_batch *batch, intattn_dtype key_dtype, intattn_dtyp
 
 /* Stores whatever the batch holds, and empties it. */
 INLINE void store_batch(const intattn_tier *tier, const intattn_store *store, head_batch *batch, int32_t *scratch) {
-    if (batch->count) tier->store_heads(store, batch, scratch);
+    if (batch->count) tier->attention[store->arithmetic]->store_heads(store, batch, scratch);
     batch->count = 0;
 }

@@ -42,6 +42,20 @@ def fast_model_constants() -> list[str]:
     return lines
 
 
+def fast_attention() -> list[str]:
+    """The tables by a step's mantissa are bytes with 16 entries, for a look-up in registers."""
+    reciprocals = [[0] * 8 + list(table) for table in fixed.step_reciprocals()]
+    return [
+        f"#define HALF_LOG2E_Q15 {fixed.HALF_LOG2E_Q15}",
+        array("uint16_t BYTE_EXP", fixed.BYTE_EXP),
+        array("uint16_t BYTE_EXP_TABLE", fixed.byte_exp_table()),
+        array("int32_t DITHER_PAIRS", (entry * 0x10001 for entry in fixed.dither_table())),
+        array("uint8_t STEP_LOGS", [0] * 8 + list(fixed.step_logs())),
+        array("uint8_t RECIPROCAL_LOW_BYTES", (entry & 255 for table in reciprocals for entry in table)),
+        array("uint8_t RECIPROCAL_HIGH_BYTES", (entry >> 8 for table in reciprocals for entry in table)),
+    ]
+
+
 def hash_constants() -> list[str]:
     """The first 32 bits after the point, in the square roots of 8 primes and in the cube roots of 64."""
     primes = [n for n in range(2, 312) if all(n % divisor for divisor in range(2, n))]
@@ -76,6 +90,7 @@ def header() -> str:
         array("int32_t SOFTCAP_TABLE", [*fixed.softcap_table(), 0]),  # entries are loaded in fours
         array("int32_t ROTATION_FLIPS", (sign >> 1 for sign in fixed.rotation_signs())),
         *fast_model_constants(),
+        *fast_attention(),
         *codebooks(),
         *hash_constants(),
     ]

@@ -96,12 +96,12 @@ def score_bound(q, k, scale, wide):
     return np.where(wide[..., None], size * width / 2**18 + 2**-16, size * (2 * step + step**2) + 2**-9)
 
 
-def output_bound(q, k, v, scale, wide, seen):
+def output_bound(q, k, v, scale, wide, seen, fast=False):
     """Its bound on each output row's L2 error, before the rounding to the output's format."""
     scores = np.where(seen, score_bound(q, k, scale, wide), 0).max(axis=-1, initial=0)
     largest = np.where(seen, np.linalg.norm(widened(q, k, v)[2], axis=-1)[..., None, :], 0).max(axis=-1, initial=0)
     values = _padded(v.shape[3]) ** 0.5 * (np.where(wide, 2**-15, 1 / 220) + seen.sum(axis=-1) / 2**26)
-    return largest * (scores + values)
+    return largest * (1.5 * scores + values + 0.05 if fast else scores + values)
 
 
 def rounding(exact, dtype):

@@ -16,11 +16,12 @@ static bool shape_is_valid(int64_t kv_heads, int64_t head_dim, int64_t v_head_di
 
 static bool store_is_valid(const intattn_store *store) {
     if (!store || !store->keys || !store->values || !store->key_steps || !store->value_steps) return false;
+    if (!within(store->arithmetic, INTATTN_ARITHMETIC_INT8, INTATTN_ARITHMETIC_FAST)) return false;
     if (!shape_is_valid(store->kv_heads, store->head_dim, store->v_head_dim) || store->slots < 0 ||
         store->slots % BLOCK)
         return false;
     for (int64_t i = 0; store->ratios && i < store->kv_heads * store->head_dim; i++) {
-        if (store_is_wide(store) || store->ratios[i] >> 32) return false;
+        if (store->arithmetic != INTATTN_ARITHMETIC_INT8 || store->ratios[i] >> 32) return false;
     }
     return true;
 }
@@ -134,9 +135,10 @@ intattn_status intattn_attention(const intattn_tier *tier, const intattn_request
     if (!tier || !operands || !holds_floats(&operands->k) || !holds_floats(&operands->v) ||
         !shape_is_valid(operands->kv_heads, operands->head_dim, operands->v_head_dim) ||
         !within(operands->keys, 0, INTATTN_MAX_KEYS) ||
-        !within(operands->precision, INTATTN_PRECISION_AUTO, INTATTN_PRECISION_AUTO1) ||
+        !within(operands->precision, INTATTN_PRECISION_AUTO, INTATTN_PRECISION_FAST) ||
         !within(operands->score_kind, INTATTN_SCORES_NONE, INTATTN_SCORES_SOFTMAX) ||
-        (operands->score_kind && !operands->scores) || !request_is_valid(request, operands->kv_heads, operands->keys))
+        (operands->score_kind && (!operands->scores || operands->precision == INTATTN_PRECISION_FAST)) ||
+        !request_is_valid(request, operands->kv_heads, operands->keys))
         return INTATTN_BAD_ARGUMENT;
     size_t rows;
     if (__builtin_mul_overflow(request->batch * request->heads, request->queries, &rows)) return INTATTN_BAD_ARGUMENT;

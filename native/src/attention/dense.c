@@ -1,4 +1,5 @@
-/* Attention on plain tensors, through stores of our own: int8 first, then wide for the rows that need it. */
+/* Attention on plain tensors, through stores of our own: a plain one first, then a finer one for the rows that need it.
+ */
 #include <stdlib.h>
 
 #include "dense.h"
@@ -37,19 +38,37 @@ static void *allocate_store(intattn_store *store, key_details *details, bool kee
     return memory;
 }
 
-/* Keys and values as far as `lengths`, in the heads that are `wanted`. */
-static intattn_status attend_at(const tensor_call *c, attention_call call, intattn_precision precision,
-                                const int64_t *lengths, const uint8_t *wanted) {
+/* What one pass's store keeps. */
+typedef struct {
+    intattn_arithmetic arithmetic;
+    bool peaks;
+    int residual_planes;
+} pass_store;
+
+/* Each precision's first pass, and the second for the rows that it leaves. */
+static const pass_store PASSES[][2] = {
+    [INTATTN_PRECISION_AUTO] = {{INTATTN_ARITHMETIC_INT8, true, 1}, {.arithmetic = INTATTN_ARITHMETIC_WIDE}},
+    [INTATTN_PRECISION_INT8] = {{.arithmetic = INTATTN_ARITHMETIC_INT8}},
+    [INTATTN_PRECISION_WIDE] = {{.arithmetic = INTATTN_ARITHMETIC_WIDE}},
+    [INTATTN_PRECISION_CAREFUL] = {{INTATTN_ARITHMETIC_INT8, true, 0}, {.arithmetic = INTATTN_ARITHMETIC_WIDE}},
+    [INTATTN_PRECISION_AUTO1] = {{.arithmetic = INTATTN_ARITHMETIC_INT8}, {.arithmetic = INTATTN_ARITHMETIC_WIDE}},
+    [INTATTN_PRECISION_FAST] = {{INTATTN_ARITHMETIC_FAST, true, 0}, {INTATTN_ARITHMETIC_FAST, true, RESIDUAL_PLANES}}};
+
+/* Keys and values as far as `lengths`. A second pass has only the heads that are `wanted`. */
+static intattn_status attend_at(const tensor_call *c, attention_call call, const int64_t *lengths,
+                                const uint8_t *wanted) {
     const intattn_request *request = call.request;
     const intattn_operands *operands = &c->operands;
-    const bool measures = precision == INTATTN_PRECISION_AUTO, careful = precision == INTATTN_PRECISION_CAREFUL;
+    const pass_store kind = PASSES[operands->precision][wanted != NULL];
+    const bool careful = operands->precision == INTATTN_PRECISION_CAREFUL && !wanted;
     intattn_store store = {.slots = request->batch * call.table->page_size,
                            .kv_heads = operands->kv_heads,
                            .head_dim = operands->head_dim,
                            .v_head_dim = operands->v_head_dim,
-                           .wide = precision == INTATTN_PRECISION_WIDE};
-    call.details = (key_details){.planes = measures, .floats = careful ? &operands->k : NULL};
-    void *memory = allocate_store(&store, &call.details, measures || careful);
+                           .arithmetic = kind.arithmetic};
+    call.only_marked = wanted != NULL;
+    call.details = (key_details){.planes = kind.residual_planes, .floats = careful ? &operands->k : NULL};
+    void *memory = allocate_store(&store, &call.details, kind.peaks);
     if (!memory) return INTATTN_NO_MEMORY;
     call.store = &store;
     filling from = {.tier = c->tier,
@@ -83,11 +102,11 @@ static intattn_status choose_and_attend(const tensor_call *c, const intattn_requ
                            .scores = operands->scores,
                            .score_stride = operands->keys,
                            .wide_rows = chooses ? marks : NULL};
-    intattn_status status = attend_at(c, call, precision, lengths, NULL);
+    intattn_status status = attend_at(c, call, lengths, NULL);
     if (!status && memchr(marks, 1, rows)) {
         uint8_t *wanted = marks + rows;
         for (size_t head = 0; head < heads; head++) wanted[head] = !!memchr(marks + head * head_rows, 1, head_rows);
-        status = attend_at(c, call, INTATTN_PRECISION_WIDE, lengths, wanted);
+        status = attend_at(c, call, lengths, wanted);
     }
     if (precision == INTATTN_PRECISION_WIDE) memset(marks, 1, rows);
     if (!status && operands->wide_rows) memcpy(operands->wide_rows, marks, rows);

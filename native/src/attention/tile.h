@@ -54,8 +54,8 @@ typedef struct {
     int64_t softcap; /* as a logit */
     intattn_scores score_kind;
     int64_t *scores, score_stride;
-    uint8_t
-        *wide_rows; /* null, or an int8 store marks here the rows that it leaves, and a wide one serves only those */
+    uint8_t *wide_rows; /* null, or a store marks here the rows that it leaves to a finer one */
+    bool only_marked; /* this is that finer store */
     _Atomic int *status; /* the lowest error of any row, so that it does not depend on the threads */
 } attention_call;
 
@@ -68,6 +68,8 @@ typedef struct {
     uint16_t *seen; /* a bit a key: its own, or those of the row before */
     int64_t first_key, end_key;
     int64_t largest_bias; /* Q24 nats */
+    int64_t largest_entry; /* the same, as the mask's own bits */
+    int64_t logit_offset; /* what a fast row that is scored finely took from its logits */
     int32_t heavy_keys;
     int fraction_bits; /* of a wide weight */
 } tile_row;
@@ -78,6 +80,22 @@ typedef struct {
     int32_t peak[MAX_TILE_ROWS], spike[MAX_TILE_ROWS]; /* the query's, and a mask: it is a spike */
     int32_t unit_mantissa[MAX_TILE_ROWS], unit_exponent[MAX_TILE_ROWS]; /* of the sums */
 } row_lanes;
+
+enum { UNSEEN, SEEN_BY_SOME, SEEN_BY_ALL };
+#define BAND_FIELDS 4
+
+/* What only a fast tile has. */
+typedef struct {
+    bool rows_in_lanes; /* else keys have them */
+    bool biased; /* some row is */
+    int padded_rows; /* with the spare lanes, if rows have them */
+    uint16_t *sight; /* [blocks] by which rows each is seen */
+    uint16_t *seen_by_all; /* [blocks] a bit a key */
+    int32_t *summaries; /* [bands, BAND_FIELDS, padded rows] */
+    const int16_t *penalties[MAX_TILE_ROWS];
+    int32_t ranges[2][MAX_TILE_ROWS]; /* each row's first key and its end */
+    int32_t top[MAX_TILE_ROWS], room[MAX_TILE_ROWS], reciprocal[MAX_TILE_ROWS]; /* see totals.h */
+} band_state;
 
 /* How Q31 ratios split a query. */
 typedef struct {
@@ -94,6 +112,7 @@ typedef struct {
     int rows;
     tile_row row[MAX_TILE_ROWS];
     row_lanes of;
+    band_state bands;
     head_codes keys, values;
     const int64_t *ratios;
     ratio_plan plan;
@@ -122,6 +141,18 @@ typedef struct {
     int32_t *measured; /* [2, stride] if those hold residuals */
     int32_t *lanes; /* [HEAD_SCRATCH_ROWS, the wider width] */
 } row_scratch;
+
+/* One arithmetic's kernels. Threads may share `scores` and `values` by parts of the keys. */
+typedef struct {
+    /* The scratch has HEAD_SCRATCH_ROWS padded heads. */
+    void (*store_heads)(const intattn_store *store, head_batch *batch, int32_t *scratch);
+    void (*begin)(tile *t, row_scratch *scratch);
+    void (*scores)(tile *t, int64_t part, row_scratch *scratch);
+    void (*weigh)(tile *t, int first_row, int end_row, row_scratch *scratch);
+    void (*values)(tile *t, int64_t part, row_scratch *scratch);
+    void (*finish)(tile *t, row_scratch *scratch);
+    bool weighs_rows_apart; /* they may also share `weigh`, by rows */
+} attention_stages;
 
 INLINE bool is_wide(const tile *t) { return t->keys.planes > 1; }
 INLINE int64_t *sums_of(const tile *t, int64_t part, int r) { return t->sums + (part * t->rows + r) * t->values.width; }

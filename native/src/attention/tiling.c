@@ -7,7 +7,7 @@
 #define MIN_PARALLEL_WORK 65536 /* multiply-adds */
 
 typedef struct {
-    const intattn_tier *tier;
+    const attention_stages *stages;
     attention_call call;
     int64_t group, tile_rows, stride, tiles, parts;
     bool backwards; /* late queries see the most keys, so they go first and the short tiles even out the threads */
@@ -17,15 +17,42 @@ typedef struct {
     row_scratch *scratch; /* one a worker */
 } schedule;
 
-/* The dot products that a row and a key take. */
-static int products_of(const intattn_store *store) {
-    if (store_is_wide(store)) return WIDE_PRODUCTS;
-    return store->ratios ? QUERY_PIECES : 1;
+/* A fast tile may have more lanes than rows, though never twice as many. */
+static void carve_fast_tile(const schedule *s, tile *t, arena *memory, int64_t key_width, int64_t value_width) {
+    const intattn_tensor *mask = &s->call.request->mask;
+    const int64_t rows = min64(2 * s->tile_rows, MAX_TILE_ROWS), blocks = s->stride / BLOCK;
+    const int64_t penalties = mask->data && mask->dtype != INTATTN_BOOL ? s->tile_rows * s->stride : 0;
+    t->bands.sight = carve(memory, blocks, sizeof *t->bands.sight);
+    t->bands.seen_by_all = carve(memory, blocks, sizeof *t->bands.seen_by_all);
+    t->bands.summaries = carve(memory, s->stride / BAND * BAND_FIELDS * rows + BLOCK, sizeof *t->bands.summaries);
+    t->operands = carve(memory, rows * (key_width + BAND), sizeof *t->operands);
+    t->dots = carve(memory, penalties, sizeof(int16_t));
+    t->weights = carve(memory, rows * s->stride, sizeof *t->weights);
+    t->outputs = carve(memory, s->parts * rows * value_width, sizeof *t->outputs);
 }
+
+static void carve_plain_tile(const schedule *s, tile *t, arena *memory, int64_t key_width, int64_t value_width) {
+    const bool wide = store_is_wide(s->call.store);
+    const int64_t rows = s->tile_rows, products = wide ? WIDE_PRODUCTS : s->call.store->ratios ? QUERY_PIECES : 1;
+    t->query = carve(memory, rows * key_width, sizeof *t->query);
+    t->operands = carve(memory, QUERY_PIECES * rows * key_width, sizeof *t->operands);
+    t->dots = carve(memory, products * rows * s->stride, sizeof *t->dots);
+    t->weights = carve(memory, (wide ? 2 : 1) * rows * s->stride, sizeof *t->weights);
+    t->sums = carve(memory, s->parts * rows * value_width, sizeof *t->sums);
+    t->outputs = carve(memory, rows * value_width, sizeof *t->outputs);
+}
+
+static const struct {
+    void (*carve_tile)(const schedule *s, tile *t, arena *memory, int64_t key_width, int64_t value_width);
+    int score_bytes; /* that a tile keeps for each row and key */
+    int grain; /* in which it takes keys */
+} WORKSPACES[] = {[INTATTN_ARITHMETIC_INT8] = {carve_plain_tile, 6, BLOCK},
+                  [INTATTN_ARITHMETIC_WIDE] = {carve_plain_tile, 20, BLOCK},
+                  [INTATTN_ARITHMETIC_FAST] = {carve_fast_tile, 2, BAND}};
 
 static void lay_out(schedule *s, arena *memory, int threads) {
     const intattn_store *store = s->call.store;
-    int64_t rows = s->tile_rows, blocks = s->stride / BLOCK, count = s->parts > 1 ? s->tiles : threads;
+    int64_t blocks = s->stride / BLOCK, count = s->parts > 1 ? s->tiles : threads;
     int64_t key_width = round_up(store->head_dim, BLOCK), value_width = round_up(store->v_head_dim, BLOCK);
     s->first_tile = carve(memory, s->call.request->span_count + 1, sizeof *s->first_tile);
     s->workspaces = carve(memory, count, sizeof *s->workspaces);
@@ -36,20 +63,15 @@ static void lay_out(schedule *s, arena *memory, int threads) {
         t->parts = i < s->whole ? 1 : s->parts;
         t->position = carve(memory, blocks, sizeof *t->position);
         t->group = carve(memory, blocks, sizeof *t->group);
-        t->seen = carve(memory, rows * blocks, sizeof *t->seen);
-        t->query = carve(memory, rows * key_width, sizeof *t->query);
-        t->operands = carve(memory, QUERY_PIECES * rows * key_width, sizeof *t->operands);
-        t->dots = carve(memory, products_of(store) * rows * s->stride, sizeof *t->dots);
-        t->weights = carve(memory, (store_is_wide(store) ? 2 : 1) * rows * s->stride, sizeof *t->weights);
-        t->sums = carve(memory, s->parts * rows * value_width, sizeof *t->sums);
-        t->outputs = carve(memory, rows * value_width, sizeof *t->outputs);
+        t->seen = carve(memory, s->tile_rows * blocks, sizeof *t->seen);
+        WORKSPACES[store->arithmetic].carve_tile(s, t, memory, key_width, value_width);
     }
     for (int worker = 0; worker < threads; worker++) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
         own->amounts = carve(memory, max64(s->stride, WEIGHED_TOGETHER), sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
         own->exact_logits = carve(memory, s->call.details.peaks ? s->stride : 0, sizeof *own->exact_logits);
-        own->measured = carve(memory, s->call.details.planes ? 2 * s->stride : 0, sizeof *own->measured);
+        own->measured = carve(memory, 2 * s->stride, sizeof *own->measured);
         own->lanes = carve(memory, HEAD_SCRATCH_ROWS * max64(key_width, value_width), sizeof *own->lanes);
     }
 }
@@ -85,7 +107,7 @@ static void begin(const schedule *s, tile *t, int64_t number, int worker) {
     t->first_row = (s->backwards ? per_head - 1 - within % per_head : within % per_head) * s->tile_rows;
     t->tokens_ahead = (s->backwards ? -1 : 1) * ceil_div(s->tile_rows, s->group);
     t->rows = (int)min64(s->tile_rows, t->span->queries * s->group - t->first_row);
-    s->tier->tile_begin(t, &s->scratch[worker]);
+    s->stages->begin(t, &s->scratch[worker]);
 }
 
 /* All of a whole tile, or the first stage of a split one. */
@@ -94,37 +116,38 @@ static void tile_task(void *context, int64_t number, int worker) {
     tile *t = &s->workspaces[s->parts > 1 ? number : worker];
     begin(s, t, number, worker);
     if (number >= s->whole) return;
-    s->tier->tile_scores(t, 0);
-    s->tier->tile_weigh(t, 0, t->rows, &s->scratch[worker]);
-    s->tier->tile_values(t, 0, &s->scratch[worker]);
-    s->tier->tile_finish(t, &s->scratch[worker]);
+    s->stages->scores(t, 0, &s->scratch[worker]);
+    s->stages->weigh(t, 0, t->rows, &s->scratch[worker]);
+    s->stages->values(t, 0, &s->scratch[worker]);
+    s->stages->finish(t, &s->scratch[worker]);
 }
 
 static void scores_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
-    (void)worker;
-    s->tier->tile_scores(&s->workspaces[s->whole + task / s->parts], task % s->parts);
+    s->stages->scores(&s->workspaces[s->whole + task / s->parts], task % s->parts, &s->scratch[worker]);
 }
+
+static int64_t weighings_of(const schedule *s) { return s->stages->weighs_rows_apart ? s->tile_rows : 1; }
 
 static void weigh_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
-    tile *t = &s->workspaces[s->whole + task / s->tile_rows];
-    int r = (int)(task % s->tile_rows);
-    if (r < t->rows) s->tier->tile_weigh(t, r, r + 1, &s->scratch[worker]);
+    tile *t = &s->workspaces[s->whole + task / weighings_of(s)];
+    int r = (int)(task % weighings_of(s));
+    if (r < t->rows) s->stages->weigh(t, r, s->stages->weighs_rows_apart ? r + 1 : t->rows, &s->scratch[worker]);
 }
 
 static void values_task(void *context, int64_t task, int worker) {
     const schedule *s = context;
-    s->tier->tile_values(&s->workspaces[s->whole + task / s->parts], task % s->parts, &s->scratch[worker]);
+    s->stages->values(&s->workspaces[s->whole + task / s->parts], task % s->parts, &s->scratch[worker]);
 }
 
 /* The last tiles are too few to go round: each stage is shared instead, the two products by ranges of keys. */
 static void finish_split_tiles(schedule *s, int threads) {
     int64_t split = s->tiles - s->whole;
     parallel_for(threads, split * s->parts, scores_task, s);
-    parallel_for(threads, split * s->tile_rows, weigh_task, s);
+    parallel_for(threads, split * weighings_of(s), weigh_task, s);
     parallel_for(threads, split * s->parts, values_task, s);
-    for (tile *t = s->workspaces + s->whole; t < s->workspaces + s->tiles; t++) s->tier->tile_finish(t, s->scratch);
+    for (tile *t = s->workspaces + s->whole; t < s->workspaces + s->tiles; t++) s->stages->finish(t, s->scratch);
 }
 
 /* A signed setting, from nats to doublings. */
@@ -138,8 +161,8 @@ static scale in_doublings(const double *setting) {
 /* Sizes the tiles for spans of up to `rows` rows and `keys` keys. Returns how many threads they keep busy. */
 static int plan_tiles(schedule *s, int64_t rows, int64_t keys) {
     const intattn_store *store = s->call.store;
-    s->stride = round_up(keys, BLOCK) + 3 * BLOCK;
-    int64_t row_bytes = s->stride * (store_is_wide(store) ? 20 : 6);
+    s->stride = round_up(keys, WORKSPACES[store->arithmetic].grain) + 3 * BLOCK;
+    int64_t row_bytes = s->stride * WORKSPACES[store->arithmetic].score_bytes;
     set_tile_rows(s, clamp64(TILE_BYTES / row_bytes, 1, min64(rows, MAX_TILE_ROWS)));
 
     int threads = thread_count(s->call.request->threads);
@@ -163,7 +186,9 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     scale cap = in_doublings(&request->softcap);
     call.softcap = cap.mantissa ? cap_in_units(cap, logit_bits(store_is_wide(call.store))) : 0;
 
-    schedule s = {.tier = tier, .call = call, .group = request->heads / call.store->kv_heads};
+    schedule s = {.stages = tier->attention[call.store->arithmetic],
+                  .call = call,
+                  .group = request->heads / call.store->kv_heads};
     int64_t keys = 0, rows = 0;
     for (int64_t i = 0; i < request->span_count; i++) {
         keys = max64(keys, spans[i].keys);

@@ -104,6 +104,19 @@ static void write_singles(int32_t *bits, const int32_t *codes, int exponent, int
     }
 }
 
+INLINE void write_short_floats(char *data, const int32_t *codes, int exponent, int64_t width,
+                               const intattn_dtype dtype) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        vi32 v = v_load_upto(codes + i, width - i);
+        half_lanes halves =
+            __builtin_convertvector(v_float_bits(v_abs(v), v, v_splat(exponent), dtype, false), half_lanes);
+        if (width - i >= LANES)
+            memcpy(data + 2 * i, &halves, sizeof halves);
+        else
+            memcpy(data + 2 * i, &halves, 2 * (width - i));
+    }
+}
+
 static void write_halves(char *data, const int32_t *bits, int64_t width) {
     for (int64_t i = 0; i < width; i++) memcpy(data + 2 * i, &(uint16_t){(uint16_t)bits[i]}, 2);
 }

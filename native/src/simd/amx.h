@@ -13,13 +13,14 @@ static void emulated_copy(void *to, int64_t to_stride, const void *from, int64_t
     for (int r = 0; r < 16; r++) memcpy((char *)to + r * to_stride, (const char *)from + r * from_stride, 64);
 }
 
-static void emulated_dot(int sums, int operands, int stored) {
+static void emulated_dot(int sums, int operands, int stored, bool swapped) {
     for (int r = 0; r < 16; r++) {
         __m512i sum = _mm512_loadu_si512(matrices[sums][r]);
         for (int quad = 0; quad < 16; quad++) {
             int32_t word;
             memcpy(&word, matrices[operands][r] + 4 * quad, 4);
-            sum = _mm512_dpbusd_epi32(sum, _mm512_loadu_si512(matrices[stored][quad]), _mm512_set1_epi32(word));
+            const __m512i left = _mm512_set1_epi32(word), right = _mm512_loadu_si512(matrices[stored][quad]);
+            sum = swapped ? _mm512_dpbusd_epi32(sum, left, right) : _mm512_dpbusd_epi32(sum, right, left);
         }
         _mm512_storeu_si512(matrices[sums][r], sum);
     }
@@ -29,8 +30,9 @@ static void emulated_dot(int sums, int operands, int stored) {
 #define m_end() (void)0
 #define m_zero(m) memset(matrices[m], 0, sizeof matrices[m])
 #define m_load(m, from) emulated_copy(matrices[m], 64, from, 64)
-#define m_store(m, to) emulated_copy(to, 64, matrices[m], 64)
-#define m_dot_add emulated_dot
+#define m_store_apart(m, to, stride) emulated_copy(to, stride, matrices[m], 64)
+#define m_dot_add(sums, operands, stored) emulated_dot(sums, operands, stored, false)
+#define m_dot_add_swapped(sums, left, right) emulated_dot(sums, left, right, true)
 #else
 /* Not the intrinsics: GCC 12's do not say what memory they read, so it drops the stores before them. */
 INLINE void m_begin(void) {
@@ -42,11 +44,14 @@ INLINE void m_begin(void) {
     __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
 }
 
-#define M_MEMORY(instruction, at) __asm__ volatile(instruction : : "r"(at), "r"((int64_t)64) : "memory")
+#define M_MEMORY(instruction, at, stride) __asm__ volatile(instruction : : "r"(at), "r"((int64_t)(stride)) : "memory")
 #define m_end() __asm__ volatile("tilerelease")
 #define m_zero(m) __asm__ volatile("tilezero %tmm" #m)
-#define m_load(m, from) M_MEMORY("tileloadd (%0,%1), %%tmm" #m, from)
-#define m_store(m, to) M_MEMORY("tilestored %%tmm" #m ", (%0,%1)", to)
+#define m_load(m, from) M_MEMORY("tileloadd (%0,%1), %%tmm" #m, from, 64)
+#define m_store_apart(m, to, stride) M_MEMORY("tilestored %%tmm" #m ", (%0,%1)", to, stride)
 /* Each row of signed operands against 16 quads of unsigned codes. The sums wrap. */
 #define m_dot_add(sums, operands, stored) __asm__ volatile("tdpbsud %tmm" #stored ", %tmm" #operands ", %tmm" #sums)
+/* The same with unsigned rows and signed quads. */
+#define m_dot_add_swapped(sums, left, right) __asm__ volatile("tdpbusd %tmm" #right ", %tmm" #left ", %tmm" #sums)
 #endif
+#define m_store(m, to) m_store_apart(m, to, 64)

@@ -51,6 +51,10 @@
 #define v_mul_round16(a, b) ((vi16)_mm512_mulhrs_epi16(X(a), X(b)))
 #define v_abs16(a) ((vi16)_mm512_abs_epi16(X(a)))
 #define v_with_sign16(size, sign) ((vi16)masked_negation16(_mm512_movepi16_mask(X(sign)), X(size)))
+#define v_select_above16(x, limit, yes, no)                                                                            \
+    ((vi16)_mm512_mask_mov_epi16(X(no), _mm512_cmpgt_epi16_mask(X(x), X(limit)), X(yes)))
+#define v_keep_where_bit16(x, bits, bit, other)                                                                        \
+    ((vi16)_mm512_mask_mov_epi16(X(v_splat16(other)), _mm512_movepi16_mask(X((vu16)(bits) << (15 - (bit)))), X(x)))
 #define v_shift_right16(a, count) ((vu16)_mm512_srlv_epi16(X(a), X(count)))
 #define v_look_up_64(table, index)                                                                                     \
     ((vu16)_mm512_permutex2var_epi16(_mm512_loadu_si512(table), X(index), _mm512_loadu_si512((table) + 32)))

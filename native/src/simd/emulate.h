@@ -38,6 +38,7 @@ static inline simde__m512i emulated_mask_shuffle_epi32(simde__m512i rest, int ma
 #undef _mm512_lzcnt_epi32
 #undef _mm512_mulhrs_epi16
 #undef _mm512_mask_sub_epi16
+#undef _mm512_cmpgt_epi16_mask
 #undef _mm512_mask_shuffle_epi32
 #undef _mm512_madd_epi16 /* its alias in SIMDe 0.7 takes the wrong arguments */
 #undef _mm512_srav_epi32
@@ -49,6 +50,7 @@ static inline simde__m512i emulated_mask_shuffle_epi32(simde__m512i rest, int ma
 #define _mm512_mask_shuffle_epi32 emulated_mask_shuffle_epi32
 #define __mmask16 simde__mmask16
 #define __mmask32 simde__mmask32
+#define _mm512_cmpgt_epi16_mask(a, b) simde_mm512_movepi16_mask(simde_mm512_subs_epi16(b, a))
 #define _mm512_mulhrs_epi16 emulated_mulhrs_epi16
 #define _mm512_mask_sub_epi16(rest, mask, a, b) simde_mm512_mask_mov_epi16(rest, mask, simde_mm512_sub_epi16(a, b))
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -88,6 +88,15 @@ INLINE vu16 v_shift_right16(vu16 a, vu16 count) {
 }
 #endif
 
+#ifndef v_select_above16
+INLINE vi16 v_select_above16(vi16 x, vi16 limit, vi16 yes, vi16 no) { return v_select16(x > limit, yes, no); }
+
+/* Lanes whose `bits` lack that bit get the other value. */
+INLINE vi16 v_keep_where_bit16(vi16 x, vi16 bits, int bit, int other) {
+    return v_select16((vi16)((vu16)bits << (15 - bit)) >> 15, x, v_splat16(other));
+}
+#endif
+
 /* The halves of one of the two vectors, as words. */
 INLINE vi32 v_widen(vi16 halves, const int which) { return v_zip(halves, halves, which) >> 16; }
 INLINE vi32 v_widen_unsigned(vu16 halves, const int which) { return v_zip((vi16)halves, (vi16){0}, which); }

@@ -47,4 +47,8 @@ INLINE uint16x8_t neon_mul_high16(uint16x8_t a, uint16x8_t b) {
 
 #ifdef TIER_DOTPROD
 #define v_dot4_add(sum, stored, operand) ((vi32)vdotq_s32(S32(sum), (int8x16_t)(stored), (int8x16_t)(operand)))
+/* No instruction here multiplies unsigned bytes by signed ones, so values are made unsigned. */
+#define VALUE_BIAS 128
+#define v_weigh4_add(sum, weights, values)                                                                             \
+    ((vi32)vdotq_u32((uint32x4_t)(sum), (uint8x16_t)(weights), (uint8x16_t)(values) ^ VALUE_BIAS))
 #endif

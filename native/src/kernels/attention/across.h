@@ -47,7 +47,7 @@ __attribute__((noinline)) static vi32 load_codes_across(vi32 *channels, const ch
     return load_across(channels, rows, dim, width, false);
 }
 
-/* The reverse. */
+/* The reverse. The first row is written last, so spare lanes may name it. */
 static void store_across(char *const *rows, const vi32 *restrict channels, int64_t dim) {
     char *to[LANES];
     EACH_LANE(i) to[i] = rows[i];
@@ -56,10 +56,10 @@ static void store_across(char *const *rows, const vi32 *restrict channels, int64
         vi32 v[LANES];
         EACH_LANE(i) v[i] = channels[d + i];
         v_transpose(v);
-        EACH_LANE(i) v_store(to[i] + 4 * d, v[i]);
+        EACH_LANE(i) v_store(to[LANES - 1 - i] + 4 * d, v[LANES - 1 - i]);
     }
     for (; d < dim; d++) {
-        for (int i = 0; i < LANES; i++) memcpy(rows[i] + 4 * d, (const int32_t *)&channels[d] + i, 4);
+        for (int i = LANES - 1; i >= 0; i--) memcpy(rows[i] + 4 * d, (const int32_t *)&channels[d] + i, 4);
     }
 }
 

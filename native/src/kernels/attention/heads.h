@@ -296,7 +296,7 @@ static void take_int8(head_sets *h, const head_vectors *from, int count, int64_t
 
 /* The scratch has HEAD_SCRATCH_ROWS rows, and holds the codes. After them it leaves a quarter of a set
  * free, and then come the residuals. */
-static void quantise_heads(head_sets *h, head_vectors *from, int count, const head_form *form, int32_t *scratch) {
+static void land_heads(head_sets *h, head_vectors *from, int count, const head_form *form, int32_t *scratch) {
     h->width = round_up(form->dim, BLOCK);
     h->sets = sets_of(count);
     h->from = from;
@@ -329,6 +329,11 @@ static void quantise_heads(head_sets *h, head_vectors *from, int count, const he
     } else {
         land_floats(h, peaks, form, false);
     }
+}
+
+static void quantise_heads(head_sets *h, head_vectors *from, int count, const head_form *form, int32_t *scratch) {
+    land_heads(h, from, count, form, scratch);
+    if (from->dtype == INTATTN_INT8) return;
     if (!form->wide) to_int8(h, form, count);
     for (int s = 0; s < h->sets; s++) limit_step(&h->set[s], h->width, form->wide);
 }

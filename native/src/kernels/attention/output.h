@@ -118,19 +118,35 @@ static void write_codes(const tile *t, const output_sets *o) {
             (scale){o->mantissas[r], o->exponents[r]};
 }
 
-static void tile_finish(tile *t, row_scratch *scratch) {
+static void write_rows(const tile *t, const output_sets *o) {
+    const int64_t width = t->values.width;
+    int32_t *room = (int32_t *)(o->channels + sets_of(o->count) * width);
+    if (t->call->y_scales)
+        write_codes(t, o);
+    else
+        write_floats(o, t->call->store->v_head_dim, width, t->call->request->y.dtype, room);
+}
+
+static void int8_finish(tile *t, row_scratch *scratch) {
     const int64_t width = t->values.width, dim = t->call->store->v_head_dim;
     output_sets o;
     o.channels = (vi32 *)scratch->lanes;
     gather_rows(t, &o);
-    round_sums(&o, width, is_wide(t) ? 30 : 23);
-    const int sets = sets_of(o.count);
-    for (int s = 0; s < sets; s++) {
-        if (!is_wide(t)) o.peaks[s] = unspread_across(o.channels + s * width, width);
-        if (is_wide(t) || dim < width) o.peaks[s] = peaks_across(o.channels + s * width, dim);
+    round_sums(&o, width, 23);
+    for (int s = 0; s < sets_of(o.count); s++) {
+        o.peaks[s] = unspread_across(o.channels + s * width, width);
+        if (dim < width) o.peaks[s] = peaks_across(o.channels + s * width, dim);
     }
-    if (t->call->y_scales)
-        write_codes(t, &o);
-    else
-        write_floats(&o, dim, width, t->call->request->y.dtype, scratch->lanes + sets * LANES * width);
+    write_rows(t, &o);
+}
+
+static void wide_finish(tile *t, row_scratch *scratch) {
+    const int64_t width = t->values.width;
+    output_sets o;
+    o.channels = (vi32 *)scratch->lanes;
+    gather_rows(t, &o);
+    round_sums(&o, width, 30);
+    for (int s = 0; s < sets_of(o.count); s++)
+        o.peaks[s] = peaks_across(o.channels + s * width, t->call->store->v_head_dim);
+    write_rows(t, &o);
 }

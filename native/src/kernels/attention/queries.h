@@ -20,7 +20,12 @@ INLINE scale size_of_score_scale(const attention_call *call) {
 /* One query as codes, under that size. It is finite, and the scale is not zero. */
 static row scaled_query(const tile *t, int r, int32_t *codes) {
     const attention_call *call = t->call;
-    scale unit = read_floats(codes, query_of(t, &t->row[r]), call->request->q.dtype, call->store->head_dim);
+    const char *data = query_of(t, &t->row[r]);
+    if (call->q_scales) {
+        const scale own = call->q_scales[t->row[r].token * call->request->heads + t->row[r].head];
+        return int32_row((const int32_t *)data, scale_mul(own, size_of_score_scale(call)));
+    }
+    scale unit = read_floats(codes, data, call->request->q.dtype, call->store->head_dim);
     return int32_row(codes, scale_mul(unit, size_of_score_scale(call)));
 }
 
@@ -89,6 +94,14 @@ static void name_queries(head_vectors *queries, const tile *t) {
         queries->scales[r] = call->q_scales[t->row[r].token * heads + t->row[r].head];
 }
 
+INLINE void note_queries(tile *t, int first, const head_set *q) {
+    if (v_sign_bits(q->not_finite)) refuse(t->call->status, INTATTN_QUERY_NOT_FINITE);
+    v_store(t->of.mantissa + first, q->mantissa);
+    v_store(t->of.exponent + first, q->exponent + dot_exponent(t));
+    v_store(t->of.peak + first, q->peak);
+    v_store(t->of.spike + first, v_is_spike(q, QUERY_SPIKE_STEPS) | q->lone);
+}
+
 static void quantise_queries(tile *t, int32_t *scratch) {
     const attention_call *call = t->call;
     const scale factor = size_of_score_scale(call);
@@ -109,12 +122,8 @@ static void quantise_queries(tile *t, int32_t *scratch) {
     for (int first = 0; first < t->rows; first += LANES) {
         const head_set *q = &all.set[first / LANES];
         const int count = (int)min64(t->rows - first, LANES);
-        if (v_sign_bits(q->not_finite)) refuse(call->status, INTATTN_QUERY_NOT_FINITE);
         if (call->score_scale.mantissa < 0) negate(q->codes, width, is_wide(t));
-        v_store(t->of.mantissa + first, q->mantissa);
-        v_store(t->of.exponent + first, q->exponent + dot_exponent(t));
-        v_store(t->of.peak + first, q->peak);
-        v_store(t->of.spike + first, v_is_spike(q, QUERY_SPIKE_STEPS) | q->lone);
+        note_queries(t, first, q);
         if (plain) {
             pack_operands(t, first, count, q->codes);
             continue;

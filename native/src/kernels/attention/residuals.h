@@ -4,8 +4,10 @@
 #include "../rows/prob_v.h"
 #include "queries.h"
 
-#define FINE_BITS                                                                                                      \
-    (2 * RESIDUAL_BITS - 8) /* after the point of a fine dot product: the query's low byte is a fraction */
+#define QUERY_BITS 15 /* after the point of a fine query */
+
+/* After the point of a fine dot product: the query's low byte is a fraction. */
+INLINE int fine_bits(int residual_bits) { return QUERY_BITS + residual_bits - 8; }
 
 INLINE const int32_t *peaks_of(const tile *t) { return t->call->details.peaks + t->kv_head * t->call->store->slots; }
 
@@ -18,10 +20,10 @@ static fine_query refine_query(const tile *t, int r, int32_t *scratch) {
     const int64_t width = t->keys.width, mantissa = t->of.mantissa[r];
     int32_t *restrict codes = scratch;
     int16_t *restrict high = (int16_t *)(scratch + width), *restrict low = high + width;
-    land(codes, scaled_query(t, r, codes), t->call->store->head_dim, width, 23);
+    const int grid = land(codes, scaled_query(t, r, codes), t->call->store->head_dim, width, 23);
     spread(codes, width, 0);
-    const int shift = bit_length((peak_of(codes, width) - 1) / (127 * mantissa)); /* the step's, on this grid */
-    rescale(codes, codes, width, (int32_t)((1ll << 33) / mantissa), 33 + shift - RESIDUAL_BITS);
+    const int shift = t->of.exponent[r] - dot_exponent(t) - grid; /* the step's, on this grid */
+    rescale(codes, codes, width, (int32_t)((1ll << 33) / mantissa), 33 + shift - QUERY_BITS);
     const int32_t negative = t->call->score_scale.mantissa >> 31;
     for (int64_t d = 0; d < width; d++) {
         int32_t code = (codes[d] ^ negative) - negative;
@@ -62,17 +64,20 @@ INLINE const uint8_t *residuals_in(const tile *t, int plane) {
 }
 
 /* The terms that need only the high pieces. */
-static void set_leading_terms(const tile *t, block_sums to, fine_query query) {
+static void set_leading_terms(const tile *t, block_sums to, fine_query query, int residual_bits) {
     memset(to.sums, 0, to.blocks * BLOCK * sizeof *to.sums);
-    add_products(t, to, query.high, t->keys.codes, RESIDUAL_BITS);
-    add_products(t, to, query.high, residuals_in(t, 0), 8);
+    add_products(t, to, query.high, t->keys.codes, residual_bits);
+    if (t->call->details.planes) add_products(t, to, query.high, residuals_in(t, 0), 8);
 }
 
 /* To the unit of int8's own dot products. They fit 32 bits, so the shift need not be arithmetic, which AVX2 lacks. */
-INLINE int32_t rounded_terms(int64_t sum) { return (int32_t)((uint64_t)(sum + (1 << (FINE_BITS - 1))) >> FINE_BITS); }
+INLINE int32_t rounded_terms(int64_t sum) {
+    return (int32_t)((uint64_t)(sum + (1 << fine_bits(RESIDUAL_BITS) >> 1)) >> fine_bits(RESIDUAL_BITS));
+}
 
 static void correct_all_keys(const tile *t, int r, int64_t *dots, row_scratch *scratch) {
-    set_leading_terms(t, (block_sums){0, t->blocks, dots, scratch->measured}, refine_query(t, r, scratch->lanes));
+    set_leading_terms(t, (block_sums){0, t->blocks, dots, scratch->measured}, refine_query(t, r, scratch->lanes),
+                      RESIDUAL_BITS);
     for (int64_t j = 0, length = t->blocks * BLOCK; j < length; j++) dots[j] = rounded_terms(dots[j]);
 }
 
@@ -86,17 +91,17 @@ static void correct_spikes(const tile *t, int r, int64_t *dots, row_scratch *scr
         UNROLLED for (int i = 0; i < BLOCK; i += LANES) spikes |= v_sign_bits(v_load(peaks + i) >= SPIKE) << i;
         if (!(spikes &= seen_by(t, r)[b])) continue;
         int64_t sums[BLOCK];
-        set_leading_terms(t, (block_sums){b, 1, sums, scratch->measured}, query);
+        set_leading_terms(t, (block_sums){b, 1, sums, scratch->measured}, query, RESIDUAL_BITS);
         for (; spikes; spikes &= spikes - 1)
             dots[b * BLOCK + __builtin_ctz(spikes)] = rounded_terms(sums[__builtin_ctz(spikes)]);
     }
 }
 
-/* With FINE_BITS after the point. The low byte times the residuals is below the codes' own rounding. */
-static void fine_dots(const tile *t, int r, int64_t *dots, row_scratch *scratch) {
+/* The low byte times the residuals is below the codes' own rounding. */
+static void fine_dots(const tile *t, int r, int residual_bits, int64_t *dots, row_scratch *scratch) {
     const fine_query query = refine_query(t, r, scratch->lanes);
     const block_sums all = {0, t->blocks, dots, scratch->measured};
-    set_leading_terms(t, all, query);
-    add_products(t, all, query.high, residuals_in(t, 1), 0);
-    add_products(t, all, query.low, t->keys.codes, RESIDUAL_BITS - 8);
+    set_leading_terms(t, all, query, residual_bits);
+    if (t->call->details.planes) add_products(t, all, query.high, residuals_in(t, 1), 0);
+    add_products(t, all, query.low, t->keys.codes, residual_bits - 8);
 }

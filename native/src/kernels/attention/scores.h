@@ -16,6 +16,15 @@ typedef struct {
     bool in_lanes; /* it took the form of lane_scores.h */
 } logit_summary;
 
+/* 64-bit numbers, as two halves. */
+typedef struct {
+    vu32 low, high;
+} long_lanes;
+
+INLINE vi32 v_long_length(long_lanes x) {
+    return v_select(x.high != 0, 32 + v_bit_length(x.high), v_bit_length(x.low));
+}
+
 INLINE int32_t *dots_of(const tile *t, int product, int r) { return t->dots + (product * t->rows + r) * t->stride; }
 INLINE int64_t padded_keys(const tile *t) { return (t->blocks * BLOCK + 2 * LANES - 1) & -(2 * LANES); }
 INLINE int64_t position_of(const tile *t, int64_t key) { return t->position[key / BLOCK] * BLOCK + key % BLOCK; }
@@ -38,6 +47,18 @@ static int32_t largest_seen(const tile *t, int r, const int32_t *by_slot, int32_
         largest = v_max(largest, v_load(steps_at(by_slot, t->group, j)) & kept & visible);
     }
     return v_largest(largest);
+}
+
+/* The largest step among the keys that a row sees. It is 0 if it sees none, or is refused. */
+static int32_t coarsest_seen(const tile *t, int r) {
+    const int32_t coarsest = largest_seen(t, r, t->keys.steps, ~0);
+    if (coarsest < BAD_VALUE) return coarsest;
+    refuse(t->call->status, coarsest >= BAD_KEY ? INTATTN_KEY_NOT_FINITE : INTATTN_VALUE_NOT_FINITE);
+    return 0;
+}
+
+INLINE bool is_out_of_range(const tile *t, int64_t best) {
+    return magnitude(best) >> (LOGIT_LIMIT_BITS - 1 + logit_bits(is_wide(t)));
 }
 
 /* What a query's code gives one plane of a wide key: its high piece meets all three, and its low piece the top one. */

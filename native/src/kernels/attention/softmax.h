@@ -7,7 +7,7 @@ INLINE int16_t *weights_of(const tile *t, int piece, int r) { return t->weights 
 /* At most one key in eight is heavy, so the list fits where the dot products were. */
 INLINE heavy_key *heavy_of(const tile *t, int r) { return (heavy_key *)dots_of(t, 0, r); }
 
-/* What the rows of one `tile_weigh` share. */
+/* What the rows of one `weigh_rows` share. */
 typedef struct {
     tile_bounds bounds;
     bool lanes_allowed;
@@ -16,21 +16,12 @@ typedef struct {
     int64_t rows[2]; /* that took the general form, and the fast one */
 } weighing;
 
-/* 64-bit numbers, as two halves. */
-typedef struct {
-    vu32 low, high;
-} long_lanes;
-
 /* Adds to lane i the lane_sum of wrapped[i] and high[i]. */
 INLINE void add_folded(long_lanes *total, const vi32 wrapped[LANES], const vi32 high[LANES]) {
     vu32 low = (vu32)v_fold(wrapped, false), high_halves = (vu32)v_fold(high, false);
     vu32 low_halves = low - (high_halves << 16);
     total->low += low;
     total->high += ((high_halves + (low_halves >> 16)) >> 16) - (vu32)(total->low < low);
-}
-
-INLINE vi32 v_long_length(long_lanes x) {
-    return v_select(x.high != 0, 32 + v_bit_length(x.high), v_bit_length(x.low));
 }
 
 /* Up to LANES rows on their way, one in each lane. */
@@ -69,11 +60,7 @@ static void leave_int8(tile *t, int r) {
  * refused, or is left for the wide store. */
 static int32_t examine_row(tile *t, int r, const weighing *w, row_scratch *scratch) {
     const attention_call *call = t->call;
-    int32_t coarsest = largest_seen(t, r, t->keys.steps, ~0);
-    if (coarsest >= BAD_VALUE) {
-        refuse(call->status, coarsest >= BAD_KEY ? INTATTN_KEY_NOT_FINITE : INTATTN_VALUE_NOT_FINITE);
-        return 0;
-    }
+    const int32_t coarsest = coarsest_seen(t, r);
     if (!coarsest || !chooses_rows(t)) return coarsest;
     const bool noisy = v_is_noisy(t, v_splat(t->of.mantissa[r]), v_splat(t->of.exponent[r]), coarsest)[0];
     if (noisy || (call->details.floats && w->suspects >> r & 1 && needs_care(t, r, scratch))) leave_int8(t, r);
@@ -94,11 +81,12 @@ static logit_summary row_logits(tile *t, int r, bool clear, weighing *w, int32_t
     w->rows[summary.in_lanes]++;
     if (summary.any) return summary;
     if (row->fine)
-        fine_dots(t, r, scratch->logits, scratch);
+        fine_dots(t, r, RESIDUAL_BITS, scratch->logits, scratch);
     else
         gather_dots(t, r, scratch->logits);
-    summary = general_logits(t, r, coarsest, row->fine ? FINE_BITS : 0, t->call->score_kind, scratch->logits, out);
-    if (coarsest && magnitude(summary.best) >> (LOGIT_LIMIT_BITS - 1 + logit_bits(is_wide(t)))) {
+    summary = general_logits(t, r, coarsest, row->fine ? fine_bits(RESIDUAL_BITS) : 0, t->call->score_kind,
+                             scratch->logits, out);
+    if (coarsest && is_out_of_range(t, summary.best)) {
         refuse(t->call->status, INTATTN_SCORE_OUT_OF_RANGE);
         return none;
     }
@@ -288,7 +276,7 @@ __attribute__((noinline)) static void find_weights(tile *t, const row_set *set, 
 }
 
 /* Short rows go stage by stage, several together, so that none waits for its own sums across lanes. */
-static void tile_weigh(tile *t, int first, int end, row_scratch *scratch) {
+static void weigh_rows(tile *t, int first, int end, row_scratch *scratch) {
     const attention_call *call = t->call;
     for (int r = first; r < end; r++) { /* for a row that gets no weights */
         t->of.unit_mantissa[r] = power_of_two(0).mantissa;

@@ -71,26 +71,32 @@ INLINE void put_four_channels(uint8_t *at, vi32 quad) {
 #define put_four_channels(at, quad) (void)0
 #endif
 
-/* `quads` is room for a quarter of a set's codes. */
-INLINE void put_plane(const head_codes *to, destination where, const vi32 *codes, int plane, vi32 *quads,
-                      const bool values, const bool wide) {
-    const int64_t width = to->width, column = where.places[0] & (BLOCK - 1);
+/* One set's plane, from a vector for each four channels. */
+INLINE void put_quads(const head_codes *to, destination where, const vi32 *quads, int plane, const bool values) {
     if (!where.side_by_side) {
-        for (int64_t d = 0; d < width; d += 4) quads[d / 4] = v_stored_quad(codes, d, plane, wide);
         (values ? scatter_values : scatter_keys)(to, where.places, where.count, plane, (const int32_t *)quads);
         return;
     }
+    const int64_t column = where.places[0] & (BLOCK - 1);
     uint8_t *at = group_at(to, where.places[0]) + plane * to->plane_bytes;
     at += values ? code_offset(0, column) : code_offset(column, 0);
-    for (int64_t d = 0; d < width; d += BLOCK, at += BLOCK_BYTES, codes += wide ? BLOCK : BLOCK / 2) {
+    for (const vi32 *end = quads + to->width / 4; quads < end; quads += 4, at += BLOCK_BYTES) {
         UNROLLED for (int c = 0; c < BLOCK; c += 4) {
-            vi32 quad = v_stored_quad(codes, c, plane, wide);
             if (values)
-                put_four_channels(at + code_offset(c, 0), quad);
+                put_four_channels(at + code_offset(c, 0), quads[c / 4]);
             else
-                v_store(at + code_offset(0, c), quad);
+                v_store(at + code_offset(0, c), quads[c / 4]);
         }
     }
+}
+
+/* `quads` is room for a quarter of a set's codes. */
+INLINE void put_plane(const head_codes *to, destination where, const vi32 *codes, int plane, vi32 *quads,
+                      const bool values, const bool wide) {
+    for (int64_t d = 0, width = to->width; d < width; d += BLOCK) {
+        UNROLLED for (int c = 0; c < BLOCK; c += 4) quads[(d + c) / 4] = v_stored_quad(codes, d + c, plane, wide);
+    }
+    put_quads(to, where, quads, plane, values);
 }
 
 INLINE void put_codes(const head_codes *to, const destination *where, const head_sets *h, const bool values) {
@@ -145,6 +151,14 @@ static void put_peaks(const intattn_store *store, const key_details *details, de
     }
 }
 
+static void put_steps(const intattn_store *store, const key_details *details, destination where, const head_set *keys,
+                      vi32 value_steps, vi32 bad_values) {
+    vi32 flags = (keys->not_finite & BAD_KEY) | (bad_values & BAD_VALUE); /* refused only if a query sees it */
+    put_words(store->key_steps, where, v_pack_step(keys->mantissa, keys->exponent) | flags);
+    put_words(store->value_steps, where, value_steps);
+    if (details->peaks) put_peaks(store, details, where, keys);
+}
+
 static void store_heads(const intattn_store *store, head_batch *batch, int32_t *scratch) {
     const head_codes keys = codes_of(store, 0, false), values = codes_of(store, 0, true);
     const bool fast = allows(batch->scalar_sites, INTATTN_SITE_REQUANT);
@@ -167,10 +181,7 @@ static void store_heads(const intattn_store *store, head_batch *batch, int32_t *
     put_codes(&values, where, &all_values, true);
 
     for (int s = 0; s < all_keys.sets; s++) {
-        const head_set *k = &all_keys.set[s], *v = &all_values.set[s];
-        vi32 flags = (k->not_finite & BAD_KEY) | (v->not_finite & BAD_VALUE); /* refused only if a query sees it */
-        put_words(keys.steps, where[s], v_pack_step(k->mantissa, k->exponent) | flags);
-        put_words(values.steps, where[s], v_pack_step(v->mantissa, v->exponent));
-        if (details->peaks) put_peaks(store, details, where[s], k);
+        const head_set *v = &all_values.set[s];
+        put_steps(store, details, where[s], &all_keys.set[s], v_pack_step(v->mantissa, v->exponent), v->not_finite);
     }
 }

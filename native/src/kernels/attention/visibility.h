@@ -55,6 +55,7 @@ INLINE bool apply_float_mask(uint16_t *seen, int64_t base, tile_row *row, const 
         if (order_of(row->mask, j, dtype) > order_of(row->mask, best, dtype)) best = j;
     }
     row->largest_bias = to_q24(unpack_float(row->mask, best, dtype));
+    memcpy(&row->largest_entry, row->mask + best * float_bytes(dtype), float_bytes(dtype));
     bool saturated = magnitude(row->largest_bias) >= Q24_LIMIT / 2; /* only equal biases can be told to be near */
     for (int64_t j = row->first_key; j < row->end_key; j++) {
         unpacked bias = unpack_float(row->mask, j, dtype);
@@ -115,6 +116,7 @@ static bool apply_usual_mask(uint16_t *seen, int64_t base, tile_row *row) {
     int32_t best = v_largest(range.largest), bits = bits_of_order(best);
     if (v_sign_bits(range.unusual) || (bits & INT32_MAX) >= TWO_TO_22) return false;
     row->largest_bias = to_q24(unpack_float(&bits, 0, INTATTN_FLOAT32));
+    row->largest_entry = (uint32_t)bits;
     row->biased = ~v_largest(~range.smallest_near) != best;
     return true;
 }
@@ -130,12 +132,13 @@ static void see_range(uint16_t *seen, int64_t base, int64_t blocks, const tile_r
 
 static void see_row(tile *t, int r, int64_t base) {
     tile_row *row = &t->row[r];
-    const tile_row *before = r ? row - 1 : NULL;
+    const tile_row *before = r && row[-1].seen ? row - 1 : NULL;
     if (before && before->mask == row->mask && before->first_key == row->first_key && before->end_key == row->end_key) {
         row->seen = before->seen;
         row->biased = before->biased;
         row->lane_bias = before->lane_bias;
         row->largest_bias = before->largest_bias;
+        row->largest_entry = before->largest_entry;
         return;
     }
     uint16_t *seen = t->seen + r * (t->stride / BLOCK);
@@ -156,20 +159,31 @@ static void see_row(tile *t, int r, int64_t base) {
     }
 }
 
-/* Drops the blocks that no row sees. */
-static void keep_seen_blocks(tile *t) {
+INLINE bool is_seen(const tile *t, int64_t first_block, int blocks) {
+    for (int r = 0; r < t->rows; r++) {
+        for (int b = 0; b < blocks; b++) {
+            if (seen_by(t, r)[first_block + b]) return true;
+        }
+    }
+    return false;
+}
+
+/* Drops the runs of blocks that no row sees. */
+static void keep_seen_blocks(tile *t, int run) {
     int64_t kept = 0;
-    for (int64_t b = 0; b < t->blocks; b++) {
-        int r = 0;
-        while (r < t->rows && !seen_by(t, r)[b]) r++;
-        if (r == t->rows) continue;
-        for (r = 0; kept < b && r < t->rows; r++) t->row[r].seen[kept] = t->row[r].seen[b];
-        t->position[kept++] = t->position[b];
+    for (int64_t first = 0; first < t->blocks; first += run) {
+        if (!is_seen(t, first, run)) continue;
+        for (int64_t b = first; b < first + run; b++) {
+            for (int r = 0; kept < b && r < t->rows; r++) t->row[r].seen[kept] = t->row[r].seen[b];
+            t->position[kept++] = t->position[b];
+        }
     }
     t->blocks = kept;
 }
 
-static void find_blocks(tile *t) {
+/* In whole runs of `run` blocks. Without a mask, the rows' bits can be left for `see_row` to set when they are needed.
+ */
+static void find_blocks(tile *t, int run, bool sets_bits) {
     const attention_call *call = t->call;
     bool all = call->score_kind == INTATTN_SCORES_RAW || call->score_kind == INTATTN_SCORES_CAPPED;
     int64_t first = all ? 0 : t->span->keys;
@@ -179,21 +193,22 @@ static void find_blocks(tile *t) {
         first = min64(first, row->first_key);
         end = max64(end, row->end_key);
     }
-    int64_t base = first / BLOCK;
-    t->blocks = first < end ? ceil_div(end, BLOCK) - base : 0;
+    const int64_t base = first / BLOCK & -run, last = (end - 1) / BLOCK;
+    t->blocks = first < end ? (last | (run - 1)) + 1 - base : 0;
     t->stride = (t->blocks | 1) * BLOCK + 2 * BLOCK; /* an odd number of cache lines, so that rows do not collide */
     for (int64_t b = 0; b < t->blocks; b++) t->position[b] = base + b;
-    for (int r = 0; r < t->rows; r++) see_row(t, r, base);
-    if (call->request->mask.data && !all) keep_seen_blocks(t);
+    for (int r = 0; sets_bits && r < t->rows; r++) see_row(t, r, base);
+    if (call->request->mask.data && !all) keep_seen_blocks(t, run);
 
     const int64_t *pages = call->table->pages + t->span->first_page;
     uint32_t per_page = (uint32_t)(call->table->page_size / BLOCK);
     for (int64_t b = 0, page = 0, start = 0; b < t->blocks; b++) {
-        while (t->position[b] >= start + per_page) {
+        const int64_t position = min64(t->position[b], last); /* what fills a run may have no page */
+        while (position >= start + per_page) {
             page++;
             start += per_page;
         }
-        t->group[b] = pages[page] * per_page + t->position[b] - start;
+        t->group[b] = pages[page] * per_page + position - start;
     }
     t->group[t->blocks] = t->blocks ? t->group[0] : 0;
 }

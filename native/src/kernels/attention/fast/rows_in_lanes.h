@@ -1,0 +1,249 @@
+/* A tile of many rows: each has a 16-bit lane, so maxima and sums need no folding. HALVES rows go together. */
+#pragma once
+#include "products.h"
+#ifdef HAS_MATRICES
+#include "matrices.h"
+#endif
+
+/* A band's steps, each ready to be broadcast. Factors and logarithms fill both halves of their words. */
+typedef struct {
+    _Alignas(64) int32_t exponents[BAND], factors[BAND], logs[BAND];
+} band_steps;
+
+INLINE void unpack_steps(band_steps *out, const tile *t, int64_t band) {
+    UNROLLED for (int key = 0; key < BAND; key += LANES) {
+        const int64_t slot = t->group[band * BAND_BLOCKS + key / BLOCK] * BLOCK + key % BLOCK;
+        const vi32 step = v_load(t->keys.steps + slot);
+        const vu32 factor = (vu32)v_key_factors(step), log = (vu32)v_value_logs(v_load(t->values.steps + slot));
+        v_store(out->exponents + key, v_key_exponents(step));
+        v_store(out->factors + key, (vi32)v_low_halves(factor, factor));
+        v_store(out->logs + key, (vi32)v_low_halves(log, log));
+    }
+}
+
+INLINE vi16 v_splat_pair(const int32_t *word) { return (vi16)v_splat(*word); }
+
+/* Some rows' way through one band. */
+typedef struct {
+    vi16 logits[BAND], hefts[BAND];
+    vi16 raw_best, best, top;
+} band_lanes;
+
+/* Bit i of a row's lane says whether it sees key i of the block. */
+INLINE vi16 v_seen_bits(const tile *t, int first_row, int64_t block) {
+    if (t->call->request->mask.data) {
+        uint16_t bits[HALVES];
+        EACH_HALF(i) bits[i] = seen_by(t, (int)min64(first_row + word_of_half(i), t->rows - 1))[block];
+        return v_load16(bits);
+    }
+    vu16 below[2];
+    UNROLLED for (int side = 0; side < 2; side++) {
+        const int32_t *ends = t->bands.ranges[side] + first_row, block_end = (int32_t)(t->position[block] + 1) * BLOCK;
+        const vi16 missing = v_narrow(block_end - v_load(ends), block_end - v_load(ends + LANES));
+        below[side] = v_shift_right16((vu16)v_splat16(-1), (vu16)v_max16(missing, v_splat16(0)));
+    }
+    return (vi16)(below[1] & ~below[0]);
+}
+
+/* A band's penalties, from a row each to a key each. */
+static void turn_penalties(vi16 out[BAND], const tile *t, int first_row, int64_t band) {
+    for (int first = 0; first < BAND; first += HALVES) {
+        vi32 words[2][LANES];
+        UNROLLED for (int side = 0; side < 2; side++) {
+            EACH_LANE(i) {
+                const int r = (int)min64(first_row + word_of_half(2 * i + side), t->rows - 1);
+                words[side][i] = v_load(t->bands.penalties[r] + band * BAND + first);
+            }
+            v_transpose(words[side]);
+        }
+        EACH_LANE(i) {
+            const vu32 even_rows = (vu32)words[0][i], odd_rows = (vu32)words[1][i];
+            out[first + word_of_half(2 * i)] = v_join_halves(even_rows, odd_rows << 16);
+            out[first + word_of_half(2 * i + 1)] = v_join_halves(even_rows >> 16, odd_rows);
+        }
+    }
+}
+
+/* The softcap, the biases and the hiding of keys, for a block that needs any of them. */
+INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t block, const band_steps *steps,
+                         const vi16 *penalties, const bool hides, const bool moves) {
+    const int first = (int)(block % BAND_BLOCKS) * BLOCK;
+    const vi16 seen = hides ? v_seen_bits(t, first_row, block) : v_splat16(-1);
+    vi16 *logits = x->logits + first, *hefts = x->hefts + first, raw_best = x->raw_best, best = x->best, top = x->top;
+    if (moves) {
+        UNROLLED for (int i = 0; i < BLOCK; i++) raw_best =
+            v_max16(raw_best, hides ? v_keep_where_bit16(logits[i], seen, i, HIDDEN) : logits[i]);
+        if (t->call->softcap) cap_short_logits(t, logits, BLOCK);
+        if (penalties) UNROLLED for (int i = 0; i < BLOCK; i++) logits[i] = v_adds16(logits[i], penalties[first + i]);
+    }
+    UNROLLED for (int i = 0; i < BLOCK; i++) {
+        vi16 logit = logits[i], heft = v_adds16(logit, v_splat_pair(steps->logs + first + i));
+        if (hides) logit = v_keep_where_bit16(logit, seen, i, HIDDEN), heft = v_keep_where_bit16(heft, seen, i, HIDDEN);
+        best = v_max16(best, logits[i] = logit);
+        top = v_max16(top, hefts[i] = heft);
+    }
+    x->raw_best = raw_best;
+    x->best = best;
+    x->top = top;
+}
+
+/* `ready` is null, or holds the block's sums, short of their offsets. A plain block needs no settling. */
+INLINE void score_block(band_lanes *x, const tile *t, int first_row, int first, const uint8_t *codes,
+                        const vi32 (*ready)[2], const band_steps *steps, const bool plain) {
+    const int32_t *exponents = t->of.exponent + first_row, *mantissas = t->of.mantissa + first_row;
+    const int32_t *offsets = t->offsets[0] + first_row;
+    const vi32 *queries = lane_queries(t, first_row);
+    const vi32 shifts[2] = {v_query_shifts(v_load(exponents)), v_query_shifts(v_load(exponents + LANES))};
+    const vi16 mantissa = v_narrow(v_load(mantissas), v_load(mantissas + LANES));
+    const int64_t words = query_words(t);
+    vi16 best = x->best, top = x->top;
+    IN_LANES for (int key = 0; key < BLOCK; key += AT_ONCE) {
+        vi32 sums[AT_ONCE][2];
+        if (ready)
+            EACH_SUM(i, s) sums[i][s] = ready[key + i][s] + v_load(offsets + s * LANES);
+        else
+            multiply_keys(sums, queries, words, offsets, codes + 4 * key);
+        UNROLLED for (int i = 0; i < AT_ONCE; i++) {
+            const int j = first + key + i;
+            const vi32 exponent = v_splat(steps->exponents[j]);
+            const vi16 logit = v_short_logits(sums[i], shifts[0] - exponent, shifts[1] - exponent,
+                                              v_splat_pair(steps->factors + j) * mantissa);
+            x->logits[j] = logit;
+            if (!plain) continue;
+            best = v_max16(best, logit);
+            top = v_max16(top, x->hefts[j] = v_adds16(logit, v_splat_pair(steps->logs + j)));
+        }
+    }
+    x->best = best;
+    x->top = top;
+}
+
+/* Four keys' weights, as the words of both sets. */
+INLINE void put_weights(vi32 *out, const vu16 w[4]) {
+    UNROLLED for (int s = 0; s < 2; s++, out += BAND_WORDS) {
+        if (HAS_DOT4) {
+            *out = v_zip((vi16)(w[0] >> 8 | (w[2] & 0xFF00)), (vi16)(w[1] >> 8 | (w[3] & 0xFF00)), s);
+        } else {
+            UNROLLED for (int i = 0; i < 2; i++) out[i] = v_zip((vi16)(w[2 * i] >> 8), (vi16)(w[2 * i + 1] >> 8), s);
+        }
+    }
+}
+
+INLINE void weigh_lanes(const band_lanes *x, const tile *t, int first_row, int64_t band, const band_codes *keys) {
+    const vi16 top = x->top, best = x->best, raw_best = t->call->softcap || t->bands.biased ? x->raw_best : best;
+    const vu16 origin = v_mass_origin(best);
+    vi32 mass[2] = {0}, *weights = lane_weights(t, band, first_row);
+    for (int b = 0; b < keys->count; b++) {
+        for (int first = keys->blocks[b] * BLOCK, end = first + BLOCK; first < end; first += 4) {
+            vu16 four = {0}, w[4];
+            UNROLLED for (int i = 0; i < 4; i++) {
+                four += v_exponential(x->logits[first + i], origin);
+                w[i] = v_weight(x->hefts[first + i], top, v_splat_pair(DITHER_PAIRS + first + i));
+            }
+            put_weights(weights + first / 4 * QUAD_WORDS, w);
+            UNROLLED for (int s = 0; s < 2; s++) mass[s] += v_widen_unsigned(four, s);
+        }
+    }
+    UNROLLED for (int s = 0; s < 2; s++) {
+        const int r = first_row + s * LANES;
+        v_store(summary_of(t, band, RAW_BEST) + r, v_widen(raw_best, s));
+        v_store(summary_of(t, band, BEST) + r, v_widen(best, s));
+        v_store(summary_of(t, band, TOP) + r, v_widen(top, s));
+        v_store(summary_of(t, band, MASS) + r, mass[s]);
+    }
+}
+
+__attribute__((noinline)) static void settle_any_block(band_lanes *x, const tile *t, int first_row, int64_t block,
+                                                       const band_steps *steps, const vi16 *penalties) {
+    if (!t->call->softcap && !penalties)
+        settle_block(x, t, first_row, block, steps, NULL, true, false);
+    else if (t->bands.sight[block] == SEEN_BY_ALL)
+        settle_block(x, t, first_row, block, steps, penalties, false, true);
+    else
+        settle_block(x, t, first_row, block, steps, penalties, true, true);
+}
+
+/* `ready` has the sums of the blocks in `keys`, in their order, if matrices made them. */
+INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *keys, const vi32 (*ready)[2]) {
+    const bool moves = t->call->softcap || t->bands.biased;
+    band_steps steps;
+    unpack_steps(&steps, t, band);
+    for (int first_row = 0; first_row < t->rows; first_row += HALVES) {
+        band_lanes x;
+        vi16 penalties[BAND];
+        x.raw_best = x.best = x.top = v_splat16(FLOOR);
+        if (t->bands.biased) turn_penalties(penalties, t, first_row, band);
+        for (int b = 0; b < keys->count; b++) {
+            const int64_t block = band * BAND_BLOCKS + keys->blocks[b];
+            const vi32(*sums)[2] = ready ? ready + b * BLOCK : NULL;
+            if (!moves && t->bands.sight[block] == SEEN_BY_ALL) {
+                score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, true);
+                continue;
+            }
+            score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, false);
+            settle_any_block(&x, t, first_row, block, &steps, t->bands.biased ? penalties : NULL);
+        }
+        weigh_lanes(&x, t, first_row, band, keys);
+    }
+}
+
+static void weigh_in_lanes(const tile *t, int64_t first, int64_t end, row_scratch *scratch) {
+    for (int64_t band = first; band < end; band++) {
+        band_codes keys;
+        find_band_codes(&keys, t, band, scratch->lanes, false);
+        weigh_band_in_lanes(t, band, &keys, NULL);
+    }
+}
+
+/* `totals` are [sets, width] vectors. */
+static void add_values_in_lanes(const tile *t, int64_t first, int64_t end, int32_t *totals, row_scratch *scratch) {
+    const int64_t width = t->values.width;
+    for (int64_t band = first; band < end; band++) {
+        band_codes values;
+        find_band_codes(&values, t, band, scratch->lanes, true);
+        for (int first_row = 0; values.count && first_row < t->rows; first_row += HALVES) {
+            const vi32 *weights = lane_weights(t, band, first_row);
+            const vi32 offsets[2] = {v_value_offsets(weights, &values), v_value_offsets(weights + BAND_WORDS, &values)};
+            const band_share shares[2] = {share_of(t, band, first_row), share_of(t, band, first_row + LANES)};
+            vi32 *own = (vi32 *)totals + first_row / LANES * width;
+            for (int64_t d = 0; d < width; d += AT_ONCE) {
+                vi32 sums[AT_ONCE][2];
+                multiply_values(sums, weights, offsets, &values, d);
+                EACH_SUM(i, s) add_share(own + s * width + d + i, sums[i][s], shares[s]);
+            }
+        }
+    }
+}
+
+#ifdef HAS_MATRICES
+static void weigh_with_matrices(const tile *t, int64_t first, int64_t end, row_scratch *scratch) {
+    m_begin();
+    for (int64_t band = first; band < end; band++) {
+        band_codes keys;
+        band_sums sums;
+        find_band_codes(&keys, t, band, scratch->lanes, false);
+        multiply_key_matrices(sums, t, &keys, scratch->lanes);
+        weigh_band_in_lanes(t, band, &keys, sums);
+    }
+    m_end();
+}
+
+static void add_values_with_matrices(const tile *t, int64_t first, int64_t end, int32_t *totals, row_scratch *scratch) {
+    const int64_t width = t->values.width;
+    m_begin();
+    for (int64_t band = first; band < end; band++) {
+        band_codes values;
+        find_band_codes(&values, t, band, scratch->lanes, true);
+        const band_share shares[2] = {share_of(t, band, 0), share_of(t, band, LANES)};
+        for (int64_t d = 0; d < width; d += BAND) {
+            band_sums sums;
+            multiply_value_matrices(sums, t, lane_weights(t, band, 0), &values, d);
+            for (int64_t i = 0; i < min64(width - d, BAND); i++) {
+                UNROLLED for (int s = 0; s < 2; s++)
+                    add_share((vi32 *)totals + s * width + d + i, sums[i][s], shares[s]);
+            }
+        }
+    }
+    m_end();
+}
+#endif
