@@ -176,7 +176,7 @@ Q, K, V = sequence(0, 2)
         (lambda pool: PagePool(0, 8), "kv_heads"),
         (lambda pool: PagePool(1, 8, page_size=24), "page_size must be a multiple of 16"),
         (lambda pool: PagePool(1, 8, pages=-1), "pages"),
-        (lambda pool: KVCache(1, 8, precision="careful"), "precision must be auto, int8 or wide for a cache"),
+        (lambda pool: KVCache(1, 8, precision="careful"), "precision must be auto, int8, wide or fast for a cache"),
         (lambda pool: PagePool(1, 2, key_ratios=[1, 1], precision="wide"), "key_ratios go with int8"),
         (lambda pool: PagePool(1, 2, key_ratios=[1]), "key_ratios must have shape"),
         (lambda pool: PagePool(1, 2, key_ratios=[1, 2**32]), "key_ratios holds 4294967296"),

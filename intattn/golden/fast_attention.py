@@ -64,7 +64,8 @@ def fine_rows(tier: str, threads: int) -> Iterator[Array]:
     """The default's suspects: the results, and the rows that were scored finely. Then the same through caches."""
     formula = Formula("fine rows")
     for (q, k, v), settings in suspects(formula):
-        result = attend(q, k, v, **settings | {"scores": None}, precision="fast", tier=tier, threads=threads)
+        settings.pop("scores", None)
+        result = attend(q, k, v, **settings, precision="fast", tier=tier, threads=threads)
         yield from (array for array in result if array is not None)
         cache = KVCache(2, k.shape[3], precision="fast", tier=tier, threads=threads)
         for part in (slice(17), slice(17, None)):

@@ -66,6 +66,7 @@ def quantise(landed: Array, unit: Pair, is_value: bool) -> tuple[Array, int, int
         return np.zeros_like(rotated), (LEAST_LOG << LOGIT_BITS) + LOG_BIAS if is_value else 1, -EXPONENT_LIMIT
     factor = (short_unit * _RECIPROCALS[int(is_value), mantissa - 8] + (4 << shift)) >> (shift + 3)
     if is_value:
+        factor -= factor % 16 == 0  # with which ties would be common, and all rise
         mantissa = (min(exponent + 3, GREATEST_LOG) << LOGIT_BITS) + _LOGS[mantissa - 8] + LOG_BIAS
     return mul_round(rotated, factor), mantissa, min(exponent, EXPONENT_LIMIT)
 

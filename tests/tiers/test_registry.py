@@ -37,6 +37,7 @@ PROBES = [
         *(PLAIN._replace(kinds=frozenset([kind])) for kind in sorted(KINDS)),
     ]
     if precision != "q31" or not request.kinds & {"mask", "bias", "scores"}  # a pool takes none of these
+    if precision != "fast" or "scores" not in request.kinds
 ]
 
 

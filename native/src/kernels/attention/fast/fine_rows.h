@@ -84,4 +84,9 @@ static void refine_rows(tile *t, row_scratch *scratch) {
     if (t->call->only_marked) return; /* the first pass counted them */
     count_rows(INTATTN_SITE_SOFTMAX, false, fine);
     count_rows(INTATTN_SITE_SOFTMAX, HAS_SIMD, t->rows - fine);
+    if (t->first_row) return; /* the other sites have one form, so a head's first tile counts all its rows */
+    const int64_t rows = t->span->queries * (t->call->request->heads / t->call->store->kv_heads);
+    count_rows(INTATTN_SITE_REQUANT, HAS_SIMD, rows);
+    count_rows(INTATTN_SITE_SCORE, HAS_SIMD, rows);
+    count_rows(INTATTN_SITE_PROB_V, HAS_SIMD, rows);
 }

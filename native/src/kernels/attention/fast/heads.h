@@ -257,7 +257,9 @@ INLINE vi32 choose_short_step(short_heads *h, const int s) {
     const vi32 vanishes = (size == 0) | (exponent < (is_value ? LEAST_LOG - 3 : -EXPONENT_LIMIT));
     const vi32 reciprocal = v_by_mantissa(RECIPROCAL_LOW_BYTES + 16 * is_value, mantissa) |
                             v_by_mantissa(RECIPROCAL_HIGH_BYTES + 16 * is_value, mantissa) << 8;
+    vi32 factor = (vi32)(v_shift_right((vu32)(unit * reciprocal), shift + 2) + 1) >> 1;
     if (is_value) {
+        factor += (factor & 15) == 0; /* with which ties would be common, and all rise */
         vi32 log = v_min(exponent + 3, v_splat(GREATEST_LOG)) * 64 + v_by_mantissa(STEP_LOGS, mantissa);
         set->mantissa = v_select(vanishes, v_splat(LEAST_LOG * 64), log) + LOG_BIAS;
     } else {
@@ -267,7 +269,7 @@ INLINE vi32 choose_short_step(short_heads *h, const int s) {
         set->peak = v_pack_step((vi32)v_shift_right((vu32)peak, drop), h->unit_exponent[s] + drop) & ~vanishes;
         set->lone = v_widen(h->lone, s);
     }
-    return (vi32)(v_shift_right((vu32)(unit * reciprocal), shift + 2) + 1) >> 1 & ~vanishes;
+    return factor & ~vanishes;
 }
 
 __attribute__((noinline)) static void choose_short_steps(short_heads *h) {
