@@ -109,8 +109,7 @@ def attend(
     by_row: bool = True,
 ) -> Attended:
     """`attention` on checked operands, for this package's own callers. It also says which rows were served finely."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    check_precision(precision)
     if scores not in SCORES:
         raise ValueError(f"return_scores must be None or one of raw, capped, masked, softmax, not {scores!r}")
     if scores and precision == "fast":

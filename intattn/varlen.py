@@ -6,7 +6,7 @@ import numpy as np
 
 from . import floats, tiers
 from .attend import check_causal, check_precision, check_shapes
-from .backend import Array
+from .backend import Array, arithmetic_of
 from .checks import integer
 from .options import MAX_KEYS, make_options
 
@@ -49,7 +49,7 @@ def attention_varlen(
 
     chosen, threads = tiers.select(tier), tiers.thread_count(threads)
     tokens, heads, head_dim = q.shape
-    arithmetic = precision if precision in ("wide", "fast") else "int8"
+    arithmetic = arithmetic_of(precision)
     window = left_window_size, 0 if is_causal else right_window_size
     options = make_options(chosen, q.dtype, heads, head_dim, arithmetic, 16, scale, softcap, *window, sinks)
     if not (tokens and heads):

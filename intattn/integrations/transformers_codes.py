@@ -6,8 +6,7 @@ import numpy as np
 
 from .. import tiers
 from ..attend import attention, kernel_mask
-from ..backend import Array, Kept, Layout, Spans, StoreShape
-from ..backend.store import arithmetic_of
+from ..backend import Array, Kept, Layout, Spans, StoreShape, arithmetic_of
 from ..options import make_options
 from .transformers_masks import Sight, seen_keys, sight_of
 
@@ -68,13 +67,16 @@ class KeptCodes:
         """Returns [batch, queries, heads, dim]. The shapes are checked, and none is empty."""
         (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q.shape, v.shape
         tier, (precision, scale, softcap, sinks) = tiers.select(None), scoring
+        if self._passed > 0 and precision in ("fast", "careful"):  # they go by a key's position, and the window moved
+            self._count = self._passed = 0
+            return np.ascontiguousarray(attend_floats(q, k, v, sight, scoring).swapaxes(1, 2))
         kind = tier, precision, batch, kv_heads, head_dim, v_head_dim
         if kind != self._kind:
             self._start(*kind)
             self._kind = kind
         end, seen = sight.reach(queries, keys)
         seen = np.broadcast_to(seen, (batch, end)) if seen is not None and precision == "fast" else None
-        self._forget_misplaced(precision, end, seen)
+        self._forget_misplaced(end, seen)
         self._make_room(self._passed + end)
         slots, lengths, (mask, offset) = self._place(sight, queries, end, seen)
 
@@ -98,13 +100,13 @@ class KeptCodes:
         shape = StoreShape(kv_heads, head_dim, v_head_dim, arithmetic_of(precision), None, detailed)
         self._store, self._slots, self._count = tiers.backend_of(tier).store(shape), np.empty((batch, 0), np.int64), 0
 
-    def _forget_misplaced(self, precision: str, end: int, seen: Array | None) -> None:
+    def _forget_misplaced(self, end: int, seen: Array | None) -> None:
         """Starts again if the codes do not lie where this call needs them, or if most have left the window."""
         count = min(self._count, end)
         if seen is not None or self._seen is not None:
             before, now = (True if which is None else which[:, :count] for which in (self._seen, seen))
             count = count if np.all(before == now) else 0
-        if self._passed > (0 if precision in ("fast", "careful") else end):  # those two go by a key's position
+        if self._passed > end:
             count = 0
         self._count, self._passed = count, self._passed if count else 0
 

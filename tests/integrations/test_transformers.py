@@ -311,6 +311,8 @@ def test_the_operator_declares_its_true_shapes_and_strides(with_weights):
 def test_refusals():
     with pytest.raises(ValueError, match="sinks or s_aux"):
         through(operands(), None, sinks=torch.ones(4), s_aux=torch.ones(4))
+    with pytest.raises(ValueError, match="intattn_fast keeps no attention weights"):
+        small("llama", "intattn_fast")(IDS, output_attentions=True)
     with pytest.raises(ValueError, match="no dropout"):
         through(operands(), None, dropout=0.1)
     with pytest.raises(ValueError, match="attention_mask is on meta"):

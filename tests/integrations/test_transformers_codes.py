@@ -312,3 +312,11 @@ def test_padding_changes_no_bit(precision, is_causal):
             precision, *(x[entry, None][:, :, own] for x in (q, k, v)), causal(count, count) | (not is_causal)
         )
         assert torch.equal(together[entry, own], alone[0])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_fast_keeps_the_codes_of_a_padded_batch(cache, quantised):
+    got = generated(models.small("llama", "intattn_fast"), attention_mask=PADDED, cache_implementation=cache)
+    assert quantised[-2:] == [1, 1]
+    expected = generated(models.small("llama", "eager"), attention_mask=PADDED)
+    torch.testing.assert_close(got[:3], expected[:3], atol=0.1, rtol=0)
