@@ -5,6 +5,15 @@
 
 #define VANISHING_GRID -2000 /* of a row of zeros, whose product then has no say in the grid of a sum */
 
+/* The body for each vector of a row, from `i`, with `left` for v_load_upto: a constant, except in a short last one. */
+#define ALONG_ROW(i, left, width, ...)                                                                                 \
+    do {                                                                                                               \
+        int64_t i = 0;                                                                                                 \
+        _Pragma("GCC unroll 2") for (const int64_t left = LANES; i + LANES <= (width); i += LANES)                     \
+            __VA_ARGS__ const int64_t left = (width) - i;                                                              \
+        if (HAS_SIMD && left) __VA_ARGS__                                                                              \
+    } while (0)
+
 INLINE int grid_of(row on_grid) { return on_grid.scale.exponent + 30; }
 INLINE int drop_between(int grid, int coarser) { return (int)min64(coarser - grid, 31); }
 
@@ -40,42 +49,51 @@ static scale add_bias(int32_t *out, row y, row bias, row stream, int64_t width) 
 
 /* ---- LayerNorm ---- */
 
-/* x less its mean, lifted to 31 bits. Returns the lift, or -1 if the row is constant. */
-static int centre(int32_t *out, const int32_t *x, int64_t width) {
+/* What brings a row less its mean to 31 bits. The lift is -1 if the row is constant. */
+typedef struct {
+    int32_t mean;
+    int lift;
+} centring;
+
+static centring find_centre(const int32_t *x, int64_t width) {
     vi32 lows = v_splat(x[0]), highs = lows;
     lane_sum sum = {0};
-    for (int64_t i = 0; i < width; i += LANES) {
-        add_lanes(&sum, (vu32)v_load_upto(x + i, width - i) + (1u << 30));
-        /* Not the zeros past the end, which are no part of the row. */
-        vi32 v = width < LANES ? v_select(v_iota() < (int32_t)width, v_load_upto(x, width), lows)
-                               : v_load(x + min64(i, width - LANES));
+    ALONG_ROW(i, left, width, {
+        vi32 v = v_load_upto(x + i, left);
+        add_lanes(&sum, (vu32)v + (1u << 30));
+        if (left < LANES) v = v_select(v_iota() < (int32_t)left, v, lows); /* not the zeros past the end */
         lows = v_min(lows, v);
         highs = v_max(highs, v);
-    }
+    });
     const int64_t low = -v_largest(-lows), high = v_largest(highs);
-    if (low == high) return -1;
+    if (low == high) return (centring){.lift = -1};
     const int64_t total = total_of(sum) - (round_up(width, LANES) << 30), mean = low + (total - low * width) / width;
-    const int lift = 31 - bit_length((uint64_t)max64(high - mean, mean - low));
-    for (int64_t i = 0; i < width; i += LANES) {
-        vu32 centred = (vu32)v_load_upto(x + i, width - i) - (uint32_t)mean;
-        v_store_upto(out + i, (vi32)v_shift_all_left(centred, lift), width - i);
-    }
-    return lift;
+    return (centring){(int32_t)mean, 31 - bit_length((uint64_t)max64(high - mean, mean - low))};
+}
+
+INLINE vu32 v_top_squares(vi32 x) { return (vu32)v_madd(x & ~0xFFFF, x); }
+
+/* Returns the sum of the squares of the top halves. */
+static int64_t centre(int32_t *out, const int32_t *x, int64_t width, centring by) {
+    lane_sum squares = {0};
+    ALONG_ROW(i, left, width, {
+        vi32 centred = (vi32)v_shift_all_left((vu32)v_load_upto(x + i, left) - (uint32_t)by.mean, by.lift);
+        v_store_upto(out + i, centred, left);
+        if (left < LANES) centred &= v_iota() < (int32_t)left;
+        add_lanes(&squares, v_top_squares(centred));
+    });
+    return total_of(squares);
 }
 
 static scale layer_norm(int32_t *out, row x, row gain, row bias, scale eps, int64_t width) {
-    const int lift = centre(out, x.codes, width);
-    if (lift < 0) {
+    const centring by = find_centre(x.codes, width);
+    if (by.lift < 0) {
         memcpy(out, bias.codes, width * sizeof *out);
         return bias.scale;
     }
-    lane_sum squares = {0};
-    for (int64_t i = 0; i < width; i += LANES) {
-        vi32 centred = v_load_upto(out + i, width - i);
-        add_lanes(&squares, (vu32)v_madd(centred & ~0xFFFF, centred));
-    }
-    const int centred_grid = grid_of(x) - lift;
-    const scale variance = scale_div(make_scale(total_of(squares), 2 * centred_grid + 32), make_scale(width, 0));
+    const int64_t squares = centre(out, x.codes, width, by);
+    const int centred_grid = grid_of(x) - by.lift;
+    const scale variance = scale_div(make_scale(squares, 2 * centred_grid + 32), make_scale(width, 0));
     const scale factor = scale_inverse(scale_sqrt(eps.mantissa ? scale_add(variance, eps) : variance));
 
     const int gained_grid = centred_grid + factor.exponent + grid_of(gain) + 64;

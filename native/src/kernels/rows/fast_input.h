@@ -137,7 +137,10 @@ static void move_pairs(int32_t *restrict out, const int32_t *restrict x, int64_t
     if (blocks >= 4) return;
 #endif
     for (int64_t b = 0; b < blocks; b++) {
-        for (int word = 0; word < 32; word++) memcpy(out + pair_in_word(word) * blocks + b, x + b * 32 + word, 4);
+        for (int word = 0; word < 32; word++) {
+            memcpy(out + pair_in_word(word) * blocks + b, x + b * 32 + word, sizeof *x);
+            KEEP_LOOP;
+        }
     }
 }
 

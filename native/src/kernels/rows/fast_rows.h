@@ -41,6 +41,7 @@ INLINE vi32 v_scaled_sums(sum_scaling plan, int64_t i) {
 static row fast_product(int32_t *room, const product_row *y) {
     const sum_scaling plan = plan_scaling(y);
     const int64_t width = y->matrix->rows;
+#pragma GCC unroll 2
     for (int64_t i = 0; i < width; i += LANES) v_store(room + i, v_scaled_sums(plan, i));
     return int32_row(room, power_of_two(plan.grid));
 }
@@ -52,12 +53,12 @@ static scale fast_add_bias(int32_t *out, const product_row *y, row stream) {
     const int grid = (int)max64(max64(plan.grid, grid_of(bias) + 2), stream.codes ? grid_of(stream) + 2 : INT32_MIN);
     const int drop = drop_between(plan.grid, grid), bias_drop = drop_between(grid_of(bias), grid);
     const int stream_drop = drop_between(grid_of(stream), grid);
-    for (int64_t i = 0; i < width; i += LANES) {
+    ALONG_ROW(i, left, width, {
         vi32 sum = v_shift_all(v_scaled_sums(plan, i), drop);
-        sum += v_shift_all(v_load_upto(bias.codes + i, width - i), bias_drop);
-        if (stream.codes) sum += v_shift_all(v_load_upto(stream.codes + i, width - i), stream_drop);
+        sum += v_shift_all(v_load_upto(bias.codes + i, left), bias_drop);
+        if (stream.codes) sum += v_shift_all(v_load_upto(stream.codes + i, left), stream_drop);
         v_store(out + i, sum);
-    }
+    });
     return power_of_two(grid);
 }
 
@@ -69,10 +70,10 @@ static scale fast_residual(int32_t *out, row a, row b, int64_t width) {
     const int a_grid = grid_of(a) + bit_length(a_peak) - 29, b_grid = grid_of(b) + bit_length(b_peak) - 29;
     const int grid = a_peak || b_peak ? common_grid(a_peak, a_grid, b_peak, b_grid) : grid_of(a);
     const shifts a_by = shifts_for(grid_of(a) - grid), b_by = shifts_for(grid_of(b) - grid);
-    for (int64_t i = 0; i < width; i += LANES) {
-        const vi32 first = v_shifted(v_load_upto(a.codes + i, width - i), a_by);
-        v_store_upto(out + i, first + v_shifted(v_load_upto(b.codes + i, width - i), b_by), width - i);
-    }
+    ALONG_ROW(i, left, width, {
+        const vi32 first = v_shifted(v_load_upto(a.codes + i, left), a_by);
+        v_store_upto(out + i, first + v_shifted(v_load_upto(b.codes + i, left), b_by), left);
+    });
     return power_of_two(grid);
 }
 
@@ -84,8 +85,7 @@ static scale fast_join_heads(int32_t *x, const scale *scales, int64_t heads, int
     }
     for (int64_t head = 0; head < heads; head++, x += width) {
         const int drop = drop_between(scales[head].exponent, coarsest.exponent);
-        for (int64_t i = 0; i < width; i += LANES)
-            v_store_upto(x + i, v_shift_all(v_load_upto(x + i, width - i), drop), width - i);
+        ALONG_ROW(i, left, width, { v_store_upto(x + i, v_shift_all(v_load_upto(x + i, left), drop), left); });
     }
     return coarsest;
 }
@@ -103,12 +103,10 @@ static scale inverse_sqrt(scale a) {
 }
 
 /* 1 / sqrt(mean + eps), where the mean is that of `width` squares in this unit. */
-INLINE scale inverse_rms(lane_sum squares, scale unit, scale eps, int64_t width) {
-    const scale mean = scale_mul(make_scale((uint64_t)(total_of(squares) / width), 0), scale_mul(unit, unit));
+INLINE scale inverse_rms(int64_t squares, scale unit, scale eps, int64_t width) {
+    const scale mean = scale_mul(make_scale((uint64_t)(squares / width), 0), scale_mul(unit, unit));
     return inverse_sqrt(eps.mantissa ? scale_add(mean, eps) : mean);
 }
-
-INLINE vu32 v_top_squares(vi32 x) { return (vu32)v_madd(x & ~0xFFFF, x); }
 
 /* The divisor goes into the scale, and touches no element. */
 static scale fast_rmsnorm(int32_t *out, row x, row gain, scale eps, int64_t width) {
@@ -119,35 +117,35 @@ static scale fast_rmsnorm(int32_t *out, row x, row gain, scale eps, int64_t widt
     }
     const int lift = 31 - bit_length(peak);
     lane_sum squares = {0};
-    for (int64_t i = 0; i < width; i += LANES) {
-        const vi32 lifted = (vi32)v_shift_all_left((vu32)v_load_upto(x.codes + i, width - i), lift);
+    ALONG_ROW(i, left, width, {
+        const vi32 lifted = (vi32)v_shift_all_left((vu32)v_load_upto(x.codes + i, left), lift);
         add_lanes(&squares, v_top_squares(lifted));
-        v_store_upto(out + i, v_mul_high_signed(lifted, v_load_upto(gain.codes + i, width - i)), width - i);
-    }
+        v_store_upto(out + i, v_mul_high_signed(lifted, v_load_upto(gain.codes + i, left)), left);
+    });
     const scale top_unit = scale_shift(x.scale, 16 - lift);
-    return scale_mul(scale_mul(top_unit, scale_shift(gain.scale, 16)), inverse_rms(squares, top_unit, eps, width));
+    const scale factor = inverse_rms(total_of(squares), top_unit, eps, width);
+    return scale_mul(scale_mul(top_unit, scale_shift(gain.scale, 16)), factor);
 }
 
 static scale fast_layer_norm(int32_t *out, row x, row gain, row bias, scale eps, int64_t width) {
-    const int lift = centre(out, x.codes, width);
-    if (lift < 0) {
+    const centring by = find_centre(x.codes, width);
+    if (by.lift < 0) {
         memcpy(out, bias.codes, width * sizeof *out);
         return bias.scale;
     }
-    lane_sum squares = {0};
-    for (int64_t i = 0; i < width; i += LANES) add_lanes(&squares, v_top_squares(v_load_upto(out + i, width - i)));
-    const int top_grid = grid_of(x) - lift + 16;
+    const int64_t squares = centre(out, x.codes, width, by);
+    const int top_grid = grid_of(x) - by.lift + 16;
     const scale factor = inverse_rms(squares, power_of_two(top_grid), eps, width);
 
     const int gained_grid = top_grid + factor.exponent + grid_of(gain) + 47;
     const int grid = (int)max64(gained_grid, grid_of(bias) + 1);
     const int drop = drop_between(gained_grid, grid), bias_drop = drop_between(grid_of(bias), grid);
     const vi16 top_factor = (vi16)v_splat(factor.mantissa & ~0xFFFF); /* which clears the low halves */
-    for (int64_t i = 0; i < width; i += LANES) {
-        const vi16 normed = v_mul_round16((vi16)v_load_upto(out + i, width - i), top_factor);
-        const vi32 gained = v_shift_all(v_madd((vi32)normed, v_load_upto(gain.codes + i, width - i)), drop);
-        v_store_upto(out + i, gained + v_shift_all(v_load_upto(bias.codes + i, width - i), bias_drop), width - i);
-    }
+    ALONG_ROW(i, left, width, {
+        const vi16 normed = v_mul_round16((vi16)v_load_upto(out + i, left), top_factor);
+        const vi32 gained = v_shift_all(v_madd((vi32)normed, v_load_upto(gain.codes + i, left)), drop);
+        v_store_upto(out + i, gained + v_shift_all(v_load_upto(bias.codes + i, left), bias_drop), left);
+    });
     return power_of_two(grid);
 }
 
@@ -256,11 +254,11 @@ static scale fast_gelu(int32_t *out, const product_row *y) {
 
 static scale fast_rope(int32_t *x, scale unit, const int32_t *turn, int64_t width) {
     const int64_t half = width / 2;
-    for (int64_t i = 0; i < half; i += LANES) {
-        const vi32 first = v_load_upto(x + i, half - i), second = v_load_upto(x + half + i, half - i);
-        const vi32 cos = v_load_upto(turn + i, half - i), sin = v_load_upto(turn + half + i, half - i);
-        v_store_upto(x + i, v_mul_high_signed(first, cos) - v_mul_high_signed(second, sin), half - i);
-        v_store_upto(x + half + i, v_mul_high_signed(second, cos) + v_mul_high_signed(first, sin), half - i);
-    }
+    ALONG_ROW(i, left, half, {
+        const vi32 first = v_load_upto(x + i, left), second = v_load_upto(x + half + i, left);
+        const vi32 cos = v_load_upto(turn + i, left), sin = v_load_upto(turn + half + i, left);
+        v_store_upto(x + i, v_mul_high_signed(first, cos) - v_mul_high_signed(second, sin), left);
+        v_store_upto(x + half + i, v_mul_high_signed(second, cos) + v_mul_high_signed(first, sin), left);
+    });
     return scale_shift(unit, 2);
 }
