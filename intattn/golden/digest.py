@@ -17,6 +17,7 @@ from . import attention, encoders, fast_attention, fast_rows, lanes, models, sit
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+_FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
 
 _FIRST_SECTIONS: dict[str, Section] = {
     "rows.tables": sites.tables,
@@ -48,6 +49,8 @@ _ADDED2_SECTIONS: dict[str, Section] = {
     "rows.fast": fast_rows.layers,
     "attention.fast": fast_attention.tensors,
     "attention.fine_rows": fast_attention.fine_rows,
+    **{f"model.fast.{family}": partial(models.fast_model, family) for family in _FAST_FAMILIES},
+    **{f"encoder.fast.{family}": partial(encoders.fast_encoder, family) for family in ENCODER_FAMILIES},
 }
 # By the name of their total. A release's total never changes, so a new section goes in a group that none has.
 GROUPS = {"global": _FIRST_SECTIONS, "added": _ADDED_SECTIONS, "added2": _ADDED2_SECTIONS}

@@ -8,10 +8,10 @@ import numpy as np
 from ..backend import Array
 from ..floats import bfloat16
 from ..runtime.encoder_config import EncoderConfig
-from ..runtime.encoding.convert import convert_encoder
+from ..runtime.encoding.convert import convert_encoder, rounded_tensors
 from ..runtime.encoding.engine import EncoderEngine
 from ..runtime.encoding.families import tensor_shapes
-from ..runtime.encoding.text import Frame, Slot
+from ..runtime.encoding.text import Frame, Slot, Tokenized
 from ..runtime.formats.model_file import model_digest
 from ..runtime.text.assets import TextAssets
 from .formula import Formula
@@ -43,15 +43,31 @@ class FormulaEncoder:
         return Formula(f"{family} {role} {layer}").reals(shape, exponent, _DTYPES.get(family, bfloat16()))
 
 
+def _frame(config: EncoderConfig) -> Frame:
+    second = [Slot(1, 0, 1)] if config.ranks else []
+    return Frame((Slot(None, 0, 0), Slot(0, 0, 0), Slot(None, 2, 0), *second))
+
+
+def _texts(config: EncoderConfig) -> list[Tokenized]:
+    formula, frame = Formula("texts"), _frame(config)
+    words = (formula.integers(length - frame.added, 0, config.vocab - 1).tolist() for length in _LENGTHS)
+    return [frame.around([ids[:2], ids[2:]] if config.ranks else [ids]) for ids in words]
+
+
+def fast_encoder(family: str, tier: str, threads: int) -> Iterator[Array]:
+    """It leaves out the fit, which always runs at the default precision."""
+    source = FormulaEncoder(family)
+    engine = EncoderEngine(source.config, rounded_tensors(source, tier, threads).items(), tier, threads, "fast")
+    yield from engine.pool(_texts(source.config), 0)
+
+
 def small_encoder(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
-    source, formula = FormulaEncoder(family), Formula("texts")
-    config, second = source.config, [Slot(1, 0, 1)] if source.config.ranks else []
-    frame = Frame((Slot(None, 0, 0), Slot(0, 0, 0), Slot(None, 2, 0), *second))
-    tensors = convert_encoder(source, frame, tier, threads, lambda done, total: None)
+    source = FormulaEncoder(family)
+    config = source.config
+    tensors = convert_encoder(source, _frame(config), tier, threads, lambda done, total: None)
     yield model_digest(config, tensors, TextAssets()).encode()
     engine = EncoderEngine(config, tensors.items(), tier, threads)
-    words = (formula.integers(length - frame.added, 0, config.vocab - 1).tolist() for length in _LENGTHS)
-    texts = [frame.around([ids[:2], ids[2:]] if config.ranks else [ids]) for ids in words]
+    texts = _texts(config)
     pooled = engine.pool(texts, 0)
     yield from pooled
     yield engine.backend.grid_floats(pooled)

@@ -1,22 +1,28 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
 from blake3 import blake3
 
 import intattn
+from intattn.runtime.formats.saved_state import read_state, write_state
 from tests.checkpoints import FAMILIES
 from tests.native.api import C_TIERS, CModel, StatusError, ffi, generate, lib, ok, refused
+from tests.native.forgery import Forgery
 from tests.runtime.generating import opened, same
 
 IDS = np.random.default_rng(0).integers(0, 150, 700).tolist()
 FITTED = [("llama", "fit8"), ("qwen3", "fit6"), ("mistral", "fit4")]
+PLAIN = [(family, "int8") for family in FAMILIES]
+MODELS = [(*model, "int8") for model in PLAIN + FITTED] + [(*model, "fast") for model in (*PLAIN, FITTED[1])]
 
 
-@pytest.mark.parametrize(("family", "weights"), [*((family, "int8") for family in FAMILIES), *FITTED])
-def test_every_family_and_format_gives_pythons_logits_states_and_digests(family, weights, small):
-    path = small(family) if weights == "int8" else small(family, weights, max_position_embeddings=40)
+@pytest.mark.parametrize(("family", "weights", "precision"), MODELS)
+def test_every_family_and_format_gives_pythons_logits_states_and_digests(family, weights, precision, small):
+    path = small(family, weights, precision, **({} if weights == "int8" else {"max_position_embeddings": 40}))
     python = opened(path)
     theirs = python.sequence()
     theirs.feed(IDS[:35])
@@ -24,6 +30,7 @@ def test_every_family_and_format_gives_pythons_logits_states_and_digests(family,
         model = CModel(path if threads % 2 else path.read_bytes(), tier, threads)
         assert ffi.string(model.facts.digest).decode() == python.digest
         assert ffi.string(model.facts.weights).decode() == weights
+        assert ffi.string(lib.intattn_model_precision(model.handle)).decode() == precision
         sequence = model.sequence()
         assert sequence.save() == python.sequence().save()
         assert same(sequence.feed_all_logits(IDS[:35]), python.logits(IDS[:35]))
@@ -37,9 +44,10 @@ def test_every_family_and_format_gives_pythons_logits_states_and_digests(family,
             assert generate(model, IDS[:9], max_tokens=8, temperature=temperature, seed=2**64 - 1) == expected
 
 
+@pytest.mark.parametrize("precision", ["int8", "fast"])
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
-def test_any_mix_of_feeds_rewinds_and_restores_gives_the_same_logits(family, small):
-    path, rng = small(family, max_position_embeddings=700), np.random.default_rng(1)
+def test_any_mix_of_feeds_rewinds_and_restores_gives_the_same_logits(family, precision, small):
+    path, rng = small(family, precision=precision, max_position_embeddings=700), np.random.default_rng(1)
     model, expected = CModel(path), opened(path).logits(IDS)
     sequence = model.sequence()
     while (start := len(sequence)) < 700:
@@ -162,9 +170,12 @@ def test_a_state_that_is_not_whole_or_not_this_models_is_refused_by_cause(small)
             model.restore(damaged)
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
-def test_under_a_valid_checksum_c_accepts_just_the_states_that_python_does(family, small):
-    python, model, rng = opened(small(family)), CModel(small(family)), np.random.default_rng(2)
+@pytest.mark.parametrize(
+    ("family", "precision"), [("mistral", "int8"), ("qwen2", "int8"), ("qwen3", "int8"), ("mistral", "fast")]
+)
+def test_under_a_valid_checksum_c_accepts_just_the_states_that_python_does(family, precision, small):
+    path = small(family, "int8", precision)
+    python, model, rng = opened(path), CModel(path), np.random.default_rng(2)
     sequence = python.sequence()
     sequence.feed(IDS[:2])
     body, verdicts = sequence.save()[:-32], set()
@@ -183,6 +194,67 @@ def test_under_a_valid_checksum_c_accepts_just_the_states_that_python_does(famil
             assert model.restore(blob).save() == expected
             verdicts.add(True)
     assert verdicts == {False, True}
+
+
+def test_a_fast_export_with_amendments_has_pythons_digests(export):
+    path = export(Path(__file__).parents[1] / "release/fixtures/second/amended.export", "fast")
+    model, python = CModel(path), opened(path)
+    assert ffi.string(model.facts.digest).decode() == python.full_digest
+    assert ffi.string(model.facts.export_digest).decode() == python.identity.export
+    for precision, version, status in (
+        ("int8", 3, "CORRUPTED"),
+        (None, 2, "CORRUPTED"),
+        ("faster", 3, "NEWER_VERSION"),
+    ):
+        forgery = Forgery(path)
+        del forgery.fields["precision"]
+        forgery.fields |= {"format": version} | ({"precision": precision} if precision else {})
+        with refused(status):
+            CModel(forgery.with_checksum())
+
+
+def test_c_balances_extreme_gains_as_python_does(small, tmp_path):
+    forgery, rng = Forgery(small("qwen3", "int8", "fast")), np.random.default_rng(4)
+    for name, tensor in forgery.tensors.items():
+        if name.endswith(("q_norm.codes", "k_norm.codes")):
+            tensor[:] = rng.choice([0, 0, 1, -3, 2**29 + 1, -(2**30), 2**30], len(tensor))
+        elif name.endswith("ratios"):
+            tensor[:] = rng.choice([0, 1, 2**30, 2**31], len(tensor))
+    (tmp_path / "forged").write_bytes(forgery.with_digests())
+    expected = intattn.load(tmp_path / "forged").logits(IDS[:20])
+    assert same(CModel(tmp_path / "forged").sequence().feed_all_logits(IDS[:20]), expected)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_the_extremes_that_a_fast_state_may_hold_end_alike_on_every_tier(family, small):
+    def outcome(feed, ids):
+        """None where a score is past attention's limit, which a softcap prevents."""
+        with suppress(StatusError, ValueError):
+            return np.atleast_2d(feed(ids))[-1].tolist()
+        return None
+
+    path, rng = small(family, "int8", "fast"), np.random.default_rng(3)
+    reference, refusals = opened(path, tier="numba"), set()
+    models = [CModel(path, tier) for tier in C_TIERS]
+    sequence = opened(path).sequence()
+    sequence.feed(IDS[:70])
+    for _ in range(6):
+        tokens, logits, layers = read_state(reference._owner, bytearray(sequence.save()))
+        for stored in layers:
+            for array, extremes in (
+                (stored.keys, [-127, 127]),
+                (stored.values, [-127, 127]),
+                (stored.key_steps, [112 << 16 | 8, 505 << 16 | 15, 912 << 16 | 15]),
+                (stored.value_steps, [8192, 2**15, 58427]),
+            ):
+                array[...] = rng.choice(rng.choice(extremes, 2), array.shape)
+        blob = write_state(reference._owner, tokens, logits, layers)
+        for ids in (IDS[70:71], IDS[70:87]):
+            expected = outcome(reference.restore(blob).feed, ids)
+            # All logits, since otherwise C's last layer leaves out rows that the reference might refuse.
+            assert all(outcome(model.restore(blob).feed_all_logits, ids) == expected for model in models)
+            refusals.add(expected is None)
+    assert refusals == ({False} if family == "gemma2" else {False, True})
 
 
 @pytest.mark.hub

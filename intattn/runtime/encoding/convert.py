@@ -54,7 +54,7 @@ def convert_encoder(
 ) -> Tensors:
     """The same tensors on every tier."""
     config = source.config
-    tensors = _Rounding(source, tier, threads).tensors()
+    tensors = rounded_tensors(source, tier, threads)
     engine = EncoderEngine(config, tensors.items(), tier, threads)
     fitter = MatrixFitter(engine.backend, threads, first_tokens=slice(0))
     for layer, taps in enumerate(engine.layer_inputs(sample_texts(config, frame))):
@@ -64,6 +64,11 @@ def convert_encoder(
             tensors |= _matrix(f"layers.{layer}.{name}", fitter.fit(weights, inputs, Balance.even(inputs.shape[1]), 8))
         advance(layer + 1, config.layers)
     return tensors
+
+
+def rounded_tensors(source: EncoderSource, tier: str, threads: int) -> Tensors:
+    """An encoder that runs, before the fit."""
+    return _Rounding(source, tier, threads).tensors()
 
 
 def sample_texts(config: EncoderConfig, frame: Frame) -> list[Tokenized]:

@@ -105,9 +105,8 @@ def _keys_are_valid(stored: Stored, shape: StoreShape) -> bool:
 def _values_are_valid(stored: Stored, shape: StoreShape) -> bool:
     codes, steps = stored.values, stored.value_steps
     if shape.arithmetic == "fast":
-        return _within(codes, 127) and bool(
-            ((steps >= _LEAST_FAST_VALUE_STEP) & (steps <= _LARGEST_FAST_VALUE_STEP)).all()
-        )
+        in_range = (steps >= _LEAST_FAST_VALUE_STEP) & (steps <= _LARGEST_FAST_VALUE_STEP)
+        return _within(codes, 127) and bool(in_range.all())
     return _is_quantised(codes, steps, shape, _VALUE_BITS, rotated=True)
 
 

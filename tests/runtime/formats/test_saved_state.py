@@ -26,10 +26,12 @@ def forged(blob, offset, data):
     return body + blake3(body).digest()
 
 
-def test_bytes_are_the_same_on_every_tier_and_restore_on_any(tiny):
-    blob, expected = saved(opened(tiny)), opened(tiny).logits([*IDS, 5])
+@pytest.mark.parametrize("precision", ["int8", "fast"])
+def test_bytes_are_the_same_on_every_tier_and_restore_on_any(tiny, precision):
+    best = opened(tiny, precision=precision)
+    blob, expected = saved(best), best.logits([*IDS, 5])
     for tier in intattn.available_tiers():
-        model = opened(tiny, tier=tier)
+        model = opened(tiny, precision=precision, tier=tier)
         assert saved(model) == blob
         sequence = model.restore(bytearray(blob))
         assert sequence.tokens == IDS and sequence.save() == blob
@@ -43,9 +45,25 @@ def test_bytes_are_the_same_on_every_tier_and_restore_on_any(tiny):
     + [ODD_WIDTHS | {"family": "qwen2", "large_biases": (300.0, 300.0)}],
 )
 def test_every_kind_of_store_is_saved_and_forked(tmp_path, settings):
-    model = intattn.load(save_checkpoint(tmp_path, **settings))
-    assert any(store.shape.wide for store in model._engine.stores) or "large_biases" not in settings
-    assert same(model.restore(saved(model)).fork().feed([5]), model.logits([*IDS, 5])[-1])
+    folder = save_checkpoint(tmp_path, **settings)
+    for precision in ("int8", "fast"):
+        model = intattn.load(folder, precision=precision)
+        kinds = {precision, "wide"} if "large_biases" in settings else {precision}
+        assert {store.shape.arithmetic for store in model._engine.stores} == kinds
+        assert same(model.restore(saved(model)).fork().feed([5]), model.logits([*IDS, 5])[-1])
+
+
+def test_a_fast_values_step_must_be_one_that_quantising_gives(tiny):
+    model = opened(tiny, precision="fast")
+    blobs = {
+        step: forged(saved(model), VALUE_STEPS, struct.pack("<i", step))
+        for step in (8192, 58427, 8191, 58428, 65536 + 8192, -1)
+    }
+    for step in (8192, 58427):
+        assert model.restore(blobs[step]).save() == blobs.pop(step)
+    for bad in (*blobs.values(), forged(saved(model), KEY_STEPS - 1, b"\x80")):
+        with pytest.raises(ValueError, match="values of layer 0"):
+            model.restore(bad)
 
 
 def test_only_live_tokens_are_saved(tiny):
