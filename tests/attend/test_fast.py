@@ -1,22 +1,20 @@
 """The fast precision: near the real function, the same bits however it is called, and fine where it must be."""
 
-import os
-
 import numpy as np
 import pytest
 
-from intattn import KVCache, PagePool, attention
+from intattn import KVCache, PagePool, attention, fixed
 from intattn.attend import attend
 
 from .formula import COMPILED, TIERS, assert_same, formula, normals, operands, output_bound, relative_error, rounding
 from .hard_inputs import along_one_pattern, nearly_one_hot, spiked_request, tied, two_close_keys
 from .test_cases import column
-from .test_choice import through_cache, worst_error
+from .test_choice import DIMS, FULL, through_cache, worst_error
 from .test_invariance import uneven
 from .test_properties import random_request
 
 pytestmark = pytest.mark.filterwarnings("error")
-SEEDS = 3000 if os.environ.get("INTATTN_TEST_FULL") else 120
+SEEDS = 3000 if FULL else 120
 
 
 def fast(*tensors, **options):
@@ -83,9 +81,13 @@ def test_head_sizes(dim):
     assert relative_error(assert_every_tier_agrees(tensors, {}, dim), formula(*tensors).y) < 0.02
 
 
-@pytest.mark.parametrize("dim", [16, 64, 128, 256])
+def test_the_exponential_is_near_the_real_one():
+    np.testing.assert_allclose(fixed.byte_exp_table(), 65280 * 2 ** -(np.arange(64) / 64), rtol=0.003)
+
+
+@pytest.mark.parametrize("dim", [32, 256])
 @pytest.mark.parametrize("keys", [1, 64, 1024, 30_000])
-def test_error_on_unit_normals(keys, dim):
+def test_unit_normals_need_no_fine_rows(keys, dim):
     tensors = operands(queries=32, heads=2, kv_heads=1, keys=keys, dim=dim)
     result = attend(*tensors, precision="fast")
     assert relative_error(result.y, formula(*tensors).y) < 0.016
@@ -132,16 +134,20 @@ def test_an_offset_channel(dim):
         assert relative_error(fast(q, k, v), formula(q, k, v).y) < 0.05, offset
 
 
-@pytest.mark.parametrize("dim", [1, 2, 3, 4, 8, 15, 16, 17, 32, 48, 64, 80, 128, 256])
+@pytest.mark.parametrize("dim", DIMS)
 def test_search_over_nearly_one_hot_vectors(dim):
-    rng = np.random.default_rng(dim)
-    assert max(worst_error(fast, nearly_one_hot(rng, dim, 150, 8, keys)) for keys in (2, 2, 3, 20)) < 0.05
+    rng, lengths = np.random.default_rng(dim), (2, 2, 3, 20) * (10 if FULL else 1)
+    error = max(worst_error(fast, nearly_one_hot(rng, dim, 150, 8, keys)) for keys in lengths)
+    print(f"dim {dim}: fast {error:.3f}")
+    assert error < 0.05
 
 
 @pytest.mark.parametrize("dim", [16, 64, 128])
 @pytest.mark.parametrize("channels", [3, 4, 5, 8, 16])
 def test_search_over_several_equal_channels(channels, dim):
-    assert worst_error(fast, along_one_pattern(np.random.default_rng(dim), dim, channels, 4000)) < 0.05
+    error = worst_error(fast, along_one_pattern(np.random.default_rng(dim), dim, channels, 4000))
+    print(f"dim {dim}, {channels} channels: fast {error:.3f}")
+    assert error < 0.05
 
 
 @pytest.mark.parametrize("dim", [17, 64, 256])

@@ -129,7 +129,7 @@ def test_auto_gives_each_row_the_bits_of_one_precision(seed):
 
 @pytest.mark.parametrize("dim", [16, 64, 128])
 @pytest.mark.parametrize("keys", [64, 1024, 8192])
-@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.02), ("auto", 0.02), ("wide", 1e-4)])
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.02), ("auto", 0.02), ("fast", 0.016), ("wide", 1e-4)])
 def test_error_on_unit_normals(precision, limit, keys, dim):
     tensors = operands(queries=32, keys=keys, dim=dim)
     error = relative_error(attention(*tensors, precision=precision), formula(*tensors).y)

@@ -103,7 +103,7 @@ def test_real_rows_stay_on_int8(calls):
     model = transformers.AutoModel.from_pretrained(SMOL, attn_implementation="intattn_careful", dtype=torch.float32)
     inputs = encoded(SMOL, ["\n\n".join([*TEXTS, inspect.getsource(textwrap.dedent)])], "left")
     model(**inputs)
-    for precision, limit in (("auto1", 0.005), ("auto", 0.01), ("careful", 0.1)):
+    for precision, limit in (("auto1", 0.005), ("auto", 0.01), ("careful", 0.1), ("fast", 0.1)):
         wide = [attend(*tensors, right=0, precision=precision).wide_rows for tensors, _ in calls]
         print(f"{precision}: {1 - np.mean(wide):.3%} of {np.size(wide)} rows, {inputs['input_ids'].numel()} tokens")
         assert len(wide) == 30 and np.mean(wide) < limit

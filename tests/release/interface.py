@@ -96,6 +96,7 @@ def c_declarations(header):
     """Functions and structs as text without comments or spaces; and each enumerator with its value."""
     text = re.sub(r"/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", header.read_text(), flags=re.DOTALL)
     text = re.sub(r"static inline (.*?) \{.*?\n\}", r"\1;", text, flags=re.DOTALL)
+    text = re.sub(r"union \{\s*(\w+) \w+;\s*(\1 \w+;)\s*\};", r"\2", text)  # a member that gained another name
     declarations = []
     for statement in re.findall(r"(?:[^;{]|\{[^}]*\})+;", text):
         enumeration = re.search(r"enum \{(.*)\}(.*);", statement, re.DOTALL)
