@@ -35,12 +35,14 @@ static void go_on(const intattn_model *model, intattn_sequence *sequence) {
 
 #ifdef FUZZ_STATES
 
-static intattn_model *models[8];
+enum { MOST_MODELS = 15 };
+static intattn_model *models[MOST_MODELS + 1]; /* a null ends them */
 
 int LLVMFuzzerInitialize(int *count, char ***arguments) {
     for (int i = 1, opened = 0; i < *count; i++) { /* libFuzzer passes over flags with two dashes */
         if (strncmp((*arguments)[i], "--model=", 8)) continue;
-        require(opened < 7 && !intattn_model_open((*arguments)[i] + 8, &ONE_THREAD, &models[opened++]), "bad model");
+        require(opened < MOST_MODELS, "too many models");
+        require(!intattn_model_open((*arguments)[i] + 8, &ONE_THREAD, &models[opened++]), "bad model");
     }
     require(models[0] != NULL, "no --model=FILE");
     return 0;
