@@ -4,7 +4,6 @@
 #define HAS_MATRICES
 #define OWNED_TOKENS 160
 #define FAR_AHEAD 4096
-#define v_even_words(a, b) ((vi32)_mm512_permutex2var_epi32(X(a), X(2 * v_iota()), X(b)))
 
 #ifdef INTATTN_EMULATE
 static _Thread_local uint8_t matrices[8][16][64];
