@@ -9,7 +9,9 @@
 INLINE vi16 v_splat16(int value) { return (vi16){0} + (int16_t)value; }
 INLINE vi16 v_load16(const void *p) { return (vi16)v_load(p); }
 INLINE void v_store16(void *p, vi16 v) { v_store(p, (vi32)v); }
+#ifndef v_select16
 INLINE vi16 v_select16(vi16 mask, vi16 yes, vi16 no) { return (mask & yes) | (~mask & no); }
+#endif
 INLINE int16_t saturated16(int32_t value) { return (int16_t)clamp64(value, INT16_MIN, INT16_MAX); }
 
 /* Narrowing and zipping stay within each 16 bytes, which is quickest. So two vectors of words become halves in *zip

@@ -32,6 +32,8 @@ INLINE v128_t wasm_mul_high16(v128_t a, v128_t b) {
 #define v_zip(low, high, which)                                                                                        \
     ((vi32)((which) ? wasm_i16x8_shuffle(W(low), W(high), 4, 12, 5, 13, 6, 14, 7, 15)                                  \
                     : wasm_i16x8_shuffle(W(low), W(high), 0, 8, 1, 9, 2, 10, 3, 11)))
+/* With the plain form, Clang 14 gives wrong results for rows that see an odd number of a block's keys. */
+#define v_select16(mask, yes, no) ((vi16)wasm_v128_bitselect(W(yes), W(no), W(mask)))
 #define v_max16(a, b) ((vi16)wasm_i16x8_max(W(a), W(b)))
 #define v_min16(a, b) ((vi16)wasm_i16x8_min(W(a), W(b)))
 #define v_adds16(a, b) ((vi16)wasm_i16x8_add_sat(W(a), W(b)))
