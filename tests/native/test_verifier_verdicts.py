@@ -15,6 +15,7 @@ from tests.release.test_text import CASES
 from tests.release.write_text_fixtures import FIXTURES, save_model
 from tests.runtime.generating import SAMPLED, opened
 from tests.runtime.text.layouts import save_layout, save_text
+from tests.server.conftest import running
 
 pytestmark = pytest.mark.slow
 LETTERS = {"logit_bias": dict.fromkeys(range(97, 105), 100), "temperature": 3.0, "max_tokens": 40, "seed": 2**64 - 1}
@@ -53,6 +54,18 @@ def test_a_fast_receipt_needs_the_fast_export(verifier, export, tiny, letters):
     row = verifier.check(export(tiny), fast)
     assert row.verdict == "invalid" and "--precision fast" in row.reason
     assert verifier.check(export(tiny, "fast"), fast, export_digest(export(tiny))).verdict == "unchecked"
+
+
+def test_a_fast_models_fingerprint_can_only_be_its_digest(verifier, export, tiny):
+    model = opened(tiny, precision="fast")
+    with running(model) as server:
+        answer = server.ask("/v1/completions", {"prompt": "a", "max_tokens": 2, "receipt": True})[1]
+    as_if_amended = model.identity._replace(precision="int8").with_amendments({"tool_template": ""}).full_digest
+    answers = [answer, answer | {"system_fingerprint": as_if_amended}]
+    assert [row.verdict for row in verifier.check_all(export(tiny, "fast"), json_lines(answers))] == [
+        "valid",
+        "invalid",
+    ]
 
 
 def test_a_changed_field_is_named(verifier, export, tiny, letters):
