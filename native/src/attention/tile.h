@@ -88,7 +88,7 @@ enum { UNSEEN, SEEN_BY_SOME, SEEN_BY_ALL };
 typedef struct {
     bool rows_in_lanes; /* else keys have them */
     bool biased; /* some row is */
-    int padded_rows; /* with the spare lanes, if rows have them */
+    int64_t padded_rows; /* with the spare lanes, if rows have them */
     uint16_t *sight; /* [blocks] by which rows each is seen */
     uint16_t *seen_by_all; /* [blocks] a bit a key */
     int32_t *summaries; /* [bands, BAND_FIELDS, padded rows] */

@@ -9,15 +9,15 @@
 
 INLINE int64_t query_words(const tile *t) { return t->keys.width / 4 * QUAD_WORDS; }
 INLINE vi32 *lane_queries(const tile *t, int first_row) {
-    return (vi32 *)t->operands + first_row / LANES * query_words(t);
+    return (vi32 *)t->operands + (uint64_t)first_row / LANES * query_words(t);
 }
 INLINE vi32 *lane_weights(const tile *t, int64_t band, int first_row) {
-    return (vi32 *)t->weights + (band * t->bands.padded_rows + first_row) / LANES * BAND_WORDS;
+    return (vi32 *)t->weights + (uint64_t)(band * t->bands.padded_rows + first_row) / LANES * BAND_WORDS;
 }
 
 /* The blocks of a band that some row sees, as the multiplies read them. */
 typedef struct {
-    int count, blocks[BAND_BLOCKS];
+    int64_t count, blocks[BAND_BLOCKS];
     const uint8_t *codes[BAND_BLOCKS];
 } band_codes;
 

@@ -67,7 +67,7 @@ static void turn_penalties(vi16 out[BAND], const tile *t, int first_row, int64_t
 /* The softcap, the biases and the hiding of keys, for a block that needs any of them. */
 INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t block, const band_steps *steps,
                          const vi16 *penalties, const bool hides, const bool moves) {
-    const int first = (int)(block % BAND_BLOCKS) * BLOCK;
+    const int64_t first = (block & (BAND_BLOCKS - 1)) * BLOCK;
     const vi16 seen = hides ? v_seen_bits(t, first_row, block) : v_splat16(-1);
     vi16 *logits = x->logits + first, *hefts = x->hefts + first, raw_best = x->raw_best, best = x->best, top = x->top;
     if (moves) {
@@ -88,7 +88,7 @@ INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t bl
 }
 
 /* `ready` is null, or holds the block's sums, short of their offsets. A plain block needs no settling. */
-INLINE void score_block(band_lanes *x, const tile *t, int first_row, int first, const uint8_t *codes,
+INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t first, const uint8_t *codes,
                         const vi32 (*ready)[2], const band_steps *steps, const bool plain) {
     const int32_t *exponents = t->of.exponent + first_row, *mantissas = t->of.mantissa + first_row;
     const int32_t *offsets = t->offsets[0] + first_row;
@@ -97,14 +97,14 @@ INLINE void score_block(band_lanes *x, const tile *t, int first_row, int first, 
     const vi16 mantissa = v_narrow(v_load(mantissas), v_load(mantissas + LANES));
     const int64_t words = query_words(t);
     vi16 best = x->best, top = x->top;
-    IN_LANES for (int key = 0; key < BLOCK; key += AT_ONCE) {
+    IN_LANES for (int64_t key = 0; key < BLOCK; key += AT_ONCE) {
         vi32 sums[AT_ONCE][2];
         if (ready)
             EACH_SUM(i, s) sums[i][s] = ready[key + i][s] + v_load(offsets + s * LANES);
         else
             multiply_keys(sums, queries, words, offsets, codes + 4 * key);
-        UNROLLED for (int i = 0; i < AT_ONCE; i++) {
-            const int j = first + key + i;
+        UNROLLED for (int64_t i = 0; i < AT_ONCE; i++) {
+            const int64_t j = first + key + i;
             const vi32 exponent = v_splat(steps->exponents[j]);
             const vi16 logit = v_short_logits(sums[i], shifts[0] - exponent, shifts[1] - exponent,
                                               v_splat_pair(steps->factors + j) * mantissa);
@@ -134,13 +134,17 @@ INLINE void weigh_lanes(const band_lanes *x, const tile *t, int first_row, int64
     const vu16 origin = v_mass_origin(best);
     vi32 mass[2] = {0}, *weights = lane_weights(t, band, first_row);
     for (int b = 0; b < keys->count; b++) {
-        for (int first = keys->blocks[b] * BLOCK, end = first + BLOCK; first < end; first += 4) {
+        const int64_t first = keys->blocks[b] * BLOCK;
+        const vi16 *logits = x->logits + first, *hefts = x->hefts + first;
+        const int32_t *dither = DITHER_PAIRS + first;
+        vi32 *out = weights + keys->blocks[b] * 4 * QUAD_WORDS;
+        IN_LANES for (int quad = 0; quad < 4; quad++, logits += 4, hefts += 4, dither += 4, out += QUAD_WORDS) {
             vu16 four = {0}, w[4];
             UNROLLED for (int i = 0; i < 4; i++) {
-                four += v_exponential(x->logits[first + i], origin);
-                w[i] = v_weight(x->hefts[first + i], top, v_splat_pair(DITHER_PAIRS + first + i));
+                four += v_exponential(logits[i], origin);
+                w[i] = v_weight(hefts[i], top, v_splat_pair(dither + i));
             }
-            put_weights(weights + first / 4 * QUAD_WORDS, w);
+            put_weights(out, w);
             UNROLLED for (int s = 0; s < 2; s++) mass[s] += v_widen_unsigned(four, s);
         }
     }

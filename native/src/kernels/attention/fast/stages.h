@@ -107,7 +107,7 @@ static void fast_begin(tile *t, row_scratch *scratch) {
     t->bands.padded_rows = 0;
     if (!place_tile(t)) return;
     t->bands.rows_in_lanes = suits_lanes(t->rows);
-    t->bands.padded_rows = t->bands.rows_in_lanes ? (int)round_up(t->rows, HALVES) : t->rows;
+    t->bands.padded_rows = t->bands.rows_in_lanes ? round_up(t->rows, HALVES) : t->rows;
     find_blocks(t, BAND_BLOCKS, masked || !t->bands.rows_in_lanes);
     (masked ? find_masked_sight : find_ranged_sight)(t);
     find_penalties(t);
@@ -124,7 +124,7 @@ static void fast_scores(tile *t, int64_t part, row_scratch *scratch) {
 
 static void fast_weigh(tile *t, int first, int end, row_scratch *scratch) {
     if (t->blocks) refine_rows(t, scratch);
-    for (; first < (int)max64(end, t->bands.padded_rows); first += LANES) find_totals(t, first);
+    for (; first < max64(end, t->bands.padded_rows); first += LANES) find_totals(t, first);
 }
 
 static void fast_values(tile *t, int64_t part, row_scratch *scratch) {
