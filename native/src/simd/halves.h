@@ -5,6 +5,12 @@
 
 #define HALVES (2 * LANES)
 #define EACH_HALF(i) for (int i = 0; i < HALVES; i++)
+/* With one lane, a long run of 16-bit work gains nothing from unrolling, and takes Clang minutes for WebAssembly. */
+#if HAS_SIMD
+#define UNROLLED_IN_SIMD UNROLLED
+#else
+#define UNROLLED_IN_SIMD _Pragma("GCC unroll 1")
+#endif
 
 INLINE vi16 v_splat16(int value) { return (vi16){0} + (int16_t)value; }
 INLINE vi16 v_load16(const void *p) { return (vi16)v_load(p); }

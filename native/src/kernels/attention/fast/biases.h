@@ -25,7 +25,7 @@ static void usual_penalties(const tile *t, const tile_row *row, int16_t *out) {
     const int32_t *mask = (const int32_t *)row->mask;
     for (int64_t b = 0, blocks = t->blocks, end = row->end_key; b < blocks; b += BAND_BLOCKS, out += BAND) {
         const int64_t first = t->position[b] * BLOCK;
-        UNROLLED for (int i = 0; i < BAND; i += HALVES) {
+        UNROLLED_IN_SIMD for (int i = 0; i < BAND; i += HALVES) {
             vi32 gaps[2];
             UNROLLED for (int s = 0; s < 2; s++) {
                 const int64_t j = first + i + s * LANES;

@@ -24,7 +24,7 @@ INLINE vi32 v_needs_fine_logits(const tile *t, vi32 mantissa, vi32 exponent, int
 
 static void put_in_lane(const tile *t, int r, int64_t band, const int16_t *weights) {
     int32_t *lane = (int32_t *)lane_weights(t, band, r / LANES * LANES) + r % LANES;
-    UNROLLED for (int word = 0; word < BAND_WORDS; word++)
+    UNROLLED_IN_SIMD for (int word = 0; word < BAND_WORDS; word++)
         memcpy(lane + word * LANES, weights + quad_place(word / QUAD_WORDS) + word % QUAD_WORDS * 2, sizeof *lane);
 }
 

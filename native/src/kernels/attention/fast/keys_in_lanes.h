@@ -3,8 +3,8 @@
 #include "weights.h"
 
 #define BAND_VECTORS (BAND / HALVES)
-#define EACH_BAND_VECTOR(v) UNROLLED for (int v = 0; v < BAND_VECTORS; v++)
-#define VALUE_ROWS 4 /* that meet the same values in registers */
+#define EACH_BAND_VECTOR(v) UNROLLED_IN_SIMD for (int v = 0; v < BAND_VECTORS; v++)
+#define VALUE_ROWS (HAS_SIMD ? 4 : 1) /* that meet the same values in registers */
 #define VALUE_VECTORS (TILE_VECTORS < 4 ? 2 : 4)
 
 /* A row's weights lie as int16 in zip order. For a dot instruction, the first word of each four holds their bytes. */
@@ -151,7 +151,7 @@ INLINE void add_value_tile(const tile *t, int64_t band, const row_shares *shares
         const uint8_t *codes = t->values.codes + t->group[band * BAND_BLOCKS + b] * t->values.group_bytes;
         codes += d / BLOCK * BLOCK_BYTES + d % BLOCK * 4;
         const int16_t *block_weights = weights + quad_place(4 * b);
-        UNROLLED for (int word = 0; word < 4 * QUAD_WORDS; word++) {
+        UNROLLED_IN_SIMD for (int word = 0; word < 4 * QUAD_WORDS; word++) {
             const int quad = word / QUAD_WORDS;
             vi32 values[VALUE_VECTORS];
             UNROLLED for (int v = 0; v < vectors; v++) {
@@ -200,9 +200,9 @@ static void add_values_by_rows(const tile *t, int64_t first, int64_t end, int32_
         }
         for (int r = 0; r < t->rows; r += VALUE_ROWS) {
             const int left = t->rows - r;
-            if (left == 1) add_value_rows(t, band, &shares, totals, r, 1);
-            if (left == 2) add_value_rows(t, band, &shares, totals, r, 2);
-            if (left == 3) add_value_rows(t, band, &shares, totals, r, 3);
+            if (HAS_SIMD && left == 1) add_value_rows(t, band, &shares, totals, r, 1);
+            if (HAS_SIMD && left == 2) add_value_rows(t, band, &shares, totals, r, 2);
+            if (HAS_SIMD && left == 3) add_value_rows(t, band, &shares, totals, r, 3);
             if (left >= VALUE_ROWS) add_value_rows(t, band, &shares, totals, r, VALUE_ROWS);
         }
     }

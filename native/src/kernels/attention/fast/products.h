@@ -25,7 +25,7 @@ typedef struct {
 static void widen_block(uint8_t *out, const uint8_t *codes, int64_t bytes, bool values) {
     for (int64_t line = 0; line < bytes; line += 64) {
         prefetch(codes + line, BAND_BLOCKS * bytes);
-        UNROLLED for (int i = 0; i < 64; i += 4 * LANES) {
+        UNROLLED_IN_SIMD for (int i = 0; i < 64; i += 4 * LANES) {
             const vi32 stored = v_load(codes + line + i);
             v_store(out + 2 * line + i, values ? (vi32)((vi16)((vu16)stored << 8) >> 8) : v_even_codes(stored));
             v_store(out + 2 * line + 64 + i, values ? (vi32)((vi16)stored >> 8) : v_odd_codes(stored));
@@ -63,7 +63,7 @@ INLINE void multiply_keys(vi32 sums[AT_ONCE][2], const vi32 *queries, int64_t wo
     EACH_SUM(i, s) sums[i][s] = v_load(offsets + s * LANES);
     const vi32 *end = queries + words;
     do {
-        UNROLLED for (int w = 0; w < 4; w++)
+        UNROLLED_IN_SIMD for (int w = 0; w < 4; w++)
             accumulate_words(sums, queries[w], queries[words + w], codes + 64 * w, false);
         codes += 4 * 64;
     } while ((queries += 4) < end);
@@ -77,7 +77,7 @@ INLINE void multiply_values(vi32 sums[AT_ONCE][2], const vi32 *weights, const vi
     do {
         const vi32 *block = weights + from->blocks[b] * 4 * QUAD_WORDS;
         const uint8_t *codes = from->codes[b] + at;
-        UNROLLED for (int w = 0; w < 4 * QUAD_WORDS; w++)
+        UNROLLED_IN_SIMD for (int w = 0; w < 4 * QUAD_WORDS; w++)
             accumulate_words(sums, block[w], block[BAND_WORDS + w], codes + 64 * w, true);
     } while (++b < from->count);
 }
@@ -86,7 +86,7 @@ INLINE void multiply_values(vi32 sums[AT_ONCE][2], const vi32 *weights, const vi
 INLINE vi32 v_value_offsets(const vi32 *weights, const band_codes *from) {
     vi32 sum = {0};
     for (int b = 0; VALUE_BIAS && b < from->count; b++) {
-        UNROLLED for (int w = 0; w < 4; w++) sum = v_weigh_add(sum, weights[4 * from->blocks[b] + w], v_splat(0));
+        UNROLLED_IN_SIMD for (int w = 0; w < 4; w++) sum = v_weigh_add(sum, weights[4 * from->blocks[b] + w], v_splat(0));
     }
     return -sum;
 }

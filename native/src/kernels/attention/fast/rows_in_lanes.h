@@ -11,7 +11,7 @@ typedef struct {
 } band_steps;
 
 INLINE void unpack_steps(band_steps *out, const tile *t, int64_t band) {
-    UNROLLED for (int key = 0; key < BAND; key += LANES) {
+    UNROLLED_IN_SIMD for (int key = 0; key < BAND; key += LANES) {
         const int64_t slot = t->group[band * BAND_BLOCKS + key / BLOCK] * BLOCK + key % BLOCK;
         const vi32 step = v_load(t->keys.steps + slot);
         const vu32 factor = (vu32)v_key_factors(step), log = (vu32)v_value_logs(v_load(t->values.steps + slot));
@@ -71,12 +71,12 @@ INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t bl
     const vi16 seen = hides ? v_seen_bits(t, first_row, block) : v_splat16(-1);
     vi16 *logits = x->logits + first, *hefts = x->hefts + first, raw_best = x->raw_best, best = x->best, top = x->top;
     if (moves) {
-        UNROLLED for (int i = 0; i < BLOCK; i++) raw_best =
+        UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) raw_best =
             v_max16(raw_best, hides ? v_keep_where_bit16(logits[i], seen, i, HIDDEN) : logits[i]);
         if (t->call->softcap) cap_short_logits(t, logits, BLOCK);
-        if (penalties) UNROLLED for (int i = 0; i < BLOCK; i++) logits[i] = v_adds16(logits[i], penalties[first + i]);
+        if (penalties) UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) logits[i] = v_adds16(logits[i], penalties[first + i]);
     }
-    UNROLLED for (int i = 0; i < BLOCK; i++) {
+    UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) {
         vi16 logit = logits[i], heft = v_adds16(logit, v_splat_pair(steps->logs + first + i));
         if (hides) logit = v_keep_where_bit16(logit, seen, i, HIDDEN), heft = v_keep_where_bit16(heft, seen, i, HIDDEN);
         best = v_max16(best, logits[i] = logit);
