@@ -12,6 +12,7 @@ typedef struct {
     const intattn_tier *tier;
     intattn_request request;
     intattn_operands operands;
+    upcoming_rows upcoming[2];
 } tensor_call;
 
 static void *zeroed(int64_t bytes) { return fits_address_space(bytes) ? calloc((size_t)bytes, 1) : NULL; }
@@ -67,6 +68,7 @@ static intattn_status attend_at(const tensor_call *c, attention_call call, const
                            .v_head_dim = operands->v_head_dim,
                            .arithmetic = kind.arithmetic};
     call.only_marked = wanted != NULL;
+    if (!wanted) memcpy(call.upcoming, c->upcoming, sizeof call.upcoming);
     call.details = (key_details){.planes = kind.residual_planes, .floats = careful ? &operands->k : NULL};
     void *memory = allocate_store(&store, &call.details, kind.peaks);
     if (!memory) return INTATTN_NO_MEMORY;
@@ -147,6 +149,17 @@ static void skip_to(intattn_tensor *tensor, int64_t batch, int64_t head) {
     if (tensor->data) tensor->data = tensor_at(tensor, batch, head, 0);
 }
 
+static upcoming_rows rows_of_slice(const slicing *s, int64_t task, const intattn_tensor *tensor, int64_t dim) {
+    const intattn_span *span = &s->whole->request.spans[task / s->a_span];
+    const int64_t head = task % s->a_span * s->kv_heads;
+    return (upcoming_rows){.data = tensor_at(tensor, span->batch, head, 0),
+                           .heads = min64(s->kv_heads, s->whole->operands.kv_heads - head),
+                           .head_stride = tensor->head_stride,
+                           .tokens = span->keys,
+                           .token_stride = tensor->token_stride,
+                           .bytes = dim * float_bytes(tensor->dtype)};
+}
+
 static void attend_slice(void *context, int64_t task, int worker) {
     slicing *s = context;
     tensor_call c = *s->whole;
@@ -156,6 +169,10 @@ static void attend_slice(void *context, int64_t task, int worker) {
     const int64_t group = request->heads / operands->kv_heads, kv_head = task % s->a_span * s->kv_heads;
     const int64_t head = kv_head * group, first_row = (span.batch * request->heads + head) * request->queries;
     (void)worker;
+    if (task + 1 < request->span_count * s->a_span) {
+        c.upcoming[0] = rows_of_slice(s, task + 1, &operands->k, operands->head_dim);
+        c.upcoming[1] = rows_of_slice(s, task + 1, &operands->v, operands->v_head_dim);
+    }
     skip_to(&request->q, span.batch, head);
     skip_to(&request->y, span.batch, head);
     skip_to(&request->mask, span.batch, head);
@@ -207,7 +224,7 @@ static int64_t plan_slices(slicing *s, int threads) {
 
 intattn_status attend_tensors(const intattn_tier *tier, const intattn_request *request,
                               const intattn_operands *operands) {
-    tensor_call c = {tier, *request, *operands};
+    tensor_call c = {.tier = tier, .request = *request, .operands = *operands};
     c.request.threads = thread_count(request->threads);
     slicing s = {.whole = &c};
     int64_t slices = plan_slices(&s, c.request.threads);

@@ -41,6 +41,12 @@ typedef struct {
     key_details details;
 } head_batch;
 
+/* Rows of a tensor that will be read soon. */
+typedef struct {
+    const char *data;
+    int64_t heads, head_stride, tokens, token_stride, bytes;
+} upcoming_rows;
+
 /* What all tiles of a call share. */
 typedef struct {
     const intattn_request *request;
@@ -55,6 +61,7 @@ typedef struct {
     intattn_scores score_kind;
     int64_t *scores, score_stride;
     uint8_t *wide_rows; /* null, or a store marks here the rows that it leaves to a finer one */
+    upcoming_rows upcoming[2]; /* zeros, or the keys and values of the call that this thread will make next */
     bool only_marked; /* this is that finer store */
     _Atomic int *status; /* the lowest error of any row, so that it does not depend on the threads */
 } attention_call;
@@ -84,6 +91,14 @@ typedef struct {
 enum { UNSEEN, SEEN_BY_SOME, SEEN_BY_ALL };
 #define BAND_FIELDS 4
 
+#define MAX_FETCHED_ROWS 256
+
+/* Rows that are fetched from memory a few at a time, while the products keep the core busy. */
+typedef struct {
+    const char *rows[MAX_FETCHED_ROWS];
+    int64_t next, count, at_once, bytes;
+} row_fetcher;
+
 /* What only a fast tile has. */
 typedef struct {
     bool rows_in_lanes; /* else keys have them */
@@ -108,6 +123,7 @@ typedef struct {
     const attention_call *call;
     const intattn_span *span;
     int64_t kv_head, first_row;
+    int64_t number, tiles; /* of this tile, and of the call */
     int64_t tokens_ahead; /* to the queries that this thread is likely to take next */
     int rows;
     tile_row row[MAX_TILE_ROWS];
@@ -139,6 +155,7 @@ typedef struct {
     int64_t *logits; /* [stride] */
     int64_t *exact_logits; /* [stride] if the keys have details */
     int32_t *measured; /* [2, stride] if those hold residuals */
+    row_fetcher fetcher;
     int32_t *lanes; /* [HEAD_SCRATCH_ROWS, the wider width] */
 } row_scratch;
 

@@ -68,6 +68,7 @@ static void lay_out(schedule *s, arena *memory, int threads) {
     }
     for (int worker = 0; worker < threads; worker++) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
+        own->fetcher.next = own->fetcher.count = 0;
         own->amounts = carve(memory, max64(s->stride, WEIGHED_TOGETHER), sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
         own->exact_logits = carve(memory, s->call.details.peaks ? s->stride : 0, sizeof *own->exact_logits);
@@ -103,6 +104,8 @@ static void begin(const schedule *s, tile *t, int64_t number, int worker) {
     int64_t span = span_of_tile(s, number);
     t->span = &s->call.request->spans[span];
     int64_t per_head = tiles_per_head(s, t->span), within = number - s->first_tile[span];
+    t->number = number;
+    t->tiles = s->tiles;
     t->kv_head = within / per_head;
     t->first_row = (s->backwards ? per_head - 1 - within % per_head : within % per_head) * s->tile_rows;
     t->tokens_ahead = (s->backwards ? -1 : 1) * ceil_div(s->tile_rows, s->group);

@@ -77,6 +77,8 @@ INLINE void multiply_values(vi32 sums[AT_ONCE][2], const vi32 *weights, const vi
     do {
         const vi32 *block = weights + from->blocks[b] * 4 * QUAD_WORDS;
         const uint8_t *codes = from->codes[b] + at;
+        OPAQUE(codes);
+        OPAQUE(block);
         UNROLLED_IN_SIMD for (int w = 0; w < 4 * QUAD_WORDS; w++)
             accumulate_words(sums, block[w], block[BAND_WORDS + w], codes + 64 * w, true);
     } while (++b < from->count);

@@ -1,6 +1,6 @@
 /* A tile of many rows: each has a 16-bit lane, so maxima and sums need no folding. HALVES rows go together. */
 #pragma once
-#include "products.h"
+#include "fetching.h"
 #ifdef HAS_MATRICES
 #include "matrices.h"
 #endif
@@ -89,7 +89,7 @@ INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t bl
 
 /* `ready` is null, or holds the block's sums, short of their offsets. A plain block needs no settling. */
 INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t first, const uint8_t *codes,
-                        const vi32 (*ready)[2], const band_steps *steps, const bool plain) {
+                        const vi32 (*ready)[2], const band_steps *steps, row_fetcher *fetcher, const bool plain) {
     const int32_t *exponents = t->of.exponent + first_row, *mantissas = t->of.mantissa + first_row;
     const int32_t *offsets = t->offsets[0] + first_row;
     const vi32 *queries = lane_queries(t, first_row);
@@ -99,6 +99,7 @@ INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t fir
     vi16 best = x->best, top = x->top;
     IN_LANES for (int64_t key = 0; key < BLOCK; key += AT_ONCE) {
         vi32 sums[AT_ONCE][2];
+        fetch_some(fetcher);
         if (ready)
             EACH_SUM(i, s) sums[i][s] = ready[key + i][s] + v_load(offsets + s * LANES);
         else
@@ -168,7 +169,7 @@ __attribute__((noinline)) static void settle_any_block(band_lanes *x, const tile
 }
 
 /* `ready` has the sums of the blocks in `keys`, in their order, if matrices made them. */
-INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *keys, const vi32 (*ready)[2]) {
+INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *keys, const vi32 (*ready)[2], row_fetcher *fetcher) {
     const bool moves = t->call->softcap || t->bands.biased;
     band_steps steps;
     unpack_steps(&steps, t, band);
@@ -181,10 +182,10 @@ INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *k
             const int64_t block = band * BAND_BLOCKS + keys->blocks[b];
             const vi32(*sums)[2] = ready ? ready + b * BLOCK : NULL;
             if (!moves && t->bands.sight[block] == SEEN_BY_ALL) {
-                score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, true);
+                score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, fetcher, true);
                 continue;
             }
-            score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, false);
+            score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, fetcher, false);
             settle_any_block(&x, t, first_row, block, &steps, t->bands.biased ? penalties : NULL);
         }
         weigh_lanes(&x, t, first_row, band, keys);
@@ -195,7 +196,7 @@ static void weigh_in_lanes(const tile *t, int64_t first, int64_t end, row_scratc
     for (int64_t band = first; band < end; band++) {
         band_codes keys;
         find_band_codes(&keys, t, band, scratch->lanes, false);
-        weigh_band_in_lanes(t, band, &keys, NULL);
+        weigh_band_in_lanes(t, band, &keys, NULL, &scratch->fetcher);
     }
 }
 
@@ -212,8 +213,16 @@ static void add_values_in_lanes(const tile *t, int64_t first, int64_t end, int32
             vi32 *own = (vi32 *)totals + first_row / LANES * width;
             for (int64_t d = 0; d < width; d += AT_ONCE) {
                 vi32 sums[AT_ONCE][2];
+                fetch_some(&scratch->fetcher);
                 multiply_values(sums, weights, offsets, &values, d);
-                EACH_SUM(i, s) add_share(own + s * width + d + i, sums[i][s], shares[s]);
+                UNROLLED for (int s = 0; s < 2; s++) {
+                    const band_share *share = &shares[s];
+                    vi32 *total = own + s * width + d;
+                    OPAQUE(share); /* loading it again is cheaper than three registers */
+                    OPAQUE(total);
+                    const band_share loaded = *share;
+                    UNROLLED for (int i = 0; i < AT_ONCE; i++) add_share(total + i, sums[i][s], loaded);
+                }
             }
         }
     }
@@ -227,7 +236,7 @@ static void weigh_with_matrices(const tile *t, int64_t first, int64_t end, row_s
         band_sums sums;
         find_band_codes(&keys, t, band, scratch->lanes, false);
         multiply_key_matrices(sums, t, &keys, scratch->lanes);
-        weigh_band_in_lanes(t, band, &keys, sums);
+        weigh_band_in_lanes(t, band, &keys, sums, &scratch->fetcher);
     }
     m_end();
 }

@@ -64,12 +64,16 @@ static void pack_short_queries(tile *t, int first, const short_heads *q, vi32 *o
     UNROLLED for (int s = 0; s < 2; s++) v_store(t->offsets[0] + first + s * LANES, sums[s] * (CODE_FLIP ? -128 : 0));
 }
 
-static void quantise_fast_queries(tile *t, int32_t *scratch) {
+static void quantise_fast_queries(tile *t, row_scratch *scratch) {
     head_vectors queries;
     short_heads q;
     name_queries(&queries, t);
+    if (t->bands.rows_in_lanes) {
+        plan_fetching(&scratch->fetcher, t, &queries);
+        queries.ahead = 0;
+    }
     for (int first = 0; first < t->rows; first += HALVES) {
-        start_short_heads(&q, QUERIES, (int)min64(t->rows - first, HALVES), t->call->store->head_dim, (vi16 *)scratch);
+        start_short_heads(&q, QUERIES, (int)min64(t->rows - first, HALVES), t->call->store->head_dim, (vi16 *)scratch->lanes);
         q.factor = &t->call->score_scale;
         vi32 *room = (vi32 *)(q.channels + q.width);
         land_short_heads(&q, &queries, first, (int32_t *)room);
@@ -112,7 +116,7 @@ static void fast_begin(tile *t, row_scratch *scratch) {
     (masked ? find_masked_sight : find_ranged_sight)(t);
     find_penalties(t);
     if (is_short(t) && t->parts == 1) prefetch_start(t, &t->keys, 0, t->blocks);
-    quantise_fast_queries(t, scratch->lanes);
+    quantise_fast_queries(t, scratch);
     v_store(summary_of(t, bands_of(t), 0), v_splat(0)); /* which spare lanes read */
 }
 
