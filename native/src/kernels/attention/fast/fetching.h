@@ -32,7 +32,8 @@ static void plan_fetching(row_fetcher *f, const tile *t, const head_vectors *que
     f->bytes = call->store->head_dim * (is_float(y.dtype) ? float_bytes(y.dtype) : 4);
     add_upcoming(f, t, &call->upcoming[0]);
     add_upcoming(f, t, &call->upcoming[1]);
-    const int64_t chances = (t->blocks * BLOCK + bands_of(t) * t->values.width) / AT_ONCE * (t->bands.padded_rows / HALVES);
+    const int64_t chances =
+        (t->blocks * BLOCK + bands_of(t) * t->values.width) / AT_ONCE * (t->bands.padded_rows / HALVES);
     f->at_once = chances > f->count ? 1 : (uint32_t)(f->count + chances - 1) / (uint32_t)max64(chances, 1);
 }
 

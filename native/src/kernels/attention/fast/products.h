@@ -88,7 +88,8 @@ INLINE void multiply_values(vi32 sums[AT_ONCE][2], const vi32 *weights, const vi
 INLINE vi32 v_value_offsets(const vi32 *weights, const band_codes *from) {
     vi32 sum = {0};
     for (int b = 0; VALUE_BIAS && b < from->count; b++) {
-        UNROLLED_IN_SIMD for (int w = 0; w < 4; w++) sum = v_weigh_add(sum, weights[4 * from->blocks[b] + w], v_splat(0));
+        UNROLLED_IN_SIMD for (int w = 0; w < 4; w++) sum =
+            v_weigh_add(sum, weights[4 * from->blocks[b] + w], v_splat(0));
     }
     return -sum;
 }

@@ -74,7 +74,8 @@ INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t bl
         UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) raw_best =
             v_max16(raw_best, hides ? v_keep_where_bit16(logits[i], seen, i, HIDDEN) : logits[i]);
         if (t->call->softcap) cap_short_logits(t, logits, BLOCK);
-        if (penalties) UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) logits[i] = v_adds16(logits[i], penalties[first + i]);
+        if (penalties)
+            UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) logits[i] = v_adds16(logits[i], penalties[first + i]);
     }
     UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) {
         vi16 logit = logits[i], heft = v_adds16(logit, v_splat_pair(steps->logs + first + i));
@@ -169,7 +170,8 @@ __attribute__((noinline)) static void settle_any_block(band_lanes *x, const tile
 }
 
 /* `ready` has the sums of the blocks in `keys`, in their order, if matrices made them. */
-INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *keys, const vi32 (*ready)[2], row_fetcher *fetcher) {
+INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *keys, const vi32 (*ready)[2],
+                                row_fetcher *fetcher) {
     const bool moves = t->call->softcap || t->bands.biased;
     band_steps steps;
     unpack_steps(&steps, t, band);

@@ -73,7 +73,8 @@ static void quantise_fast_queries(tile *t, row_scratch *scratch) {
         queries.ahead = 0;
     }
     for (int first = 0; first < t->rows; first += HALVES) {
-        start_short_heads(&q, QUERIES, (int)min64(t->rows - first, HALVES), t->call->store->head_dim, (vi16 *)scratch->lanes);
+        start_short_heads(&q, QUERIES, (int)min64(t->rows - first, HALVES), t->call->store->head_dim,
+                          (vi16 *)scratch->lanes);
         q.factor = &t->call->score_scale;
         vi32 *room = (vi32 *)(q.channels + q.width);
         land_short_heads(&q, &queries, first, (int32_t *)room);
