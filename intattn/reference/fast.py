@@ -108,6 +108,15 @@ def _whole_above(logit: int) -> int:
 
 
 @kernel
+def _reciprocal(x: int) -> int:
+    """Just under 2^29 / x, for x of 15 bits. It gains the exponential's 256 / 255."""
+    estimate = 46261 - (x * 30840 >> 15)
+    for _ in range(2):
+        estimate = estimate * (((1 << 30) - x * estimate) >> 14) >> 15
+    return estimate + (estimate >> 8)
+
+
+@kernel
 def _weigh_band(logits: Array, logs: Array, places: Array, values: Array) -> tuple[int, int, int, Array]:
     """Its best logit in whole doublings, its mass under that, its heaviest key's logarithm, and the weighted sum."""
     heft = saturated(logits + logs)
@@ -139,7 +148,7 @@ def mix(logits: Array, positions: Array, values: Array, steps: Array, sinks: Arr
         total = floor_shift(total, lift) + floor_shift(_EXP[gap & 63] << 9, max(gap >> LOGIT_BITS, 0))
 
     dropped, room = bit_length(total) - 15, bit_length(bound) - 30
-    reciprocal = 2**37 // 255 // (total >> dropped)
+    reciprocal = _reciprocal(total >> dropped)
     out = np.full(values.shape[1], 64, np.int64)
     for _, _, band_top, sums in bands:
         gap = top - band_top

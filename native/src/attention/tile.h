@@ -97,17 +97,20 @@ enum { UNSEEN, SEEN_BY_SOME, SEEN_BY_ALL };
 typedef struct {
     const char *rows[MAX_FETCHED_ROWS];
     int64_t next, count, at_once, bytes;
+    uintptr_t mask, mask_end, mask_at_once; /* the next tile's rows of it, which lie together */
 } row_fetcher;
 
 /* What only a fast tile has. */
 typedef struct {
     bool rows_in_lanes; /* else keys have them */
     bool biased; /* some row is */
+    bool see_alike; /* under a mask, all rows do */
     int64_t padded_rows; /* with the spare lanes, if rows have them */
-    uint16_t *sight; /* [blocks] by which rows each is seen */
-    uint16_t *seen_by_all; /* [blocks] a bit a key */
+    uint8_t *sight; /* [blocks] by which rows each is seen */
+    uint16_t *seen_in_lanes; /* [blocks, padded rows] under a mask, a bit a key */
     int32_t *summaries; /* [bands, BAND_FIELDS, padded rows] */
     const int16_t *penalties[MAX_TILE_ROWS];
+    char *outputs[MAX_TILE_ROWS];
     int32_t ranges[2][MAX_TILE_ROWS]; /* each row's first key and its end */
     int32_t top[MAX_TILE_ROWS], room[MAX_TILE_ROWS], reciprocal[MAX_TILE_ROWS]; /* see totals.h */
 } band_state;

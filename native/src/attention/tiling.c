@@ -23,12 +23,12 @@ static void carve_fast_tile(const schedule *s, tile *t, arena *memory, int64_t k
     const int64_t rows = min64(2 * s->tile_rows, MAX_TILE_ROWS), blocks = s->stride / BLOCK;
     const int64_t penalties = mask->data && mask->dtype != INTATTN_BOOL ? s->tile_rows * s->stride : 0;
     t->bands.sight = carve(memory, blocks, sizeof *t->bands.sight);
-    t->bands.seen_by_all = carve(memory, blocks, sizeof *t->bands.seen_by_all);
+    t->bands.seen_in_lanes = carve(memory, mask->data ? rows * (blocks + MAX_TILE_ROWS) : 0, sizeof(uint16_t));
     t->bands.summaries = carve(memory, s->stride / BAND * BAND_FIELDS * rows + BLOCK, sizeof *t->bands.summaries);
     t->operands = carve(memory, rows * (key_width + BAND), sizeof *t->operands);
     t->dots = carve(memory, penalties, sizeof(int16_t));
     t->weights = carve(memory, rows * s->stride, sizeof *t->weights);
-    t->outputs = carve(memory, s->parts * rows * value_width, sizeof *t->outputs);
+    t->outputs = carve(memory, s->parts * (rows * value_width + 4 * BLOCK), sizeof *t->outputs);
 }
 
 static void carve_plain_tile(const schedule *s, tile *t, arena *memory, int64_t key_width, int64_t value_width) {
@@ -63,12 +63,11 @@ static void lay_out(schedule *s, arena *memory, int threads) {
         t->parts = i < s->whole ? 1 : s->parts;
         t->position = carve(memory, blocks, sizeof *t->position);
         t->group = carve(memory, blocks, sizeof *t->group);
-        t->seen = carve(memory, s->tile_rows * blocks, sizeof *t->seen);
+        t->seen = carve(memory, s->tile_rows * blocks + MAX_TILE_ROWS, sizeof *t->seen);
         WORKSPACES[store->arithmetic].carve_tile(s, t, memory, key_width, value_width);
     }
     for (int worker = 0; worker < threads; worker++) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
-        own->fetcher.next = own->fetcher.count = 0;
         own->amounts = carve(memory, max64(s->stride, WEIGHED_TOGETHER), sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
         own->exact_logits = carve(memory, s->call.details.peaks ? s->stride : 0, sizeof *own->exact_logits);

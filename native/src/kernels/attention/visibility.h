@@ -94,12 +94,34 @@ INLINE uint32_t take_biases(bias_range *range, vi32 order) {
     return hidden;
 }
 
+/* Returns false, having taken nothing, if any of a band's keys is hidden or near to that. */
+INLINE bool take_band(bias_range *range, const int32_t *entries, const uint16_t *seen) {
+    uint64_t bits;
+    memcpy(&bits, seen, sizeof bits);
+    if (~bits) return false;
+    vi32 largest = range->largest, smallest = range->smallest_near;
+    UNROLLED_IN_SIMD for (int i = 0; i < BAND; i += LANES) {
+        const vi32 order = v_order(v_load(entries + i));
+        if (i % BLOCK == 0) prefetch(entries + i, 2048);
+        largest = v_max(largest, order);
+        smallest = v_min(smallest, order);
+    }
+    if (v_sign_bits(smallest <= ~TWO_TO_23)) return false;
+    range->largest = largest;
+    range->smallest_near = smallest;
+    return true;
+}
+
 /* The usual float32 row has no bias near the hiding gap, so comparing bit patterns settles it. Returns false, having
  * hidden only keys that are hidden, for any other row. */
 static bool apply_usual_mask(uint16_t *seen, int64_t base, tile_row *row) {
     const int32_t *mask = (const int32_t *)row->mask;
     bias_range range = {.largest = v_splat(INT32_MIN), .smallest_near = v_splat(INT32_MAX)};
     for (int64_t b = row->first_key / BLOCK, end = row->end_key; b * BLOCK < end; b++) {
+        if (b % BAND_BLOCKS == 0 && b * BLOCK + BAND <= end && take_band(&range, mask + b * BLOCK, seen + (b - base))) {
+            b += BAND_BLOCKS - 1;
+            continue;
+        }
         uint32_t bits = seen[b - base], hidden = 0;
         prefetch(mask + b * BLOCK, 2048);
         UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
@@ -122,6 +144,10 @@ static bool apply_usual_mask(uint16_t *seen, int64_t base, tile_row *row) {
 }
 
 static void see_range(uint16_t *seen, int64_t base, int64_t blocks, const tile_row *row) {
+    if (row->first_key <= base * BLOCK && row->end_key >= (base + blocks) * BLOCK) {
+        memset(seen, 0xFF, blocks * sizeof *seen);
+        return;
+    }
     memset(seen, 0, blocks * sizeof *seen);
     if (row->first_key >= row->end_key) return;
     int64_t first = row->first_key / BLOCK, last = (row->end_key - 1) / BLOCK;

@@ -69,4 +69,5 @@ static void find_penalties(tile *t) {
         t->bands.penalties[r] = shares ? t->bands.penalties[r - 1] : out;
         if (!shares) (row->lane_bias ? usual_penalties : any_penalties)(t, row, out);
     }
+    for (int r = t->rows; r < t->bands.padded_rows; r++) t->bands.penalties[r] = (int16_t *)t->dots;
 }

@@ -1,6 +1,7 @@
 /* Quantising queries, keys and values in 16-bit lanes. HALVES vectors go together, in zip order: they land along their
  * rows, and are then turned so that each has a lane. */
 #pragma once
+#include "../../dot.h"
 #include "../heads.h"
 
 #define LANDED_BITS 12
@@ -17,6 +18,7 @@ typedef struct {
     int64_t dim, width;
     head_role role;
     const scale *factor; /* null, or what the vectors are multiplied by: signed, and perhaps 0 */
+    int32_t lone_field; /* with no peak's exponent field this large, it does not matter whether a channel stands alone */
     vi16 *channels; /* [width] */
     vi16 rotated_peaks, landed_peaks, lone, to_codes;
     vi32 unit_mantissa[2], unit_exponent[2]; /* of a landed code; the mantissa has 16 bits */
@@ -29,6 +31,7 @@ INLINE void start_short_heads(short_heads *h, head_role role, int count, int64_t
     h->width = round_up(dim, BLOCK);
     h->role = role;
     h->factor = NULL;
+    h->lone_field = INT32_MAX;
     h->channels = channels;
 }
 
@@ -50,7 +53,6 @@ INLINE void butterflies16(vi16 *v, const int count) {
 /* Whole rows of words: float32, or a model's codes. */
 typedef struct {
     const char *rows[HALVES];
-    int64_t ahead;
     _Alignas(64) int32_t shifts[HALVES]; /* for floats, a pair of rows to a word */
 } word_rows;
 
@@ -80,24 +82,23 @@ INLINE vi16 v_landed_codes(vu32 first, vu32 second, const int32_t *lifts, vi16 f
 }
 
 /* Also applies the rotation's signs, and its three stages within each eight channels. */
-INLINE void land_rows(short_heads *h, const word_rows *from, const bool floats) {
+INLINE void land_rows(short_heads *h, const word_rows *from, bool finds_lone, const bool floats, const bool full) {
     const int32_t negative = h->factor ? h->factor->mantissa >> 31 : 0;
     const int count = h->count;
-    const bool finds_lone = floats && h->role == QUERIES;
     const vi16 quarter = h->landed_peaks >> 2;
     vi16 above = {0}, *channels = h->channels;
     for (int64_t d = 0, width = h->width; d < width; d += TURNED) {
         vi16 v[TURNED];
         UNROLLED for (int part = 0; part < TURNED; part += LANES) {
             const vi16 flips = (vi16)(v_load(ROTATION_FLIPS + (d & 63) + part) ^ negative);
+            const int64_t at = 4 * (d + part);
             vi32 pairs[LANES];
+            OPAQUE(from); /* or every row's address and shift is copied to the stack */
             EACH_LANE(i) {
                 const int r = word_of_half(2 * i);
                 pairs[i] = v_splat(0);
-                if (r >= count) continue;
-                const char *first = from->rows[r] + 4 * (d + part), *second = from->rows[r + 1] + 4 * (d + part);
-                if (floats && part % BLOCK == 0) prefetch(first, from->ahead), prefetch(second, from->ahead);
-                vu32 a = (vu32)v_load(first), b = (vu32)v_load(second);
+                if (!full && r >= count) continue;
+                const vu32 a = (vu32)v_load(from->rows[r] + at), b = (vu32)v_load(from->rows[r + 1] + at);
                 pairs[i] = (vi32)(floats ? v_landed_floats(a, b, (vu16)v_splat(from->shifts[i]), flips)
                                          : v_landed_codes(a, b, from->shifts + r, flips));
             }
@@ -129,7 +130,11 @@ __attribute__((noinline)) static bool land_singles(short_heads *h, word_rows *fr
     }
     h->landed_peaks = v_narrow((peaks[0] >> 12 & 2047) | 2048, (peaks[1] >> 12 & 2047) | 2048);
     v_store16(from->shifts, v_narrow(fields[0], fields[1]) + (16 - LANDED_BITS));
-    land_rows(h, from, true);
+    const bool finds_lone = h->role == QUERIES && (doublings || v_sign_bits(v_max(fields[0], fields[1]) >= h->lone_field));
+    if (HAS_SIMD && h->count == HALVES)
+        land_rows(h, from, finds_lone, true, true);
+    else
+        land_rows(h, from, finds_lone, true, false);
     return true;
 }
 
@@ -148,7 +153,7 @@ __attribute__((noinline)) static void land_words(short_heads *h, word_rows *from
         h->unit_exponent[s] = v_load(exponents + s * LANES) + (31 - LANDED_BITS) - lifts;
     }
     h->landed_peaks = v_splat16(1 << (LANDED_BITS - 1)); /* a model's stores keep no peaks */
-    land_rows(h, from, false);
+    land_rows(h, from, false, false, false);
 }
 
 /* Any floats, as usual singles that land alike. Returns by how many doublings those are too small, or INT32_MIN. */
@@ -180,17 +185,24 @@ static void land_unusual(short_heads *h, word_rows *from, const char *const *dat
         doublings[i] = 0;
     }
     for (int i = h->count; i < HALVES; i++) from->rows[i] = from->rows[0];
-    from->ahead = 0;
     land_singles(h, from, doublings);
 }
 
-INLINE void pad_row(int32_t *out, const char *data, intattn_dtype dtype, const short_heads *h, int64_t ahead) {
+INLINE void pad_row(int32_t *out, const char *data, intattn_dtype dtype, const short_heads *h) {
     for (int64_t d = 0, dim = h->dim, width = h->width; d < width; d += LANES) {
         vi32 words = {0};
         if (d < dim && dtype == INTATTN_BFLOAT16) words = v_load_floats(data, d, dim - d, INTATTN_BFLOAT16);
         if (d < dim && dtype != INTATTN_BFLOAT16) words = v_load_floats(data, d, dim - d, INTATTN_FLOAT32);
-        prefetch(data, ahead + d * (dtype == INTATTN_BFLOAT16 ? 2 : 4));
         v_store(out + d, words);
+    }
+}
+
+/* A part, out of four, of the floats that come after these. */
+INLINE void prefetch_vectors(const head_vectors *from, int first, const short_heads *h, int part) {
+    if (!is_float(from->dtype) || !from->ahead) return;
+    const int64_t start = from->ahead, end = start + h->dim * float_bytes(from->dtype);
+    for (int i = h->count * part / 4; i < h->count * (part + 1) / 4; i++) {
+        for (int64_t at = start; at < end; at += 64) prefetch(from->data[first + i], at);
     }
 }
 
@@ -202,11 +214,10 @@ static void land_short_heads(short_heads *h, const head_vectors *vectors, int fi
     h->set[0].not_finite = h->set[1].not_finite = v_splat(0);
     if (dtype != INTATTN_FLOAT16 && dtype != INTATTN_FLOAT64) {
         const bool in_place = dtype != INTATTN_BFLOAT16 && h->dim == h->width;
-        const int64_t ahead = dtype == INTATTN_INT32 ? 0 : vectors->ahead;
-        from.ahead = in_place ? ahead : 0;
-        EACH_HALF(i) from.rows[i] = data[i < h->count ? i : 0];
+        if (h->count == HALVES) memcpy(from.rows, data, sizeof from.rows);
+        else EACH_HALF(i) from.rows[i] = data[i < h->count ? i : 0];
         for (int i = 0; !in_place && i < h->count; i++) {
-            pad_row(room + i * h->width, data[i], dtype, h, ahead);
+            pad_row(room + i * h->width, data[i], dtype, h);
             from.rows[i] = (const char *)(room + i * h->width);
         }
         for (int i = h->count; !in_place && i < HALVES; i++) from.rows[i] = (const char *)room;

@@ -59,13 +59,12 @@ static void write_other_floats(char *const *rows, int count, const vi32 *channel
 /* A row that is left for a second pass is written too, and again then. */
 static void write_set(const tile *t, int first, vi32 *channels, int32_t *room) {
     const attention_call *call = t->call;
-    const intattn_tensor y = call->request->y;
-    const int64_t width = t->values.width, dim = call->store->v_head_dim, batch = t->span->batch;
+    const intattn_dtype dtype = call->request->y.dtype;
+    const int64_t width = t->values.width, dim = call->store->v_head_dim;
     const int count = (int)min64(t->rows - first, LANES), block = hadamard_size(width);
     const tile_row *row = t->row + first;
     const vi32 grid = v_load(t->of.unit_exponent + first) & (v_iota() < count);
-    char *rows[LANES];
-    for (int i = 0; i < count; i++) rows[i] = tensor_at(&y, batch, row[i].head, row[i].token);
+    char *const *rows = t->bands.outputs + first;
     if (block == 64) drop_and_unspread(channels, width, 8);
     if (block == 32) drop_and_unspread(channels, width, 4);
     if (block == 16) drop_and_unspread(channels, width, 2);
@@ -73,15 +72,15 @@ static void write_set(const tile *t, int first, vi32 *channels, int32_t *room) {
         write_code_rows(rows, count, channels, dim);
         for (int i = 0; i < count; i++)
             call->y_scales[row[i].token * call->request->heads + row[i].head] = power_of_two(grid[i]);
-    } else if (y.dtype == INTATTN_FLOAT32 && !v_sign_bits((grid < -126) | (grid > 127 - 30))) {
+    } else if (dtype == INTATTN_FLOAT32 && !v_sign_bits((grid < -126) | (grid > 127 - 30))) {
         write_words(rows, count, channels, dim, grid, true);
     } else {
-        write_other_floats(rows, count, channels, dim, grid, y.dtype, room);
+        write_other_floats(rows, count, channels, dim, grid, dtype, room);
     }
 }
 
 INLINE int32_t *totals_of(const tile *t, int64_t part) {
-    return t->outputs + part * t->bands.padded_rows * t->values.width;
+    return t->outputs + part * round_up(t->bands.padded_rows * t->values.width, 4 * LANES);
 }
 
 static void fast_finish(tile *t, row_scratch *scratch) {

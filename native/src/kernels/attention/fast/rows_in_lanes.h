@@ -23,18 +23,26 @@ INLINE void unpack_steps(band_steps *out, const tile *t, int64_t band) {
 
 INLINE vi16 v_splat_pair(const int32_t *word) { return (vi16)v_splat(*word); }
 
+typedef struct {
+    vi16 logit, heft; /* until the key is scored, the second holds any penalties */
+} key_lanes;
+
+typedef struct {
+    vi16 raw_best, best, top;
+} maxima16;
+
 /* Some rows' way through one band. */
 typedef struct {
-    vi16 logits[BAND], hefts[BAND];
-    vi16 raw_best, best, top;
+    key_lanes keys[BAND];
+    band_steps steps;
+    maxima16 largest;
 } band_lanes;
 
 /* Bit i of a row's lane says whether it sees key i of the block. */
 INLINE vi16 v_seen_bits(const tile *t, int first_row, int64_t block) {
     if (t->call->request->mask.data) {
-        uint16_t bits[HALVES];
-        EACH_HALF(i) bits[i] = seen_by(t, (int)min64(first_row + word_of_half(i), t->rows - 1))[block];
-        return v_load16(bits);
+        if (t->bands.see_alike) return v_splat16(seen_by(t, 0)[block]);
+        return v_load16(t->bands.seen_in_lanes + block * t->bands.padded_rows + first_row);
     }
     vu16 below[2];
     UNROLLED for (int side = 0; side < 2; side++) {
@@ -45,79 +53,100 @@ INLINE vi16 v_seen_bits(const tile *t, int first_row, int64_t block) {
     return (vi16)(below[1] & ~below[0]);
 }
 
-/* A band's penalties, from a row each to a key each. */
-static void turn_penalties(vi16 out[BAND], const tile *t, int first_row, int64_t band) {
-    for (int first = 0; first < BAND; first += HALVES) {
-        vi32 words[2][LANES];
-        UNROLLED for (int side = 0; side < 2; side++) {
-            EACH_LANE(i) {
-                const int r = (int)min64(first_row + word_of_half(2 * i + side), t->rows - 1);
-                words[side][i] = v_load(t->bands.penalties[r] + band * BAND + first);
-            }
-            v_transpose(words[side]);
-        }
-        EACH_LANE(i) {
-            const vu32 even_rows = (vu32)words[0][i], odd_rows = (vu32)words[1][i];
-            out[first + word_of_half(2 * i)] = v_join_halves(even_rows, odd_rows << 16);
-            out[first + word_of_half(2 * i + 1)] = v_join_halves(even_rows >> 16, odd_rows);
-        }
+/* HALVES halves of as many rows, from `first` on, to a vector for each place. `zipped` rows lie in zip order. */
+INLINE void turn_halves(vi16 *out, int64_t stride, const int16_t *const *rows, int64_t first, const bool zipped) {
+    vi32 words[2][LANES];
+    UNROLLED for (int side = 0; side < 2; side++) {
+        EACH_LANE(i) words[side][i] = v_load(rows[word_of_half(2 * i + side)] + first);
+        v_transpose(words[side]);
+    }
+    EACH_LANE(i) {
+        const vu32 even_rows = (vu32)words[0][i], odd_rows = (vu32)words[1][i];
+        const int place = zipped ? word_of_half(2 * i) : 2 * i;
+        out[place * stride] = v_join_halves(even_rows, odd_rows << 16);
+        out[(zipped ? word_of_half(2 * i + 1) : place + 1) * stride] = v_join_halves(even_rows >> 16, odd_rows);
     }
 }
 
-/* The softcap, the biases and the hiding of keys, for a block that needs any of them. */
-INLINE void settle_block(band_lanes *x, const tile *t, int first_row, int64_t block, const band_steps *steps,
-                         const vi16 *penalties, const bool hides, const bool moves) {
-    const int64_t first = (block & (BAND_BLOCKS - 1)) * BLOCK;
-    const vi16 seen = hides ? v_seen_bits(t, first_row, block) : v_splat16(-1);
-    vi16 *logits = x->logits + first, *hefts = x->hefts + first, raw_best = x->raw_best, best = x->best, top = x->top;
-    if (moves) {
-        UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) raw_best =
-            v_max16(raw_best, hides ? v_keep_where_bit16(logits[i], seen, i, HIDDEN) : logits[i]);
-        if (t->call->softcap) cap_short_logits(t, logits, BLOCK);
-        if (penalties)
-            UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) logits[i] = v_adds16(logits[i], penalties[first + i]);
-    }
-    UNROLLED_IN_SIMD for (int i = 0; i < BLOCK; i++) {
-        vi16 logit = logits[i], heft = v_adds16(logit, v_splat_pair(steps->logs + first + i));
+__attribute__((noinline)) static void turn_penalties(band_lanes *x, const tile *t, int first_row, int64_t band) {
+    IN_LANES for (int first = 0; first < BAND; first += HALVES) turn_halves(&x->keys[first].heft, 2, t->bands.penalties + first_row, band * BAND + first, true);
+}
+
+/* Takes raw logits, from key `first` of the band on. `seen` has their bits, and `capped` is null or has them capped. */
+INLINE void settle_logits(band_lanes *x, maxima16 *largest, const vi16 raw[AT_ONCE], const vi16 *capped, int64_t first,
+                          vi16 seen, const bool hides, const bool moves) {
+    const int32_t *logs = x->steps.logs + first;
+    key_lanes *keys = x->keys + first;
+    OPAQUE(logs);
+    OPAQUE(keys);
+    UNROLLED_IN_SIMD for (int64_t i = 0; i < AT_ONCE; i++) {
+        vi16 logit = capped ? capped[i] : raw[i];
+        if (moves) {
+            largest->raw_best = v_max16(largest->raw_best, hides ? v_keep_where_bit16(raw[i], seen, i, HIDDEN) : raw[i]);
+            logit = v_adds16(logit, keys[i].heft);
+        }
+        vi16 heft = v_adds16(logit, v_splat_pair(logs + i));
         if (hides) logit = v_keep_where_bit16(logit, seen, i, HIDDEN), heft = v_keep_where_bit16(heft, seen, i, HIDDEN);
-        best = v_max16(best, logits[i] = logit);
-        top = v_max16(top, hefts[i] = heft);
+        largest->best = v_max16(largest->best, keys[i].logit = logit);
+        largest->top = v_max16(largest->top, keys[i].heft = heft);
     }
-    x->raw_best = raw_best;
-    x->best = best;
-    x->top = top;
 }
 
-/* `ready` is null, or holds the block's sums, short of their offsets. A plain block needs no settling. */
-INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t first, const uint8_t *codes,
-                        const vi32 (*ready)[2], const band_steps *steps, row_fetcher *fetcher, const bool plain) {
+/* For a block whose raw logits wait in their places. */
+__attribute__((noinline)) static void cap_block(band_lanes *x, const tile *t, int64_t first, vi16 seen) {
+    vi16 raw[BLOCK], capped[BLOCK];
+    for (int64_t i = 0; i < BLOCK; i++) {
+        raw[i] = capped[i] = x->keys[first + i].logit;
+        if (!t->bands.biased) x->keys[first + i].heft = v_splat16(0);
+    }
+    cap_short_logits(t, capped, BLOCK);
+    IN_LANES for (int key = 0; key < BLOCK; key += AT_ONCE) {
+        settle_logits(x, &x->largest, raw + key, capped + key, first + key, seen, true, true);
+        seen = (vi16)((vu16)seen >> AT_ONCE);
+    }
+}
+
+/* `ready` is null, or holds the block's sums, short of their offsets. */
+INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t block, const uint8_t *codes,
+                        const vi32 (*ready)[2], row_fetcher *fetcher) {
     const int32_t *exponents = t->of.exponent + first_row, *mantissas = t->of.mantissa + first_row;
     const int32_t *offsets = t->offsets[0] + first_row;
     const vi32 *queries = lane_queries(t, first_row);
     const vi32 shifts[2] = {v_query_shifts(v_load(exponents)), v_query_shifts(v_load(exponents + LANES))};
     const vi16 mantissa = v_narrow(v_load(mantissas), v_load(mantissas + LANES));
-    const int64_t words = query_words(t);
-    vi16 best = x->best, top = x->top;
-    IN_LANES for (int64_t key = 0; key < BLOCK; key += AT_ONCE) {
+    const int64_t words = query_words(t), first = (block & (BAND_BLOCKS - 1)) * BLOCK;
+    const bool hides = t->bands.sight[block] != SEEN_BY_ALL, biased = t->bands.biased, capped = t->call->softcap;
+    const vi16 seen = hides ? v_seen_bits(t, first_row, block) : v_splat16(-1);
+    maxima16 largest = x->largest;
+    vi16 left = seen;
+    IN_LANES for (int64_t key = 0; key < BLOCK; key += AT_ONCE, left = (vi16)((vu16)left >> AT_ONCE)) {
         vi32 sums[AT_ONCE][2];
+        vi16 raw[AT_ONCE];
         fetch_some(fetcher);
         if (ready)
             EACH_SUM(i, s) sums[i][s] = ready[key + i][s] + v_load(offsets + s * LANES);
         else
             multiply_keys(sums, queries, words, offsets, codes + 4 * key);
+        const int32_t *key_exponents = x->steps.exponents + first + key, *factors = x->steps.factors + first + key;
+        OPAQUE(key_exponents);
+        OPAQUE(factors);
         UNROLLED for (int64_t i = 0; i < AT_ONCE; i++) {
-            const int64_t j = first + key + i;
-            const vi32 exponent = v_splat(steps->exponents[j]);
-            const vi16 logit = v_short_logits(sums[i], shifts[0] - exponent, shifts[1] - exponent,
-                                              v_splat_pair(steps->factors + j) * mantissa);
-            x->logits[j] = logit;
-            if (!plain) continue;
-            best = v_max16(best, logit);
-            top = v_max16(top, x->hefts[j] = v_adds16(logit, v_splat_pair(steps->logs + j)));
+            const vi32 exponent = v_splat(key_exponents[i]);
+            raw[i] = v_short_logits(sums[i], shifts[0] - exponent, shifts[1] - exponent, v_splat_pair(factors + i) * mantissa);
         }
+        if (capped)
+            UNROLLED for (int64_t i = 0; i < AT_ONCE; i++) x->keys[first + key + i].logit = raw[i];
+        else if (!hides && !biased)
+            settle_logits(x, &largest, raw, NULL, first + key, left, false, false);
+        else if (!biased)
+            settle_logits(x, &largest, raw, NULL, first + key, left, true, false);
+        else if (!hides)
+            settle_logits(x, &largest, raw, NULL, first + key, left, false, true);
+        else
+            settle_logits(x, &largest, raw, NULL, first + key, left, true, true);
     }
-    x->best = best;
-    x->top = top;
+    x->largest = largest;
+    if (capped) cap_block(x, t, first, seen);
 }
 
 /* Four keys' weights, as the words of both sets. */
@@ -132,19 +161,19 @@ INLINE void put_weights(vi32 *out, const vu16 w[4]) {
 }
 
 INLINE void weigh_lanes(const band_lanes *x, const tile *t, int first_row, int64_t band, const band_codes *keys) {
-    const vi16 top = x->top, best = x->best, raw_best = t->call->softcap || t->bands.biased ? x->raw_best : best;
+    const vi16 top = x->largest.top, best = x->largest.best, raw_best = t->call->softcap || t->bands.biased ? x->largest.raw_best : best;
     const vu16 origin = v_mass_origin(best);
     vi32 mass[2] = {0}, *weights = lane_weights(t, band, first_row);
     for (int b = 0; b < keys->count; b++) {
         const int64_t first = keys->blocks[b] * BLOCK;
-        const vi16 *logits = x->logits + first, *hefts = x->hefts + first;
+        const key_lanes *key = x->keys + first;
         const int32_t *dither = DITHER_PAIRS + first;
         vi32 *out = weights + keys->blocks[b] * 4 * QUAD_WORDS;
-        IN_LANES for (int quad = 0; quad < 4; quad++, logits += 4, hefts += 4, dither += 4, out += QUAD_WORDS) {
+        IN_LANES for (int quad = 0; quad < 4; quad++, key += 4, dither += 4, out += QUAD_WORDS) {
             vu16 four = {0}, w[4];
             UNROLLED for (int i = 0; i < 4; i++) {
-                four += v_exponential(logits[i], origin);
-                w[i] = v_weight(hefts[i], top, v_splat_pair(dither + i));
+                four += v_exponential(key[i].logit, origin);
+                w[i] = v_weight(key[i].heft, top, v_splat_pair(dither + i));
             }
             put_weights(out, w);
             UNROLLED for (int s = 0; s < 2; s++) mass[s] += v_widen_unsigned(four, s);
@@ -159,37 +188,16 @@ INLINE void weigh_lanes(const band_lanes *x, const tile *t, int first_row, int64
     }
 }
 
-__attribute__((noinline)) static void settle_any_block(band_lanes *x, const tile *t, int first_row, int64_t block,
-                                                       const band_steps *steps, const vi16 *penalties) {
-    if (!t->call->softcap && !penalties)
-        settle_block(x, t, first_row, block, steps, NULL, true, false);
-    else if (t->bands.sight[block] == SEEN_BY_ALL)
-        settle_block(x, t, first_row, block, steps, penalties, false, true);
-    else
-        settle_block(x, t, first_row, block, steps, penalties, true, true);
-}
-
 /* `ready` has the sums of the blocks in `keys`, in their order, if matrices made them. */
 INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *keys, const vi32 (*ready)[2],
                                 row_fetcher *fetcher) {
-    const bool moves = t->call->softcap || t->bands.biased;
-    band_steps steps;
-    unpack_steps(&steps, t, band);
+    band_lanes x;
+    unpack_steps(&x.steps, t, band);
     for (int first_row = 0; first_row < t->rows; first_row += HALVES) {
-        band_lanes x;
-        vi16 penalties[BAND];
-        x.raw_best = x.best = x.top = v_splat16(FLOOR);
-        if (t->bands.biased) turn_penalties(penalties, t, first_row, band);
-        for (int b = 0; b < keys->count; b++) {
-            const int64_t block = band * BAND_BLOCKS + keys->blocks[b];
-            const vi32(*sums)[2] = ready ? ready + b * BLOCK : NULL;
-            if (!moves && t->bands.sight[block] == SEEN_BY_ALL) {
-                score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, fetcher, true);
-                continue;
-            }
-            score_block(&x, t, first_row, keys->blocks[b] * BLOCK, keys->codes[b], sums, &steps, fetcher, false);
-            settle_any_block(&x, t, first_row, block, &steps, t->bands.biased ? penalties : NULL);
-        }
+        x.largest = (maxima16){v_splat16(FLOOR), v_splat16(FLOOR), v_splat16(FLOOR)};
+        if (t->bands.biased) turn_penalties(&x, t, first_row, band);
+        for (int64_t b = 0; b < keys->count; b++)
+            score_block(&x, t, first_row, band * BAND_BLOCKS + keys->blocks[b], keys->codes[b], ready ? ready + b * BLOCK : NULL, fetcher);
         weigh_lanes(&x, t, first_row, band, keys);
     }
 }

@@ -11,29 +11,51 @@ INLINE bool suits_lanes(int rows) { return 3 * rows >= 2 * round_up(rows, HALVES
 
 /* ---- What the rows see ---- */
 
-static void find_masked_sight(tile *t) {
-    uint16_t *restrict by_all = t->bands.seen_by_all, *restrict by_any = t->bands.sight;
-    const int64_t blocks = t->blocks;
-    for (int64_t b = 0; b < blocks; b++) by_all[b] = by_any[b] = seen_by(t, 0)[b];
-    for (int r = 1; r < t->rows; r++) {
-        const uint16_t *restrict seen = seen_by(t, r);
-        for (int64_t b = 0; seen != seen_by(t, r - 1) && b < blocks; b++) by_all[b] &= seen[b], by_any[b] |= seen[b];
+/* From a row each to a block each. */
+static void turn_seen_bits(tile *t) {
+    const int64_t groups = t->bands.padded_rows / HALVES;
+    vi16 *out = (vi16 *)t->bands.seen_in_lanes;
+    const int16_t *rows[MAX_TILE_ROWS];
+    for (int r = 0; r < t->bands.padded_rows; r++) rows[r] = (const int16_t *)seen_by(t, r < t->rows ? r : 0);
+    for (int64_t first = 0; first < t->blocks; first += HALVES) {
+        for (int64_t g = 0; g < groups; g++) turn_halves(out + first * groups + g, groups, rows + g * HALVES, first, false);
     }
-    for (int64_t b = 0; b < blocks; b++)
-        by_any[b] = by_all[b] == 0xFFFF ? SEEN_BY_ALL : by_any[b] ? SEEN_BY_SOME : UNSEEN;
+    for (int64_t b = 0; b < t->blocks; b++, out += groups) {
+        vi16 by_all = out[0], by_any = by_all;
+        for (int64_t g = 1; g < groups; g++) by_all &= out[g], by_any |= out[g];
+        t->bands.sight[b] = !v_sign_bits((vi32)by_all != -1) ? SEEN_BY_ALL : v_sign_bits((vi32)by_any != 0) ? SEEN_BY_SOME : UNSEEN;
+    }
+}
+
+static void find_masked_sight(tile *t) {
+    const int64_t blocks = t->blocks;
+    int alike = 1;
+    while (alike < t->rows && seen_by(t, alike) == seen_by(t, 0)) alike++;
+    t->bands.see_alike = alike == t->rows;
+    if (t->bands.rows_in_lanes && !t->bands.see_alike) {
+        turn_seen_bits(t);
+        return;
+    }
+    for (int64_t b = 0; b < blocks; b++) {
+        uint16_t by_all = seen_by(t, 0)[b], by_any = by_all;
+        for (int r = alike; r < t->rows; r++) by_all &= seen_by(t, r)[b], by_any |= seen_by(t, r)[b];
+        t->bands.sight[b] = by_all == 0xFFFF ? SEEN_BY_ALL : by_any ? SEEN_BY_SOME : UNSEEN;
+    }
 }
 
 /* Without a mask a row sees a range, and both its ends rise from row to row. */
 static void find_ranged_sight(tile *t) {
     const tile_row *first = t->row, *last = t->row + t->rows - 1;
+    bool partly = false;
     for (int64_t b = 0; b < t->blocks; b++) {
         const int64_t start = t->position[b] * BLOCK, end = start + BLOCK;
         const bool some = start < last->end_key && end > first->first_key;
         t->bands.sight[b] = start >= last->first_key && end <= first->end_key ? SEEN_BY_ALL
                             : some                                            ? SEEN_BY_SOME
                                                                               : UNSEEN;
+        partly |= t->bands.sight[b] == SEEN_BY_SOME;
     }
-    for (int r = 0; t->bands.rows_in_lanes && r < t->bands.padded_rows; r++) {
+    for (int r = 0; partly && t->bands.rows_in_lanes && r < t->bands.padded_rows; r++) {
         const tile_row *row = r < t->rows ? &t->row[r] : last;
         t->bands.ranges[0][r] = (int32_t)min64(row->first_key, INTATTN_MAX_KEYS);
         t->bands.ranges[1][r] = (int32_t)max64(row->end_key, 0);
@@ -64,18 +86,30 @@ static void pack_short_queries(tile *t, int first, const short_heads *q, vi32 *o
     UNROLLED for (int s = 0; s < 2; s++) v_store(t->offsets[0] + first + s * LANES, sums[s] * (CODE_FLIP ? -128 : 0));
 }
 
+/* A query whose peak has a smaller exponent field is not spiked, even against the head's largest key. */
+INLINE int32_t least_spiked_field(const tile *t) {
+    if (!t->call->details.peaks) return INT32_MAX;
+    const int32_t key_peak = __atomic_load_n(t->call->details.bounds + 2 * t->kv_head, __ATOMIC_RELAXED);
+    return 126 + bit_length(PEAK_PRODUCT_LIMIT) - (t->call->score_scale.exponent + 31) - (step_exponent(key_peak) + 15);
+}
+
+static void name_outputs(tile *t) {
+    const intattn_tensor y = t->call->request->y;
+    const int64_t batch = t->span->batch, rows = t->rows;
+    for (int64_t r = 0; r < rows; r++) t->bands.outputs[r] = tensor_at(&y, batch, t->row[r].head, t->row[r].token);
+}
+
 static void quantise_fast_queries(tile *t, row_scratch *scratch) {
     head_vectors queries;
     short_heads q;
     name_queries(&queries, t);
-    if (t->bands.rows_in_lanes) {
-        plan_fetching(&scratch->fetcher, t, &queries);
-        queries.ahead = 0;
-    }
+    name_outputs(t);
+    if (t->bands.rows_in_lanes) plan_fetching(&scratch->fetcher, t, &queries);
     for (int first = 0; first < t->rows; first += HALVES) {
         start_short_heads(&q, QUERIES, (int)min64(t->rows - first, HALVES), t->call->store->head_dim,
                           (vi16 *)scratch->lanes);
         q.factor = &t->call->score_scale;
+        q.lone_field = least_spiked_field(t);
         vi32 *room = (vi32 *)(q.channels + q.width);
         land_short_heads(&q, &queries, first, (int32_t *)room);
         finish_rotation(&q);
@@ -136,8 +170,9 @@ static void fast_values(tile *t, int64_t part, row_scratch *scratch) {
     const int64_t first = first_band_of(t, part), end = first_band_of(t, part + 1);
     int32_t *totals = totals_of(t, part);
     const vi32 rounding = v_splat(part ? 0 : 1 << (TOTAL_DROP - 1));
-    for (int64_t i = 0, words = t->bands.padded_rows * t->values.width; i < words; i += LANES)
-        v_store(totals + i, rounding);
+    for (int64_t i = 0, words = t->bands.padded_rows * t->values.width; i < words; i += 4 * LANES) {
+        UNROLLED for (int v = 0; v < 4; v++) v_store(totals + i + v * LANES, rounding);
+    }
     if (first < end) products_of(t)->add_values(t, first, end, totals, scratch);
 }
 

@@ -3,7 +3,13 @@
 #include "fine_rows.h"
 
 #define MASS_LIFT 11 /* so that a million bands that round down lose little */
-#define RECIPROCAL_ONE (uint32_t)((1ull << 37) / 255) /* 2^29, and 256 / 255 for the exponential's unit */
+
+/* Just under 2^29 / x, for x of 15 bits: a line, then two of Newton's steps. It gains the exponential's 256 / 255. */
+INLINE vi32 v_reciprocal(vu32 x) {
+    vu32 estimate = 46261 - (x * 30840 >> 15);
+    UNROLLED for (int step = 0; step < 2; step++) estimate = estimate * (((1u << 30) - x * estimate) >> 14) >> 15;
+    return (vi32)(estimate + (estimate >> 8));
+}
 
 INLINE void add_long(long_lanes *sum, vu32 terms) {
     sum->low += terms;
@@ -43,10 +49,7 @@ static void find_totals(tile *t, int first) {
     const vi32 dropped = v_long_length(total) - 15, room = v_max(v_long_length(bound) - 30, v_splat(1));
     const vu32 leading = v_shift_right(total.low, dropped) | v_shift_left(total.high, 32 - dropped) |
                          v_shift_right(total.high, dropped - 32);
-    int32_t *reciprocals = t->bands.reciprocal + first;
-    v_store(reciprocals, v_max((vi32)leading, v_splat(1 << 14))); /* a row that sees no key has no total */
-    for (int i = 0; i < min64(t->rows - first, LANES); i++)
-        reciprocals[i] = (int32_t)(RECIPROCAL_ONE / (uint32_t)reciprocals[i]);
+    v_store(t->bands.reciprocal + first, v_reciprocal(leading));
     v_store(t->bands.top + first, top);
     v_store(t->bands.room + first, room);
     const int gain = bit_length(hadamard_size(t->values.width)) - 1;
