@@ -2,7 +2,7 @@
 
 from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
 from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
-from .memory import aligned_zeros, empty_rows, padded_width
+from .memory import aligned_zeros, empty_result, empty_rows, padded_width
 from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
 from .protocol import Backend, EncoderForward, Forward
 from .store import ARITHMETICS, Kept, Store, Stored, StoreShape, arithmetic_of
@@ -81,6 +81,7 @@ __all__ = [
     "Words",
     "aligned_zeros",
     "arithmetic_of",
+    "empty_result",
     "empty_rows",
     "entry_spans",
     "pack_rows",

@@ -18,6 +18,7 @@ from ..backend import (
     Rows,
     Spans,
     StoreShape,
+    empty_result,
     padded_width,
 )
 from ..fixed import scale_pair
@@ -56,7 +57,7 @@ def _tokens_first_call(
     form = attention_form(
         (q.dtype, k.dtype, v.dtype), (q.strides, k.strides, v.strides), q.shape, v.shape, *settings, True
     )
-    return np.empty((batch, queries, heads, v.shape[3]), q.dtype), form
+    return empty_result((batch, queries, heads, v.shape[3]), q.dtype), form
 
 
 class NativeBackend:
@@ -123,7 +124,7 @@ class NativeBackend:
         q, k, v = readable(q), readable(k), readable(v)
         batch, heads, queries, _ = q_shape = q.shape
         _, _, keys, v_head_dim = v_shape = v.shape
-        y = np.empty((batch, heads, queries, v_head_dim), q.dtype)
+        y = empty_result((batch, heads, queries, v_head_dim), q.dtype)
         scores = None if options.scores is None else np.zeros((batch, heads, queries, keys), np.int64)
         wide_rows = np.empty((batch, heads, queries), bool) if by_row else None
         form = attention_form(

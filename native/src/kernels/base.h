@@ -19,9 +19,12 @@ INLINE bool takes_fast_path(intattn_site site, bool guard) {
 /* The address may lie past the end of the object. */
 INLINE void prefetch(const void *base, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
 
-/* Into the second cache, which can wait for many more lines at once than the first. */
+#ifndef FAR_LOCALITY
+#define FAR_LOCALITY 2 /* the second cache, which can wait for many more lines at once than the first */
+#endif
+
 INLINE void prefetch_far(const void *base, int64_t bytes) {
-    __builtin_prefetch((const void *)((uintptr_t)base + bytes), 0, 2);
+    __builtin_prefetch((const void *)((uintptr_t)base + bytes), 0, FAR_LOCALITY);
 }
 
 INLINE bool allows(uint32_t scalar_sites, intattn_site site) { return HAS_SIMD && !(scalar_sites >> site & 1); }

@@ -1,7 +1,7 @@
 /* AVX-512 VNNI, and AMX's eight matrix registers of 16 rows by 64 bytes. */
+#define HAS_MATRICES
 #include "avx512.h"
 
-#define HAS_MATRICES
 #define OWNED_TOKENS 160
 #define FAR_AHEAD 4096
 

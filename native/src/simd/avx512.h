@@ -77,6 +77,10 @@ INLINE __m512i masked_butterfly(__m512i v, __m512i partner, int distance) {
     return _mm512_mask_sub_epi32(_mm512_add_epi32(partner, v), upper_lanes[distance], partner, v);
 }
 
+#if defined TIER_VNNI && !defined HAS_MATRICES
+#define FAR_LOCALITY 3 /* a Zen 5 gains nothing from a prefetch for the second cache */
+#endif
+
 #ifdef TIER_VNNI
 #define v_madd_add(sum, a, b) ((vi32)_mm512_dpwssd_epi32(X(sum), X(a), X(b)))
 #define v_dot4_add(sum, stored, operand) ((vi32)_mm512_dpbusd_epi32(X(sum), X(stored), X(operand)))

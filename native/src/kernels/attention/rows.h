@@ -48,15 +48,16 @@ static bool place_tile(tile *t) {
 
 INLINE bool is_short(const tile *t) { return t->rows <= 2 * TILE_ROWS; }
 
-/* A short tile waits for memory, so it asks early for what the next stages read first. */
-static void prefetch_steps(const tile *t, int64_t first, int64_t end) {
+/* A short tile waits for memory, so it asks early for what the next stages read first. These must be inlined: GCC
+ * drops calls to a function that only prefetches. */
+INLINE void prefetch_steps(const tile *t, int64_t first, int64_t end) {
     for (const int64_t *group = t->group + first; group < t->group + end; group++) {
         prefetch_far(t->keys.steps + *group * BLOCK, 0);
         prefetch_far(t->values.steps + *group * BLOCK, 0);
     }
 }
 
-static void prefetch_start(const tile *t, const head_codes *of, int64_t first, int64_t end) {
+INLINE void prefetch_start(const tile *t, const head_codes *of, int64_t first, int64_t end) {
     int64_t bytes = of->group_bytes;
     for (int64_t b = first; b < end && (b - first) * bytes < PREFETCH_BYTES; b++) {
         for (int64_t at = 0; at < bytes; at += 64) prefetch_far(of->codes + t->group[b] * bytes, at);

@@ -50,13 +50,13 @@ static void plan_fetching(row_fetcher *f, const tile *t, const head_vectors *que
 
 INLINE void fetch_some(row_fetcher *f) {
     if (f->mask < f->mask_end) {
-        for (uintptr_t at = 0; at < f->mask_at_once; at += 64) prefetch_far((const void *)f->mask, at);
+        for (uintptr_t at = 0; at < f->mask_at_once; at += 64) prefetch((const void *)f->mask, at);
         f->mask += f->mask_at_once;
     }
     if (f->next >= f->count) return;
     const int64_t end = min64(f->next + f->at_once, f->count);
     for (int64_t i = f->next; i < end; i++) {
-        for (int64_t at = 0; at < f->bytes; at += 64) prefetch_far(f->rows[i], at);
+        for (int64_t at = 0; at < f->bytes; at += 64) prefetch(f->rows[i], at);
     }
     f->next = end;
 }
