@@ -3,6 +3,7 @@
 #include "scores.h"
 #include "../rows/prob_v.h"
 #include "queries.h"
+#include "rows.h"
 
 #define QUERY_BITS 15 /* after the point of a fine query */
 
@@ -97,9 +98,50 @@ static void correct_spikes(const tile *t, int r, int64_t *dots, row_scratch *scr
     }
 }
 
+/* The terms of `fine_dots` from byte products, which keep more sums in flight: the high piece is split in two. */
+static void fine_dots_from_bytes(const tile *t, fine_query query, int residual_bits, int64_t *restrict dots) {
+    enum { RUN = 8 * BLOCK, PIECES = 3 };
+    const int64_t width = t->keys.width;
+    int16_t *pieces = query.high; /* top, middle and low */
+    int32_t offsets[PIECES], sums[1 + RESIDUAL_PLANES][PIECES][RUN];
+    for (int64_t d = 0; d < width; d++) {
+        pieces[2 * width + d] = pieces[width + d];
+        pieces[width + d] = (int8_t)pieces[d];
+        pieces[d] = (int16_t)((pieces[d] + 128) >> 8);
+    }
+    for (int i = 0; i < PIECES; i++) {
+        offsets[i] = flip_offset(pieces + i * width, width);
+        to_quad_bytes(pieces + i * width, width);
+    }
+    for (int64_t first = 0, length = t->blocks * BLOCK; first < length; first += RUN) {
+        const int64_t count = min64(length - first, RUN);
+        for (int plane = 0; plane <= RESIDUAL_PLANES; plane++) {
+            product p = key_product(t, first / BLOCK, count / BLOCK);
+            if (plane) p.codes = residuals_in(t, plane - 1);
+            p.operands = pieces;
+            p.offsets = offsets;
+            p.rows = plane ? PIECES - 1 : PIECES;
+            p.bytes = true;
+            p.at_once = p.prefetch = 0;
+            p.out = sums[plane][0];
+            p.out_stride = RUN;
+            multiply_panels(&p);
+        }
+        for (int64_t j = 0; j < count; j++) {
+            const int64_t codes = shift_left(256 * sums[0][0][j] + sums[0][1][j], 8) + sums[0][2][j];
+            const int64_t residuals = shift_left(256 * sums[1][0][j] + sums[1][1][j], 8) + (256 * sums[2][0][j] + sums[2][1][j]);
+            dots[first + j] = shift_left(codes, residual_bits - 8) + residuals;
+        }
+    }
+}
+
 /* The low byte times the residuals is below the codes' own rounding. */
 static void fine_dots(const tile *t, int r, int residual_bits, int64_t *dots, row_scratch *scratch) {
     const fine_query query = refine_query(t, r, scratch->lanes);
+    if (HAS_DOT4 && t->call->details.planes && t->keys.width <= MAX_PIECE_WIDTH) {
+        fine_dots_from_bytes(t, query, residual_bits, dots);
+        return;
+    }
     const block_sums all = {0, t->blocks, dots, scratch->measured};
     set_leading_terms(t, all, query, residual_bits);
     if (t->call->details.planes) add_products(t, all, query.high, residuals_in(t, 1), 0);

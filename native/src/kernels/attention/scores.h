@@ -105,7 +105,7 @@ static void apply_steps(const tile *t, int r, int64_t *restrict x, int extra_bit
     for (int64_t b = 0; b < t->blocks; b++, x += BLOCK) {
         const int32_t *restrict steps = t->keys.steps + t->group[b] * BLOCK;
         if (extra_bits) {
-            for (int i = 0; i < BLOCK; i++) x[i] *= step_mantissa(steps[i]) * mantissa;
+            IN_LANES for (int i = 0; i < BLOCK; i++) x[i] *= step_mantissa(steps[i]) * mantissa;
         } else if (!wide) {
             IN_LANES for (int i = 0; i < BLOCK; i++) {
                 x[i] = (int64_t)(int32_t)x[i] * (step_mantissa(steps[i]) * mantissa);

@@ -157,7 +157,7 @@ INLINE void add_value_tile(const tile *t, int64_t band, const row_shares *shares
             vi32 values[VALUE_VECTORS];
             UNROLLED for (int v = 0; v < vectors; v++) {
                 const uint8_t *at = codes + v * LANES / BLOCK * BLOCK_BYTES + v * LANES % BLOCK * 4 + quad * 64;
-                if (!first_row && word % QUAD_WORDS == 0 && v * LANES % BLOCK == 0) prefetch_far(at, PREFETCH_BYTES);
+                if (!first_row && word % QUAD_WORDS == 0 && v * LANES % BLOCK == 0) prefetch(at, PREFETCH_BYTES);
                 values[v] = v_values_at(v_load(at), word % QUAD_WORDS);
             }
             UNROLLED for (int r = 0; r < rows; r++) {
