@@ -5,7 +5,7 @@
 
 #define HALVES (2 * LANES)
 #define EACH_HALF(i) for (int i = 0; i < HALVES; i++)
-/* With one lane, a long run of 16-bit work gains nothing from unrolling, and takes Clang minutes for WebAssembly. */
+/* With one lane, a long run of 16-bit work gains nothing from unrolling, and is slow to compile. */
 #if HAS_SIMD
 #define UNROLLED_IN_SIMD UNROLLED
 #else

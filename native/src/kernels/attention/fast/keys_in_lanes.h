@@ -138,7 +138,6 @@ typedef struct {
 /* Without a dot instruction, codes are taken to the high bytes of halves, which needs no extension of their signs. */
 INLINE vi32 v_values_at(vi32 stored, const int word) {
     if (HAS_DOT4) return stored;
-    if (!HAS_SIMD) return (vi32)((vu32)stored << (word ? 0 : 8) & 0xFF00FF00); /* Clang 14 hangs on the next line */
     return (vi32)(word ? (vu16)stored & 0xFF00 : (vu16)stored << 8);
 }
 
