@@ -19,7 +19,7 @@ def _sizes(formula: Formula) -> Iterator[Case]:
         yield formula_operands(formula, 17, 19, dim), {}
     for keys in (1, 2, *around(16, 64, 128), 600):
         yield formula_operands(formula, 1, keys, 16, v_dim=40), {}
-    for queries in (*range(1, 8), 11, 13, 21, 22, 33):
+    for queries in (*range(1, 8), 11, 12, 13, 21, 22, 26, 33):
         yield formula_operands(formula, queries, 70, 32, heads=(1, 1)), {"is_causal": True, "q_offset": 50}
     yield formula_operands(formula, 32, 520, 16, heads=(1, 1)), {"left_window_size": 515, "q_offset": 500}
 

@@ -53,7 +53,8 @@
 #define v_with_sign16(size, sign) ((vi16)masked_negation16(_mm512_movepi16_mask(X(sign)), X(size)))
 #define v_select_above16(x, limit, yes, no)                                                                            \
     ((vi16)_mm512_mask_mov_epi16(X(no), _mm512_cmpgt_epi16_mask(X(x), X(limit)), X(yes)))
-#define v_keep_where_bit16(x, bits, bit, other) ((vi16)_mm512_mask_mov_epi16(X(v_splat16(other)), _mm512_movepi16_mask(X((vu16)(bits) << (15 - (bit)))), X(x)))
+#define v_keep_where_bit16(x, bits, bit, other)                                                                        \
+    ((vi16)_mm512_mask_mov_epi16(X(v_splat16(other)), _mm512_movepi16_mask(X((vu16)(bits) << (15 - (bit)))), X(x)))
 #define v_join_halves(low, high) ((vi16)_mm512_mask_mov_epi16(X(low), 0xAAAAAAAA, X(high)))
 #define v_shift_right16(a, count) ((vu16)_mm512_srlv_epi16(X(a), X(count)))
 #define v_look_up_64(table, index)                                                                                     \

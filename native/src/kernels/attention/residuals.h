@@ -129,7 +129,8 @@ static void fine_dots_from_bytes(const tile *t, fine_query query, int residual_b
         }
         for (int64_t j = 0; j < count; j++) {
             const int64_t codes = shift_left(256 * sums[0][0][j] + sums[0][1][j], 8) + sums[0][2][j];
-            const int64_t residuals = shift_left(256 * sums[1][0][j] + sums[1][1][j], 8) + (256 * sums[2][0][j] + sums[2][1][j]);
+            const int64_t residuals =
+                shift_left(256 * sums[1][0][j] + sums[1][1][j], 8) + (256 * sums[2][0][j] + sums[2][1][j]);
             dots[first + j] = shift_left(codes, residual_bits - 8) + residuals;
         }
     }

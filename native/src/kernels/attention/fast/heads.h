@@ -18,7 +18,8 @@ typedef struct {
     int64_t dim, width;
     head_role role;
     const scale *factor; /* null, or what the vectors are multiplied by: signed, and perhaps 0 */
-    int32_t lone_field; /* with no peak's exponent field this large, it does not matter whether a channel stands alone */
+    int32_t
+        lone_field; /* with no peak's exponent field this large, it does not matter whether a channel stands alone */
     vi16 *channels; /* [width] */
     vi16 rotated_peaks, landed_peaks, lone, to_codes;
     vi32 unit_mantissa[2], unit_exponent[2]; /* of a landed code; the mantissa has 16 bits */
@@ -130,7 +131,8 @@ __attribute__((noinline)) static bool land_singles(short_heads *h, word_rows *fr
     }
     h->landed_peaks = v_narrow((peaks[0] >> 12 & 2047) | 2048, (peaks[1] >> 12 & 2047) | 2048);
     v_store16(from->shifts, v_narrow(fields[0], fields[1]) + (16 - LANDED_BITS));
-    const bool finds_lone = h->role == QUERIES && (doublings || v_sign_bits(v_max(fields[0], fields[1]) >= h->lone_field));
+    const bool finds_lone =
+        h->role == QUERIES && (doublings || v_sign_bits(v_max(fields[0], fields[1]) >= h->lone_field));
     if (HAS_SIMD && h->count == HALVES)
         land_rows(h, from, finds_lone, true, true);
     else
@@ -214,8 +216,10 @@ static void land_short_heads(short_heads *h, const head_vectors *vectors, int fi
     h->set[0].not_finite = h->set[1].not_finite = v_splat(0);
     if (dtype != INTATTN_FLOAT16 && dtype != INTATTN_FLOAT64) {
         const bool in_place = dtype != INTATTN_BFLOAT16 && h->dim == h->width;
-        if (h->count == HALVES) memcpy(from.rows, data, sizeof from.rows);
-        else EACH_HALF(i) from.rows[i] = data[i < h->count ? i : 0];
+        if (h->count == HALVES)
+            memcpy(from.rows, data, sizeof from.rows);
+        else
+            EACH_HALF(i) from.rows[i] = data[i < h->count ? i : 0];
         for (int i = 0; !in_place && i < h->count; i++) {
             pad_row(room + i * h->width, data[i], dtype, h);
             from.rows[i] = (const char *)(room + i * h->width);

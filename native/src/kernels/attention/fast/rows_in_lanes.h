@@ -69,7 +69,8 @@ INLINE void turn_halves(vi16 *out, int64_t stride, const int16_t *const *rows, i
 }
 
 __attribute__((noinline)) static void turn_penalties(band_lanes *x, const tile *t, int first_row, int64_t band) {
-    IN_LANES for (int first = 0; first < BAND; first += HALVES) turn_halves(&x->keys[first].heft, 2, t->bands.penalties + first_row, band * BAND + first, true);
+    IN_LANES for (int first = 0; first < BAND; first += HALVES)
+        turn_halves(&x->keys[first].heft, 2, t->bands.penalties + first_row, band * BAND + first, true);
 }
 
 /* Takes raw logits, from key `first` of the band on. `seen` has their bits, and `capped` is null or has them capped. */
@@ -82,7 +83,8 @@ INLINE void settle_logits(band_lanes *x, maxima16 *largest, const vi16 raw[AT_ON
     UNROLLED_IN_SIMD for (int64_t i = 0; i < AT_ONCE; i++) {
         vi16 logit = capped ? capped[i] : raw[i];
         if (moves) {
-            largest->raw_best = v_max16(largest->raw_best, hides ? v_keep_where_bit16(raw[i], seen, i, HIDDEN) : raw[i]);
+            largest->raw_best =
+                v_max16(largest->raw_best, hides ? v_keep_where_bit16(raw[i], seen, i, HIDDEN) : raw[i]);
             logit = v_adds16(logit, keys[i].heft);
         }
         vi16 heft = v_adds16(logit, v_splat_pair(logs + i));
@@ -132,7 +134,8 @@ INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t blo
         OPAQUE(factors);
         UNROLLED for (int64_t i = 0; i < AT_ONCE; i++) {
             const vi32 exponent = v_splat(key_exponents[i]);
-            raw[i] = v_short_logits(sums[i], shifts[0] - exponent, shifts[1] - exponent, v_splat_pair(factors + i) * mantissa);
+            raw[i] = v_short_logits(sums[i], shifts[0] - exponent, shifts[1] - exponent,
+                                    v_splat_pair(factors + i) * mantissa);
         }
         if (capped)
             UNROLLED for (int64_t i = 0; i < AT_ONCE; i++) x->keys[first + key + i].logit = raw[i];
@@ -161,7 +164,8 @@ INLINE void put_weights(vi32 *out, const vu16 w[4]) {
 }
 
 INLINE void weigh_lanes(const band_lanes *x, const tile *t, int first_row, int64_t band, const band_codes *keys) {
-    const vi16 top = x->largest.top, best = x->largest.best, raw_best = t->call->softcap || t->bands.biased ? x->largest.raw_best : best;
+    const vi16 top = x->largest.top, best = x->largest.best,
+               raw_best = t->call->softcap || t->bands.biased ? x->largest.raw_best : best;
     const vu16 origin = v_mass_origin(best);
     vi32 mass[2] = {0}, *weights = lane_weights(t, band, first_row);
     for (int b = 0; b < keys->count; b++) {
@@ -197,7 +201,8 @@ INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *k
         x.largest = (maxima16){v_splat16(FLOOR), v_splat16(FLOOR), v_splat16(FLOOR)};
         if (t->bands.biased) turn_penalties(&x, t, first_row, band);
         for (int64_t b = 0; b < keys->count; b++)
-            score_block(&x, t, first_row, band * BAND_BLOCKS + keys->blocks[b], keys->codes[b], ready ? ready + b * BLOCK : NULL, fetcher);
+            score_block(&x, t, first_row, band * BAND_BLOCKS + keys->blocks[b], keys->codes[b],
+                        ready ? ready + b * BLOCK : NULL, fetcher);
         weigh_lanes(&x, t, first_row, band, keys);
     }
 }

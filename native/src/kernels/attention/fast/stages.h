@@ -6,8 +6,9 @@
 #include "store.h"
 #include "totals.h"
 
-/* Rows in lanes cost the same however many lanes are spare, and rows by themselves about half as much again. */
-INLINE bool suits_lanes(int rows) { return 3 * rows >= 2 * round_up(rows, HALVES); }
+/* Rows in lanes cost the same however many lanes are spare. Rows by themselves cost half as much again with a dot
+ * instruction, and else a quarter. */
+INLINE bool suits_lanes(int rows) { return (HAS_DOT4 ? 6 : 5) * rows >= 4 * round_up(rows, HALVES); }
 
 /* ---- What the rows see ---- */
 
@@ -18,12 +19,15 @@ static void turn_seen_bits(tile *t) {
     const int16_t *rows[MAX_TILE_ROWS];
     for (int r = 0; r < t->bands.padded_rows; r++) rows[r] = (const int16_t *)seen_by(t, r < t->rows ? r : 0);
     for (int64_t first = 0; first < t->blocks; first += HALVES) {
-        for (int64_t g = 0; g < groups; g++) turn_halves(out + first * groups + g, groups, rows + g * HALVES, first, false);
+        for (int64_t g = 0; g < groups; g++)
+            turn_halves(out + first * groups + g, groups, rows + g * HALVES, first, false);
     }
     for (int64_t b = 0; b < t->blocks; b++, out += groups) {
         vi16 by_all = out[0], by_any = by_all;
         for (int64_t g = 1; g < groups; g++) by_all &= out[g], by_any |= out[g];
-        t->bands.sight[b] = !v_sign_bits((vi32)by_all != -1) ? SEEN_BY_ALL : v_sign_bits((vi32)by_any != 0) ? SEEN_BY_SOME : UNSEEN;
+        t->bands.sight[b] = !v_sign_bits((vi32)by_all != -1) ? SEEN_BY_ALL
+                            : v_sign_bits((vi32)by_any != 0) ? SEEN_BY_SOME
+                                                             : UNSEEN;
     }
 }
 
