@@ -68,6 +68,9 @@ static void lay_out(schedule *s, arena *memory, int threads) {
     }
     for (int worker = 0; worker < threads; worker++) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
+        row_fetcher *fetcher = &own->fetcher; /* a worker that only shares others' tiles plans nothing */
+        fetcher->next = fetcher->count = 0;
+        fetcher->mask = fetcher->mask_end = 0;
         own->amounts = carve(memory, max64(s->stride, WEIGHED_TOGETHER), sizeof *own->amounts);
         own->logits = carve(memory, s->stride, sizeof *own->logits);
         own->exact_logits = carve(memory, s->call.details.peaks ? s->stride : 0, sizeof *own->exact_logits);
