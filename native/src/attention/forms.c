@@ -1,30 +1,7 @@
 /* Calls from a form. Python takes longer to fill in a struct than a small call takes to run, so it keeps them. */
 #include <stdlib.h>
 
-#include "../tier.h"
-
-static intattn_request request_of(const intattn_form *form, void *q, void *y, const intattn_extras *extras) {
-    intattn_request request = form->request;
-    request.q.data = q;
-    request.y.data = y;
-    if (extras) {
-        request.sinks = extras->sinks;
-        request.mask = extras->mask;
-        request.mask_keys = extras->mask_keys;
-    }
-    return request;
-}
-
-static intattn_operands operands_of(const intattn_form *form, void *k, void *v, const intattn_extras *extras) {
-    intattn_operands operands = form->operands;
-    operands.k.data = k;
-    operands.v.data = v;
-    if (extras) {
-        operands.scores = extras->scores;
-        operands.wide_rows = extras->wide_rows;
-    }
-    return operands;
-}
+#include "forms.h"
 
 intattn_status intattn_form_attention(const intattn_tier *tier, const intattn_form *form, void *q, void *k, void *v,
                                       void *y, const intattn_span *spans, int64_t offset,

@@ -1,22 +1,14 @@
 /* Attention on plain tensors whose earlier keys are in a store already. */
 #include "dense.h"
+#include "forms.h"
 
 intattn_status intattn_form_kept(const intattn_tier *tier, const intattn_form *form, const intattn_cache *cache,
                                  void *q, void *k, void *v, void *y, const intattn_kept *kept,
                                  const intattn_extras *extras) {
-    intattn_request request = form->request;
-    intattn_operands operands = form->operands;
-    request.q.data = q;
-    request.y.data = y;
+    intattn_request request = request_of(form, q, y, extras);
+    const intattn_operands operands = operands_of(form, k, v, NULL);
     request.spans = kept->spans;
     request.span_count = request.batch;
-    if (extras) {
-        request.sinks = extras->sinks;
-        request.mask = extras->mask;
-        request.mask_keys = extras->mask_keys;
-    }
-    operands.k.data = k;
-    operands.v.data = v;
 
     /* As on whole tensors, `auto` only marks a row that leaves int8, so one plane of residuals is enough. */
     const bool measures = operands.precision == INTATTN_PRECISION_AUTO;

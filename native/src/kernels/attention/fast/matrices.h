@@ -1,7 +1,7 @@
 /* The same products in AMX's matrix registers, a band at a time. The rows' operands already lie as a right-hand matrix
  * must. So do stored keys and values, which are therefore transposed to be the left-hand one. */
 #pragma once
-#include "products.h"
+#include "rows_in_lanes.h"
 
 typedef vi32 band_sums[BAND][2]; /* of 64 keys, or of up to 64 channels */
 
@@ -80,4 +80,35 @@ static void multiply_value_matrices(band_sums out, const tile *t, const vi32 *we
         add_matrix_pair(turned + p, weights, weights + BAND_WORDS, true);
         store_matrices(out + p * BLOCK);
     }
+}
+
+static void weigh_with_matrices(const tile *t, int64_t first, int64_t end, row_scratch *scratch) {
+    m_begin();
+    for (int64_t band = first; band < end; band++) {
+        band_codes keys;
+        band_sums sums;
+        find_band_codes(&keys, t, band, scratch->lanes, false);
+        multiply_key_matrices(sums, t, &keys, scratch->lanes);
+        weigh_band_in_lanes(t, band, &keys, sums, &scratch->fetcher);
+    }
+    m_end();
+}
+
+static void add_values_with_matrices(const tile *t, int64_t first, int64_t end, int32_t *totals, row_scratch *scratch) {
+    const int64_t width = t->values.width;
+    m_begin();
+    for (int64_t band = first; band < end; band++) {
+        band_codes values;
+        find_band_codes(&values, t, band, scratch->lanes, true);
+        const band_share shares[2] = {share_of(t, band, 0), share_of(t, band, LANES)};
+        for (int64_t d = 0; d < width; d += BAND) {
+            band_sums sums;
+            multiply_value_matrices(sums, t, lane_weights(t, band, 0), &values, d);
+            for (int64_t i = 0; i < min64(width - d, BAND); i++) {
+                UNROLLED for (int s = 0; s < 2; s++)
+                    add_share((vi32 *)totals + s * width + d + i, sums[i][s], shares[s]);
+            }
+        }
+    }
+    m_end();
 }

@@ -1,9 +1,7 @@
 /* A tile of many rows: each has a 16-bit lane, so maxima and sums need no folding. HALVES rows go together. */
 #pragma once
 #include "fetching.h"
-#ifdef HAS_MATRICES
-#include "matrices.h"
-#endif
+#include "sight.h"
 
 /* A band's steps, each ready to be broadcast. Factors and logarithms fill both halves of their words. */
 typedef struct {
@@ -37,36 +35,6 @@ typedef struct {
     band_steps steps;
     maxima16 largest;
 } band_lanes;
-
-/* Bit i of a row's lane says whether it sees key i of the block. */
-INLINE vi16 v_seen_bits(const tile *t, int first_row, int64_t block) {
-    if (t->call->request->mask.data) {
-        if (t->bands.see_alike) return v_splat16(seen_by(t, 0)[block]);
-        return v_load16(t->bands.seen_in_lanes + block * t->bands.padded_rows + first_row);
-    }
-    vu16 below[2];
-    UNROLLED for (int side = 0; side < 2; side++) {
-        const int32_t *ends = t->bands.ranges[side] + first_row, block_end = (int32_t)(t->position[block] + 1) * BLOCK;
-        const vi16 missing = v_narrow(block_end - v_load(ends), block_end - v_load(ends + LANES));
-        below[side] = v_shift_right16((vu16)v_splat16(-1), (vu16)v_max16(missing, v_splat16(0)));
-    }
-    return (vi16)(below[1] & ~below[0]);
-}
-
-/* HALVES halves of as many rows, from `first` on, to a vector for each place. `zipped` rows lie in zip order. */
-INLINE void turn_halves(vi16 *out, int64_t stride, const int16_t *const *rows, int64_t first, const bool zipped) {
-    vi32 words[2][LANES];
-    UNROLLED for (int side = 0; side < 2; side++) {
-        EACH_LANE(i) words[side][i] = v_load(rows[word_of_half(2 * i + side)] + first);
-        v_transpose(words[side]);
-    }
-    EACH_LANE(i) {
-        const vu32 even_rows = (vu32)words[0][i], odd_rows = (vu32)words[1][i];
-        const int place = zipped ? word_of_half(2 * i) : 2 * i;
-        out[place * stride] = v_join_halves(even_rows, odd_rows << 16);
-        out[(zipped ? word_of_half(2 * i + 1) : place + 1) * stride] = v_join_halves(even_rows >> 16, odd_rows);
-    }
-}
 
 __attribute__((noinline)) static void turn_penalties(band_lanes *x, const tile *t, int first_row, int64_t band) {
     IN_LANES for (int first = 0; first < BAND; first += HALVES)
@@ -242,36 +210,3 @@ static void add_values_in_lanes(const tile *t, int64_t first, int64_t end, int32
         }
     }
 }
-
-#ifdef HAS_MATRICES
-static void weigh_with_matrices(const tile *t, int64_t first, int64_t end, row_scratch *scratch) {
-    m_begin();
-    for (int64_t band = first; band < end; band++) {
-        band_codes keys;
-        band_sums sums;
-        find_band_codes(&keys, t, band, scratch->lanes, false);
-        multiply_key_matrices(sums, t, &keys, scratch->lanes);
-        weigh_band_in_lanes(t, band, &keys, sums, &scratch->fetcher);
-    }
-    m_end();
-}
-
-static void add_values_with_matrices(const tile *t, int64_t first, int64_t end, int32_t *totals, row_scratch *scratch) {
-    const int64_t width = t->values.width;
-    m_begin();
-    for (int64_t band = first; band < end; band++) {
-        band_codes values;
-        find_band_codes(&values, t, band, scratch->lanes, true);
-        const band_share shares[2] = {share_of(t, band, 0), share_of(t, band, LANES)};
-        for (int64_t d = 0; d < width; d += BAND) {
-            band_sums sums;
-            multiply_value_matrices(sums, t, lane_weights(t, band, 0), &values, d);
-            for (int64_t i = 0; i < min64(width - d, BAND); i++) {
-                UNROLLED for (int s = 0; s < 2; s++)
-                    add_share((vi32 *)totals + s * width + d + i, sums[i][s], shares[s]);
-            }
-        }
-    }
-    m_end();
-}
-#endif
