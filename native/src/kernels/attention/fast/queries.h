@@ -3,11 +3,11 @@
 #include "../precision.h"
 #include "fetching.h"
 
-/* Each set's words lie together. Also sets the offsets that undo the keys' flip. */
+/* Each set's words lie together. Also sets the offsets that undo the keys' flip, and the own terms. */
 static void pack_short_queries(tile *t, int first, const short_heads *q, vi32 *out) {
     const int64_t words = query_words(t);
     const short_heads own = {.channels = q->channels, .to_codes = q->to_codes}; /* which the stores cannot alias */
-    vi32 sums[2] = {0};
+    vi32 sums[2] = {0}, own_terms[2] = {0};
     for (int64_t d = 0, width = q->width; d < width; d += BLOCK) {
         vi16 sum = {0};
         UNROLLED for (int quad = 0; quad < BLOCK; quad += 4, out += QUAD_WORDS) {
@@ -17,12 +17,17 @@ static void pack_short_queries(tile *t, int first, const short_heads *q, vi32 *o
             v_code_quads(quads, codes);
             UNROLLED for (int s = 0; s < 2; s++) {
                 out[s * words] = HAS_DOT4 ? quads[s] : v_zip(codes[0], codes[1], s);
-                if (!HAS_DOT4) out[s * words + 1] = v_zip(codes[2], codes[3], s);
+                if (HAS_DOT4) continue;
+                out[s * words + 1] = v_zip(codes[2], codes[3], s);
+                own_terms[s] = v_madd_add(own_terms[s], out[s * words], out[s * words + 1]);
             }
         }
         UNROLLED for (int s = 0; s < 2; s++) sums[s] += v_widen(sum, s);
     }
-    UNROLLED for (int s = 0; s < 2; s++) v_store(t->offsets[0] + first + s * LANES, sums[s] * (CODE_FLIP ? -128 : 0));
+    UNROLLED for (int s = 0; s < 2; s++) {
+        const vi32 flips = sums[s] * (CODE_FLIP ? -128 : 0);
+        v_store(t->offsets[0] + first + s * LANES, t->bands.rows_in_lanes ? flips - own_terms[s] : flips);
+    }
 }
 
 /* A query whose peak has a smaller exponent field is not spiked, even against the head's largest key. */

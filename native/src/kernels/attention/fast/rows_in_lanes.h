@@ -78,7 +78,7 @@ __attribute__((noinline)) static void cap_block(band_lanes *x, const tile *t, in
 
 /* `ready` is null, or holds the block's sums, short of their offsets. */
 INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t block, const uint8_t *codes,
-                        const vi32 (*ready)[2], row_fetcher *fetcher) {
+                        const int32_t *own_terms, const vi32 (*ready)[2], row_fetcher *fetcher) {
     const int32_t *exponents = t->of.exponent + first_row, *mantissas = t->of.mantissa + first_row;
     const int32_t *offsets = t->offsets[0] + first_row;
     const vi32 *queries = lane_queries(t, first_row);
@@ -96,7 +96,7 @@ INLINE void score_block(band_lanes *x, const tile *t, int first_row, int64_t blo
         if (ready)
             EACH_SUM(i, s) sums[i][s] = ready[key + i][s] + v_load(offsets + s * LANES);
         else
-            multiply_keys(sums, queries, words, offsets, codes + 4 * key);
+            multiply_keys(sums, queries, words, offsets, codes + 4 * key, own_terms + first + key);
         const int32_t *key_exponents = x->steps.exponents + first + key, *factors = x->steps.factors + first + key;
         OPAQUE(key_exponents);
         OPAQUE(factors);
@@ -169,7 +169,7 @@ INLINE void weigh_band_in_lanes(const tile *t, int64_t band, const band_codes *k
         x.largest = (maxima16){v_splat16(FLOOR), v_splat16(FLOOR), v_splat16(FLOOR)};
         if (t->bands.biased) turn_penalties(&x, t, first_row, band);
         for (int64_t b = 0; b < keys->count; b++)
-            score_block(&x, t, first_row, band * BAND_BLOCKS + keys->blocks[b], keys->codes[b],
+            score_block(&x, t, first_row, band * BAND_BLOCKS + keys->blocks[b], keys->codes[b], keys->own_terms,
                         ready ? ready + b * BLOCK : NULL, fetcher);
         weigh_lanes(&x, t, first_row, band, keys);
     }
