@@ -53,6 +53,7 @@ class KeptCodes:
     """The quantised keys and values of one layer. Its owner says which of them still stand."""
 
     def __init__(self) -> None:
+        self._tier = tiers.select(None)
         self._kind: tuple[Any, ...] = ()
         self._count = 0  # how many of the tensors' first keys have been taken in
         self._passed = 0  # codes before those, of keys that have left a sliding window
@@ -66,11 +67,11 @@ class KeptCodes:
     def attend(self, q: Array, k: Array, v: Array, sight: Sight, scoring: Scoring) -> Array:
         """Returns [batch, queries, heads, dim]. The shapes are checked, and none is empty."""
         (batch, heads, queries, head_dim), (_, kv_heads, keys, v_head_dim) = q.shape, v.shape
-        tier, (precision, scale, softcap, sinks) = tiers.select(None), scoring
+        tier, (precision, scale, softcap, sinks) = self._tier, scoring
         if self._passed > 0 and precision in ("fast", "careful"):  # they go by a key's position, and the window moved
             self._count = self._passed = 0
             return np.ascontiguousarray(attend_floats(q, k, v, sight, scoring).swapaxes(1, 2))
-        kind = tier, precision, batch, kv_heads, head_dim, v_head_dim
+        kind = precision, batch, kv_heads, head_dim, v_head_dim
         if kind != self._kind:
             self._start(*kind)
             self._kind = kind
@@ -95,10 +96,11 @@ class KeptCodes:
             _serve_from_floats(y, wide_rows, q, k, v, sight, scoring)
         return y
 
-    def _start(self, tier: Any, precision: str, batch: int, kv_heads: int, head_dim: int, v_head_dim: int) -> None:
+    def _start(self, precision: str, batch: int, kv_heads: int, head_dim: int, v_head_dim: int) -> None:
         detailed = precision in ("auto", "careful", "fast")
         shape = StoreShape(kv_heads, head_dim, v_head_dim, arithmetic_of(precision), None, detailed)
-        self._store, self._slots, self._count = tiers.backend_of(tier).store(shape), np.empty((batch, 0), np.int64), 0
+        self._store = tiers.backend_of(self._tier).store(shape)
+        self._slots, self._count = np.empty((batch, 0), np.int64), 0
 
     def _forget_misplaced(self, end: int, seen: Array | None) -> None:
         """Starts again if the codes do not lie where this call needs them, or if most have left the window."""

@@ -81,7 +81,7 @@ def sight_of(mask: Array | None, scores: tuple[int, ...]) -> Sight:
         mask = mask == 0
     if mask.dtype != bool or mask.shape[3] != keys or not mask.size:
         return Sight(mask)
-    if np.count_nonzero(mask[0, 0, 0]) == keys and np.count_nonzero(mask) == mask.size:
+    if mask.item(keys - 1) and np.count_nonzero(mask) == mask.size:  # one entry settles a causal mask
         return Sight()
     offset = _causal_offset(mask, queries, keys)
     return Sight(mask) if offset is None else Sight(None, offset)
