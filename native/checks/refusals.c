@@ -157,8 +157,8 @@ static void attention(void) {
     AUTO(BAD_ARGUMENT, s.residuals.peaks = NULL);
     AUTO(BAD_ARGUMENT, s.residuals.bounds = NULL);
     AUTO(BAD_ARGUMENT, s.store.wide = 1);
-    AUTO(BAD_ARGUMENT, s.store.arithmetic = 3);
-    AUTO(OK, s.store.arithmetic = INTATTN_ARITHMETIC_FAST);
+    AUTO(BAD_ARGUMENT, s.store.wide = 3);
+    AUTO(OK, s.store.wide = INTATTN_ARITHMETIC_FAST);
     EXPECT(BAD_ARGUMENT, intattn_attention(tier, NULL, &s.operands));
     EXPECT(BAD_ARGUMENT, intattn_store_attend(tier, &s.store, NULL, &s.request));
 }

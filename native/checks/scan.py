@@ -8,8 +8,9 @@ from builds import GCC, Build, run
 
 # Compilers move, shuffle and mask integers with these, which round nothing and read no floating-point setting.
 _X86_BIT_MOVES = "mov|maskmov|shuf|unpck|blend|insert|extract|broadcast|gather|scatter|expand|compress|and|or|xor|test"
+_AMX_BYTE_PRODUCTS = "tdpb[su][su]d$"
 _FLOAT_ARITHMETIC = {
-    "x86_64": re.compile(rf"v?f|v?cvt|(?!v?(p|{_X86_BIT_MOVES}))\w+[sp][sdh]$"),
+    "x86_64": re.compile(rf"v?f|v?cvt|(?!v?(p|{_X86_BIT_MOVES})|{_AMX_BYTE_PRODUCTS})\w+[sp][sdh]$"),
     "aarch64": re.compile(r"f(?!mov|csel|neg)|[su]cvtf|bf(cvt|dot|mlal|mmla)"),  # Clang makes constants with fneg
     # The disassembler shows every select as f32's.
     "wasm32": re.compile(r"(?!f(32|64)\.(const|load|store|reinterpret|select))\S*f(32|64)"),

@@ -178,10 +178,7 @@ typedef struct {
     const int64_t *ratios; /* null, or [kv_heads, head_dim] in [0, 2^32): keys are scored by the Q31 row */
     int64_t slots; /* a multiple of 16 */
     int64_t kv_heads, head_dim, v_head_dim;
-    union {
-        int32_t arithmetic; /* an intattn_arithmetic */
-        int32_t wide; /* the same, as 0 or 1 */
-    };
+    int32_t wide; /* an intattn_arithmetic: 0 for int8, 1 for wide, 2 for fast */
 } intattn_store;
 
 /* Token i of k and v (batch entry 0) goes to slots[i], or nowhere if that is -1. Slots must be distinct.

@@ -88,7 +88,8 @@ INLINE int step_exponent(int32_t step) { return (step >> 16 & 0x3FF) - STEP_BIAS
 #define SHORT_RESIDUAL_BITS 12 /* in a fast store, whose codes can be a few steps off */
 #define RESIDUAL_PLANES 2
 
-INLINE bool store_is_wide(const intattn_store *store) { return store->arithmetic == INTATTN_ARITHMETIC_WIDE; }
+INLINE intattn_arithmetic arithmetic_of(const intattn_store *store) { return (intattn_arithmetic)store->wide; }
+INLINE bool store_is_wide(const intattn_store *store) { return arithmetic_of(store) == INTATTN_ARITHMETIC_WIDE; }
 INLINE int planes_of(const intattn_store *store) { return store_is_wide(store) ? 3 : 1; }
 
 /* One head of a store. Keys are [slots / 16][planes][width / 16 blocks], with keys as columns; values the same, with

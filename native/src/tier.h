@@ -167,6 +167,6 @@ INLINE void start_batch(head_batch *batch, intattn_dtype key_dtype, intattn_dtyp
 
 /* Stores whatever the batch holds, and empties it. */
 INLINE void store_batch(const intattn_tier *tier, const intattn_store *store, head_batch *batch, int32_t *scratch) {
-    if (batch->count) tier->attention[store->arithmetic]->store_heads(store, batch, scratch);
+    if (batch->count) tier->attention[arithmetic_of(store)]->store_heads(store, batch, scratch);
     batch->count = 0;
 }

@@ -16,12 +16,12 @@ static bool shape_is_valid(int64_t kv_heads, int64_t head_dim, int64_t v_head_di
 
 static bool store_is_valid(const intattn_store *store) {
     if (!store || !store->keys || !store->values || !store->key_steps || !store->value_steps) return false;
-    if (!within(store->arithmetic, INTATTN_ARITHMETIC_INT8, INTATTN_ARITHMETIC_FAST)) return false;
+    if (!within(store->wide, INTATTN_ARITHMETIC_INT8, INTATTN_ARITHMETIC_FAST)) return false;
     if (!shape_is_valid(store->kv_heads, store->head_dim, store->v_head_dim) || store->slots < 0 ||
         store->slots % BLOCK)
         return false;
     for (int64_t i = 0; store->ratios && i < store->kv_heads * store->head_dim; i++) {
-        if (store->arithmetic != INTATTN_ARITHMETIC_INT8 || store->ratios[i] >> 32) return false;
+        if (arithmetic_of(store) != INTATTN_ARITHMETIC_INT8 || store->ratios[i] >> 32) return false;
     }
     return true;
 }

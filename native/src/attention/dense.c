@@ -66,7 +66,7 @@ static intattn_status attend_at(const tensor_call *c, attention_call call, const
                            .kv_heads = operands->kv_heads,
                            .head_dim = operands->head_dim,
                            .v_head_dim = operands->v_head_dim,
-                           .arithmetic = kind.arithmetic};
+                           .wide = kind.arithmetic};
     call.only_marked = wanted != NULL;
     if (!wanted) memcpy(call.upcoming, c->upcoming, sizeof call.upcoming);
     call.details = (key_details){.planes = kind.residual_planes, .floats = careful ? &operands->k : NULL};

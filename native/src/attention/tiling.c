@@ -64,7 +64,7 @@ static void lay_out(schedule *s, arena *memory, int threads) {
         t->position = carve(memory, blocks, sizeof *t->position);
         t->group = carve(memory, blocks, sizeof *t->group);
         t->seen = carve(memory, s->tile_rows * blocks + MAX_TILE_ROWS, sizeof *t->seen);
-        WORKSPACES[store->arithmetic].carve_tile(s, t, memory, key_width, value_width);
+        WORKSPACES[arithmetic_of(store)].carve_tile(s, t, memory, key_width, value_width);
     }
     for (int worker = 0; worker < threads; worker++) {
         row_scratch measuring, *own = memory->base ? &s->scratch[worker] : &measuring;
@@ -166,8 +166,8 @@ static scale in_doublings(const double *setting) {
 /* Sizes the tiles for spans of up to `rows` rows and `keys` keys. Returns how many threads they keep busy. */
 static int plan_tiles(schedule *s, int64_t rows, int64_t keys) {
     const intattn_store *store = s->call.store;
-    s->stride = round_up(keys, WORKSPACES[store->arithmetic].grain) + 3 * BLOCK;
-    int64_t row_bytes = s->stride * WORKSPACES[store->arithmetic].score_bytes;
+    s->stride = round_up(keys, WORKSPACES[arithmetic_of(store)].grain) + 3 * BLOCK;
+    int64_t row_bytes = s->stride * WORKSPACES[arithmetic_of(store)].score_bytes;
     set_tile_rows(s, clamp64(TILE_BYTES / row_bytes, 1, min64(rows, MAX_TILE_ROWS)));
 
     int threads = thread_count(s->call.request->threads);
@@ -191,7 +191,7 @@ intattn_status run_attention(const intattn_tier *tier, attention_call call) {
     scale cap = in_doublings(&request->softcap);
     call.softcap = cap.mantissa ? cap_in_units(cap, logit_bits(store_is_wide(call.store))) : 0;
 
-    schedule s = {.stages = tier->attention[call.store->arithmetic],
+    schedule s = {.stages = tier->attention[arithmetic_of(call.store)],
                   .call = call,
                   .group = request->heads / call.store->kv_heads};
     int64_t keys = 0, rows = 0;

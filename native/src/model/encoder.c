@@ -261,7 +261,7 @@ static void carve_buffers(arena *memory, pass *p, int64_t blocks) {
 
     const int64_t store_start = memory->used;
     a->store = (intattn_store){.slots = blocks * BLOCK, .kv_heads = e->heads, .head_dim = dim, .v_head_dim = dim};
-    a->store.arithmetic = e->precision;
+    a->store.wide = e->precision;
     a->store.keys = carve(memory, vectors, round_up(dim, BLOCK));
     a->store.values = carve(memory, vectors, round_up(dim, BLOCK));
     a->store.key_steps = carve(memory, vectors, sizeof(int32_t));

@@ -189,9 +189,9 @@ static void settle_layer(const builder *b, int64_t index) {
     shape->kv_heads = c->kv_heads;
     shape->head_dim = shape->v_head_dim = c->head_dim;
     const bool wide = b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
-    shape->arithmetic = wide ? INTATTN_ARITHMETIC_WIDE : b->model->network.precision;
-    if (c->qk_norm && shape->arithmetic == INTATTN_ARITHMETIC_FAST) balance_gains(layer, shape->ratios, c->head_dim);
-    if (shape->arithmetic != INTATTN_ARITHMETIC_INT8) shape->ratios = NULL;
+    shape->wide = wide ? INTATTN_ARITHMETIC_WIDE : b->model->network.precision;
+    if (c->qk_norm && arithmetic_of(shape) == INTATTN_ARITHMETIC_FAST) balance_gains(layer, shape->ratios, c->head_dim);
+    if (arithmetic_of(shape) != INTATTN_ARITHMETIC_INT8) shape->ratios = NULL;
     int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
     for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
 }

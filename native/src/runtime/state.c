@@ -73,7 +73,7 @@ static bool save_vector(const stored_vector *v) {
 }
 
 static bool is_fast_value(const stored_vector *v) {
-    return v->is_value && v->store->arithmetic == INTATTN_ARITHMETIC_FAST;
+    return v->is_value && arithmetic_of(v->store) == INTATTN_ARITHMETIC_FAST;
 }
 
 /* The largest code that a vector with this step may have, or -1 if none has it. */
