@@ -98,8 +98,7 @@ typedef struct {
 INLINE band_share share_of(const tile *t, int64_t band, int first_row) {
     const vi32 gap = v_load(t->bands.top + first_row) - v_load(summary_of(t, band, TOP) + first_row);
     const vi32 shift = (gap >> SHORT_LOGIT_BITS) + v_load(t->bands.room + first_row), kept = v_min(shift, v_splat(25));
-    /* On one lane the vector form hangs Clang 14 for WebAssembly. */
-    const vu32 mantissa = HAS_SIMD ? (vu32)v_byte_mantissa((vu16)gap) & 0xFFFF : (vu32){BYTE_EXP_TABLE[gap[0] & 63]};
+    const vu32 mantissa = (vu32)v_byte_mantissa((vu16)gap) & 0xFFFF;
     const vu32 product = mantissa * (vu32)v_load(t->bands.reciprocal + first_row);
     return (band_share){(vi32)(v_shift_right(product, 20 + shift - kept) + 1) >> 1,
                         (vi32)v_shift_right((vu32)v_splat(1 << 24), 25 - kept), kept};
