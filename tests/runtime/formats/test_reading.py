@@ -1,11 +1,10 @@
 """A model file is read in pieces, on several threads."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -122,26 +121,22 @@ def test_the_first_fault_in_the_file_is_the_one_reported(tmp_path, source, tenso
         intattn.load(written(tmp_path / "model", source, tensors | faulty), threads=threads)
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts its background jobs with SIGINT ignored, and Python then leaves it so."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
+def test_an_interrupt_does_not_wait_for_the_rest_of_a_matrix(path, monkeypatch):
+    reading, waiting, taken, shutdown = threading.Event(), threading.Event(), [], ThreadPoolExecutor.shutdown
 
-
-@needs_posix("pthread_kill")
-def test_an_interrupt_does_not_wait_for_the_rest_of_a_matrix(path, monkeypatch, interruptible):
-    waiting, taken, shutdown = threading.Event(), [], ThreadPoolExecutor.shutdown
-    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", lambda pool, **how: waiting.set() or shutdown(pool, **how))
+    def interrupted(future, timeout=None):  # a real signal can be missed, or can land in pytest's own code
+        reading.wait(60)
+        raise KeyboardInterrupt
 
     def keep(name, pieces):
         for piece in pieces:
             if name == "embedding.codes":
                 taken.append(piece)
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                reading.set()
                 waiting.wait(60)
 
+    monkeypatch.setattr(Future, "result", interrupted)
+    monkeypatch.setattr(ThreadPoolExecutor, "shutdown", lambda pool, **how: waiting.set() or shutdown(pool, **how))
     with pytest.raises(KeyboardInterrupt):
         read(path, keep, 2)
     assert len(taken) == 1
