@@ -71,6 +71,13 @@ def fine_rows(tier: str, threads: int) -> Iterator[Array]:
         for part in (slice(17), slice(17, None)):
             cache.append(k[0, :, part], v[0, :, part])
         yield cache.attend(np.repeat(q[0, :, :8], 4, axis=0), scale=settings.get("scale"))
+    for spikes in ([0], [70], [3, 191]):  # the bands after the last keep their logits
+        q, k, v = formula_operands(formula, 26, 200, 64, heads=(1, 1), exponent=2)
+        k[:, :, spikes, 5], q[..., 5] = 50, 1
+        moved: dict[str, Any] = {"attn_mask": formula.reals((26, 200), 2), "sinks": [1.0], "softcap": 30.0}
+        for settings in ({}, moved):
+            result = attend(q, k, v, **settings, precision="fast", tier=tier, threads=threads)
+            yield from (array for array in result if array is not None)
     for lowest, highest in ((-420, -380), (-3, 6), (10, 20)):
         k = formula.reals((70, 2, 24), formula.integers((70, 2, 1), lowest, highest), np.float64)
         k[5] = 0

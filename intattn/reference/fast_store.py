@@ -1,6 +1,6 @@
 """The numba tier's store at the `fast` precision, and which of its rows are scored finely."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .store import Place, ReferenceStore, capped, read_heads, rotation_gain, sca
 from .visibility import Sight, sight_of
 
 REACH = 64 << fast.LOGIT_BITS  # with its best logit within this, a row loses nothing where others saturate
+Doubt = Literal["row", "spikes"] | None  # the logits to find finely: all, or those up to the last spike among the keys
 
 
 class Head(NamedTuple):
@@ -96,14 +97,19 @@ class FastStore(ReferenceStore):
         if options.sinks is not None and options.sinks[place.head] != -np.inf:
             sinks = np.array([row.nats_to_logit(int(floats.to_q24(options.sinks)[place.head]) - sight.largest, False)])
         logits = self._quick_logits(query, at, sight, options)
-        if logits is None or (self.shape.residuals and self._is_doubtful(q, query, at, logits)):
+        doubt = "row" if logits is None else self._doubt(q, query, at, logits)
+        if logits is None or doubt == "row":
             logits = settled(self._finely(q, query, at), sight, options, False)
             best = int(logits.max())
             if abs(best) >= 1 << 47:
                 raise ValueError(backend.SCORE_OUT_OF_RANGE)
             logits, sinks = fast.shortened(logits - best), sinks - best
-            if choice:
-                choice.wide_rows[place.span.batch, place.head, place.token] = True
+        elif doubt == "spikes":
+            bands = sight.keys // fast.BAND
+            doubted = bands <= bands[self._details.peaks[at] >= precision.SPIKE].max()
+            logits[doubted] = fast.shortened(settled(self._finely(q, query, at), sight, options, False))[doubted]
+        if doubt and choice:
+            choice.wide_rows[place.span.batch, place.head, place.token] = True
         out, exponent = fast.mix(logits, sight.keys, data.values[at], data.value_steps[at].astype(np.int64), sinks)
         return out[: self.shape.v_head_dim], power_of_two(exponent)
 
@@ -123,16 +129,20 @@ class FastStore(ReferenceStore):
             logits = fast.biased(logits, _bias_gaps(sight.entries))
         return logits if max(abs(raw.max()), abs(logits.max())) < REACH else None
 
-    def _is_doubtful(self, q: Head, query: Quantised, at: tuple[Array, int], logits: Array) -> bool:
-        """The rows that the default leaves int8 for, or measures."""
+    def _doubt(self, q: Head, query: Quantised, at: tuple[Array, int], logits: Array) -> Doubt:
+        """Of the rows that the default leaves int8 for, or measures."""
+        if not self.shape.residuals:
+            return None
         mantissa, exponent = map(int, unpack(self._data.key_steps[at].max()))
         width = len(query.codes)
+        step = query.step[0] * mantissa, query.step[1] - rotation_gain(width) + exponent
+        if precision.is_noisy(*step, width) or abs(logits.max()) << 6 >= precision.LARGE_LOGIT:
+            return "row"
         stands_alone = (np.abs(q.landed) > peak_of(q.landed) >> 2).sum() == 1
-        return bool(
-            precision.is_noisy(query.step[0] * mantissa, query.step[1] - rotation_gain(width) + exponent, width)
-            or precision.roundings_may_add_up(int(query.peak | precision.SPIKE * stands_alone), self._details.peaks[at])
-            or abs(logits.max()) << 6 >= precision.LARGE_LOGIT
-        )
+        peak = int(query.peak | precision.SPIKE * stands_alone)
+        if not precision.roundings_may_add_up(peak, self._details.peaks[at]):
+            return None
+        return "row" if peak & precision.SPIKE else "spikes"
 
     def _finely(self, q: Head, query: Quantised, at: tuple[Array, int]) -> Array:
         """Logits in int8's format."""

@@ -75,6 +75,25 @@ def test_every_tier_and_cache_scores_the_same_rows_finely(first):
     assert outcomes == {False, True}
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_spikes_among_ordinary_keys_in_any_band(seed):
+    """Only the bands up to the last spike that a row sees are scored finely, and they must join the others."""
+    rng = np.random.default_rng(seed)
+    q, (k, v) = rng.standard_normal((1, 2, 30, 64)) * 2, rng.standard_normal((2, 1, 1, 300, 64))
+    spikes = rng.choice(300, 1 + seed % 3, replace=False)
+    k[:, :, spikes, 5], q[..., 5] = 60, rng.uniform(-1, 1, 30)
+    bias = np.where(rng.random((30, 300)) < 0.3, -np.inf, rng.standard_normal((30, 300)))
+    bias[:, spikes] -= 1e5 * (seed % 8 == 1)
+    options = [{}, {"attn_mask": bias}, {"softcap": 20.0, "sinks": [5.0, 0.0]}, {"is_causal": True, "q_offset": 180}]
+    y = assert_every_tier_agrees((q, k, v), options[seed % 4], seed)
+    assert relative_error(y, formula(q, k, v, **options[seed % 4]).y) < 0.04
+    plain = attend(q, k, v, precision="fast")
+    assert plain.wide_rows.mean() > 0.5
+    assert_same(through_cache(q, k, v, None, precision="fast"), plain.y, seed)
+    shown = ~np.isin(np.arange(300), spikes[1:])
+    assert_same(fast(q, k, v, shown), fast(q, k * shown[:, None], v, shown), seed)
+
+
 @pytest.mark.parametrize("dim", [1, 6, 24, 80, 100, 256, 513, 2048])
 def test_head_sizes(dim):
     tensors = operands(queries=16, heads=2, kv_heads=1, keys=70, dim=dim)

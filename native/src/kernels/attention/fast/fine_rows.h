@@ -28,17 +28,40 @@ static void put_in_lane(const tile *t, int r, int64_t band, const int16_t *weigh
         memcpy(lane + word * LANES, weights + quad_place(word / QUAD_WORDS) + word % QUAD_WORDS * 2, sizeof *lane);
 }
 
-static void weigh_finely(tile *t, int r, int32_t coarsest, row_scratch *scratch) {
+/* Up to the last one in which the row sees a spike. In real heads that is mostly the first token alone. */
+static int64_t bands_with_spikes(const tile *t, int r) {
+    for (int64_t b = t->blocks - 1; b > 0; b--) {
+        const int32_t *peaks = peaks_of(t) + t->group[b] * BLOCK;
+        uint32_t spikes = 0;
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) spikes |= v_sign_bits(v_load(peaks + i) >= SPIKE) << i;
+        if (spikes & seen_by(t, r)[b]) return b / BAND_BLOCKS + 1;
+    }
+    return 1;
+}
+
+/* Leaves those of the first bands in `amounts`, less their best, which it returns. */
+static int64_t find_fine_logits(tile *t, int r, int64_t bands, int32_t coarsest, row_scratch *scratch) {
+    const int64_t blocks = t->blocks;
+    t->blocks = bands * BAND_BLOCKS;
     fine_dots(t, r, SHORT_RESIDUAL_BITS, scratch->logits, scratch);
-    const int64_t best = general_logits(t, r, coarsest, fine_bits(SHORT_RESIDUAL_BITS), INTATTN_SCORES_NONE,
-                                        scratch->logits, scratch->amounts)
-                             .best;
-    if (is_out_of_range(t, best)) {
+    const logit_summary logits = general_logits(t, r, coarsest, fine_bits(SHORT_RESIDUAL_BITS), INTATTN_SCORES_NONE,
+                                                scratch->logits, scratch->amounts);
+    t->blocks = blocks;
+    return logits.best;
+}
+
+/* Unless the row is done `whole`, its later bands keep their logits, and so these keep their origin. */
+static void weigh_finely(tile *t, int r, bool whole, int32_t coarsest, row_scratch *scratch) {
+    const int64_t bands = whole ? bands_of(t) : bands_with_spikes(t, r);
+    const int64_t best = find_fine_logits(t, r, bands, coarsest, scratch);
+    if (whole && is_out_of_range(t, best)) {
         refuse(t->call->status, INTATTN_SCORE_OUT_OF_RANGE);
         return;
     }
-    t->row[r].logit_offset = best;
-    for (int64_t band = 0; band < bands_of(t); band++) {
+    t->row[r].logit_offset = whole ? best : 0;
+    const int32_t restored = whole ? 0 : (int32_t)clamp64(best, -(1 << 24), 1 << 24);
+    for (int64_t j = 0; restored && j < bands * BAND; j++) scratch->amounts[j] += restored;
+    for (int64_t band = 0; band < bands; band++) {
         vi16 logits[BAND_VECTORS], logs[BAND_VECTORS];
         int16_t weights[BAND];
         EACH_BAND_VECTOR(v) {
@@ -62,7 +85,7 @@ static bool examine_fast_row(tile *t, int r, bool suspect, int32_t raw_best, int
     if (call->details.peaks && !call->details.planes)
         call->wide_rows[index_of(t, &t->row[r])] = true;
     else
-        weigh_finely(t, r, coarsest, scratch);
+        weigh_finely(t, r, needs[0] || t->of.spike[r], coarsest, scratch);
     return true;
 }
 
