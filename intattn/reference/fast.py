@@ -5,7 +5,7 @@ import numpy as np
 from .. import fixed
 from ..backend import EXPONENT_LIMIT
 from .base import Array, Pair, bit_length, floor_shift, kernel, land, peak_of, rescale
-from .rotate import flip, hadamard, head_block, padded
+from .rotate import flip, hadamard, hadamard_stages, head_block, padded
 
 BAND = 64  # keys whose weights share a scale
 LOGIT_BITS = 6
@@ -24,7 +24,7 @@ _HALF_LOG2E_Q15 = fixed.HALF_LOG2E_Q15
 
 
 @kernel
-def mul_round(a: Array, b: Array) -> Array:
+def mul_round(a: Array, b: Array | int) -> Array:
     return (a * b + (1 << 14)) >> 15
 
 
@@ -45,10 +45,7 @@ def _rotated(landed: Array) -> tuple[Array, int]:
     """With its signs already applied. Also returns the doublings that were dropped on the way, to fit 16 bits."""
     eights = head_block(len(landed)) // 8
     near = mul_round(hadamard(landed, 8), 32768 // eights - 1)  # ties that all rose would add up over many values
-    out = np.empty_like(near)
-    for i in range(8):
-        out[i::8] = hadamard(near[i::8].copy(), eights)
-    return out, bit_length(eights) - 1
+    return hadamard_stages(near, 8, 8 * eights), bit_length(eights) - 1
 
 
 @kernel

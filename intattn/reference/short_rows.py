@@ -17,16 +17,12 @@ from .base import (
     scale_mul,
 )
 from .encoder_rows import VANISHING_GRID, coarsened, grid_of
+from .fast import mul_round
 from .rotate import flip, hadamard, hadamard_stages, move_pairs, padded, rotate
 from .tables import residual as landed_residual
 
 STEP_BITS = 7  # of the mantissa of an input's scale
 LEAST_SPREAD = 512  # a row with less has too few bits to be rounded once more
-
-
-@kernel
-def short_product(a: Array, b: Array | int) -> Array:
-    return (a * b + (1 << 14)) >> 15
 
 
 @kernel
@@ -55,8 +51,8 @@ def rotate_shortly(x: Array, spread: int) -> tuple[Array, int]:
     drop = bit_length(spread + 32 + (spread >> 8)) - 9
     first = hadamard(flip(x + (1 << drop - 1) >> drop, 0), 64)
     lift = 15 - roomy_length(peak_of(first))
-    eights = hadamard(short_product(flip(move_pairs(first), 1) << lift, 4096), 8)
-    return hadamard_stages(short_product(eights, 4096), 8, 64), drop - lift
+    eights = hadamard(mul_round(flip(move_pairs(first), 1) << lift, 4096), 8)
+    return hadamard_stages(mul_round(eights, 4096), 8, 64), drop - lift
 
 
 @kernel
@@ -87,7 +83,7 @@ def quantise(x: Array, scale: Pair, limit: int) -> tuple[Array, Pair]:
     unit = scale[0], scale[1] + growth
     step = short_step(unit, max(peak_of(rotated), 256), limit)
     mantissa, exponent = scale_div(unit, step)
-    return short_product(short_product(rotated, mantissa >> 16), 1 << exponent + 46), step
+    return mul_round(mul_round(rotated, mantissa >> 16), 1 << exponent + 46), step
 
 
 @kernel
@@ -156,7 +152,7 @@ def layer_norm(
     lift = 31 - bit_length(peak_of(centred))
     tops, top_grid = centred << lift >> 16, grid_of(scale) - lift + 16
     mantissa, exponent = inverse_rms(tops, power_of_two(top_grid), eps)
-    gained = short_product(tops, mantissa >> 16) * (gain >> 16)
+    gained = mul_round(tops, mantissa >> 16) * (gain >> 16)
     gained_grid = top_grid + exponent + grid_of(gain_scale) + 47
     grid = max(gained_grid, grid_of(bias_scale) + 1)
     return coarsened(gained, gained_grid, grid) + coarsened(bias, grid_of(bias_scale), grid), power_of_two(grid)
@@ -172,10 +168,10 @@ def activate(x: Array, scale: Pair, reach: int, root: tuple[int, ...]) -> tuple[
     place = np.minimum(2 * below_zero + 32768, 32767)
     tail = np.zeros_like(x)
     for power in range(len(root) - 1, -1, -1):
-        tail = short_product(tail, place) + root[power]
+        tail = mul_round(tail, place) + root[power]
     for _ in range(3):
-        tail = short_product(tail, tail)
-    return np.maximum(short, 0) - short_product(np.abs(short), tail), grid
+        tail = mul_round(tail, tail)
+    return np.maximum(short, 0) - mul_round(np.abs(short), tail), grid
 
 
 @kernel

@@ -1,5 +1,5 @@
 /* Sequences that lie end to end. Each is a call of its own, so it has the bits that it would have alone. */
-#include "../tier.h"
+#include "forms.h"
 
 #define SHARES_A_THREAD 8 /* a sequence with more of the work than one of these takes all the threads */
 #define SETUP_TOKENS 16 /* quantising a vector costs about as much as meeting this many others */
@@ -51,15 +51,11 @@ intattn_status intattn_form_packed(const intattn_tier *tier, const intattn_form 
                                    void *y, const int64_t *query_starts, const int64_t *key_starts, int64_t sequences,
                                    const double *sinks) {
     packed_call c = {.tier = tier,
-                     .request = form->request,
-                     .operands = form->operands,
+                     .request = request_of(form, q, y, NULL),
+                     .operands = operands_of(form, k, v, NULL),
                      .query_starts = query_starts,
                      .key_starts = key_starts};
-    c.request.q.data = q;
-    c.request.y.data = y;
     c.request.sinks = sinks;
-    c.operands.k.data = k;
-    c.operands.v.data = v;
 
     int64_t work = 0;
     for (int64_t i = 0; i < sequences; i++) work += work_of(&c, i);

@@ -12,6 +12,14 @@ INLINE int fine_bits(int residual_bits) { return QUERY_BITS + residual_bits - 8;
 
 INLINE const int32_t *peaks_of(const tile *t) { return t->call->details.peaks + t->kv_head * t->call->store->slots; }
 
+/* A bit for each key of a block that is a spike, and that the row sees. */
+INLINE uint32_t seen_spikes(const tile *t, int r, int64_t block) {
+    const int32_t *peaks = peaks_of(t) + t->group[block] * BLOCK;
+    uint32_t spikes = 0;
+    UNROLLED for (int i = 0; i < BLOCK; i += LANES) spikes |= v_sign_bits(v_load(peaks + i) >= SPIKE) << i;
+    return spikes & seen_by(t, r)[block];
+}
+
 /* The rotated query in units of 2^-15 of its step, as a high piece and a low byte. It is not zero. */
 typedef struct {
     int16_t *high, *low;
@@ -87,10 +95,8 @@ static void correct_spikes(const tile *t, int r, int64_t *dots, row_scratch *scr
     const fine_query query = refine_query(t, r, scratch->lanes);
     gather_dots(t, r, dots);
     for (int64_t b = 0; b < t->blocks; b++) {
-        const int32_t *peaks = peaks_of(t) + t->group[b] * BLOCK;
-        uint32_t spikes = 0;
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) spikes |= v_sign_bits(v_load(peaks + i) >= SPIKE) << i;
-        if (!(spikes &= seen_by(t, r)[b])) continue;
+        uint32_t spikes = seen_spikes(t, r, b);
+        if (!spikes) continue;
         int64_t sums[BLOCK];
         set_leading_terms(t, (block_sums){b, 1, sums, scratch->measured}, query, RESIDUAL_BITS);
         for (; spikes; spikes &= spikes - 1)

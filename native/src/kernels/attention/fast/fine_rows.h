@@ -31,10 +31,7 @@ static void put_in_lane(const tile *t, int r, int64_t band, const int16_t *weigh
 /* Up to the last one in which the row sees a spike. In real heads that is mostly the first token alone. */
 static int64_t bands_with_spikes(const tile *t, int r) {
     for (int64_t b = t->blocks - 1; b > 0; b--) {
-        const int32_t *peaks = peaks_of(t) + t->group[b] * BLOCK;
-        uint32_t spikes = 0;
-        UNROLLED for (int i = 0; i < BLOCK; i += LANES) spikes |= v_sign_bits(v_load(peaks + i) >= SPIKE) << i;
-        if (spikes & seen_by(t, r)[b]) return b / BAND_BLOCKS + 1;
+        if (seen_spikes(t, r, b)) return b / BAND_BLOCKS + 1;
     }
     return 1;
 }
