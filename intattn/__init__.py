@@ -8,17 +8,17 @@ if TYPE_CHECKING:
     from .attend import attention
     from .cache import KVCache, PagePool
     from .fixed import ARITHMETIC_VERSION
+    from .runtime.architectures.reading import DEFAULT_ENCODER, DEFAULT_MODEL
     from .runtime.audit.diff import diff
     from .runtime.decoding.generation import Generation, Scored
     from .runtime.decoding.scheduler import Batch
     from .runtime.decoding.sequence import Sequence
     from .runtime.decoding.stream import Stream
     from .runtime.encoder import Encoder
-    from .runtime.encoder_loading import DEFAULT_ENCODER, load_encoder
-    from .runtime.encoding.text import Tokenized
     from .runtime.formats.receipt import ReceiptError, UncheckedReceiptError
-    from .runtime.loading import DEFAULT_MODEL, load
+    from .runtime.loading.loader import load, load_encoder
     from .runtime.model import Model
+    from .runtime.text.encoder_text import Tokenized
     from .tiers import available_tiers, explain
     from .varlen import attention_varlen
 
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "ARITHMETIC_VERSION": "fixed",
     "Batch": "runtime.decoding.scheduler",
-    "DEFAULT_ENCODER": "runtime.encoder_loading",
-    "DEFAULT_MODEL": "runtime.loading",
+    "DEFAULT_ENCODER": "runtime.architectures.reading",
+    "DEFAULT_MODEL": "runtime.architectures.reading",
     "Encoder": "runtime.encoder",
     "Generation": "runtime.decoding.generation",
     "KVCache": "cache",
@@ -39,15 +39,15 @@ _HOMES = {
     "Scored": "runtime.decoding.generation",
     "Sequence": "runtime.decoding.sequence",
     "Stream": "runtime.decoding.stream",
-    "Tokenized": "runtime.encoding.text",
+    "Tokenized": "runtime.text.encoder_text",
     "UncheckedReceiptError": "runtime.formats.receipt",
     "attention": "attend",
     "attention_varlen": "varlen",
     "available_tiers": "tiers",
     "diff": "runtime.audit.diff",
     "explain": "tiers",
-    "load": "runtime.loading",
-    "load_encoder": "runtime.encoder_loading",
+    "load": "runtime.loading.loader",
+    "load_encoder": "runtime.loading.loader",
 }
 
 __all__ = [

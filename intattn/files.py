@@ -1,30 +1,14 @@
-"""Reading the text and JSON that users supply, quoting it in messages, and writing files whole or not at all."""
+"""Reading the text and JSON that users supply."""
 
-import errno
-import filecmp
 import json
 import os
-import re
-import secrets
-import shutil
-import signal
-import stat
-import sys
-import threading
-import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .quoting import one_line
+
 MAX_BYTES = 1 << 28
-
-_REPLACE_TRIES, _SECONDS_A_TRY = 20, 0.25  # on Windows: long enough for a virus scanner to let go of a file
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_ENDING_SIGNALS = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGHUP)
-
-_partial_files: dict[Path, int] = {}  # with the process that writes each, since a forked child inherits this
 
 
 def text_encoding(data: bytes) -> str:
@@ -120,93 +104,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Reads a checkpoint's file as transformers does: of a repeated key, the last one counts."""
     return json_object(read_text(path), str(path), last_key_wins=True)
-
-
-def is_read_only_on_windows(path: Path) -> bool:
-    """There the file's own mode forbids replacing it. Elsewhere only its folder's does."""
-    return sys.platform == "win32" and path.is_file() and not path.stat().st_mode & stat.S_IWRITE
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place and the mode of `path`, once it is whole and on disk."""
-    target = Path(os.path.realpath(path))
-    partial = target.parent / f".intattn-{secrets.token_hex(8)}.partial"
-    with _removed_on_signals(partial):
-        yield from _replacing(path, target, partial)
-
-
-def _replacing(path: Path, target: Path, partial: Path) -> Iterator[BinaryIO]:
-    is_kept = False
-    try:
-        if target.exists() and not target.is_file():  # renaming would remove a device or a pipe
-            raise OSError(errno.EEXIST, "it is not a regular file")
-        if is_read_only_on_windows(target):
-            raise OSError(errno.EACCES, "it is read-only")
-        with partial.open("xb") as file:
-            with suppress(OSError):  # there may be no old file, or no modes on this file system
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if sys.platform != "win32":
-            partial.replace(target)
-        elif not _replace_once_closed(partial, target):
-            is_kept = True  # it may have taken minutes to make
-            raise OSError(errno.EACCES, f"another program has it open, or it is protected; the new file is {partial}")
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if not is_kept:
-            with suppress(OSError):
-                partial.unlink()
-
-
-@contextmanager
-def _removed_on_signals(partial: Path) -> Iterator[None]:
-    """SIGTERM and SIGHUP run no `finally`. A program that handles or ignores them itself is left alone."""
-    may_handle = threading.current_thread() is threading.main_thread()
-    taken = [number for number in _ENDING_SIGNALS if may_handle and signal.getsignal(number) is signal.SIG_DFL]
-    try:
-        _partial_files[partial] = os.getpid()
-        for number in taken:
-            signal.signal(number, _remove_partial_files_and_end)
-        yield
-    finally:
-        for number in taken:
-            if signal.getsignal(number) is _remove_partial_files_and_end:
-                signal.signal(number, signal.SIG_DFL)
-        _partial_files.pop(partial, None)
-
-
-def _remove_partial_files_and_end(number: int, _: object) -> None:
-    for partial, writer in list(_partial_files.items()):
-        if writer == os.getpid():
-            with suppress(OSError):
-                partial.unlink()
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    os._exit(128 + number)  # a container's first process outlives such a signal
-
-
-def _replace_once_closed(new: Path, target: Path) -> bool:
-    """Windows replaces no file that is open. Returns whether `target` has the new bytes."""
-    for _ in range(_REPLACE_TRIES):
-        with suppress(PermissionError):
-            new.replace(target)
-            return True
-        with suppress(OSError):
-            if filecmp.cmp(new, target, shallow=False):  # as when two processes convert one model
-                return True
-        time.sleep(_SECONDS_A_TRY)
-    return False
-
-
-def one_line(error: BaseException) -> str:
-    """A library's error message, cut to fit inside one of ours."""
-    return " ".join(str(error).split())[:200] or type(error).__name__
-
-
-def printable(text: str, *, keep: str = "") -> str:
-    """Spells out control characters as Python does, so that a terminal shows them and does not obey them."""
-    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else repr(found[0])[1:-1], text)

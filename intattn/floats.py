@@ -156,4 +156,5 @@ def to_fractions(x: np.ndarray, name: str) -> list[Fraction]:
     signs, significands, exponents, finite = _decode(x)
     if not finite.all():
         raise ValueError(f"{name} holds NaN or infinity")
-    return [n * Fraction(2) ** e for n, e in zip((signs * significands).tolist(), exponents.tolist(), strict=True)]
+    pairs = zip((signs * significands).tolist(), exponents.tolist(), strict=True)
+    return [Fraction(n << e) if e >= 0 else Fraction(n, 1 << -e) for n, e in pairs]

@@ -9,7 +9,7 @@ from . import floats
 from .backend import Array, Options
 from .checks import exact, integer
 from .fixed import Scale, square_root
-from .tiers.registry import Request, Tier
+from .tiers.registry import CallKind, Tier
 
 MAX_KEYS = 2**26
 MAX_POSITION = 2**61
@@ -112,7 +112,7 @@ def _scalar_sites(
     """Whether a float mask is a bias is a matter of its values, which the kernel's own guard sees row by row."""
     names = ("causal", "window", "mask", "softcap", "sinks", "scores")
     kinds = frozenset(name for name, there in zip(names, present, strict=True) if there)
-    return frozenset(tier.refusals(Request(dtype.name, precision, head_dim, page_size, kinds)))
+    return frozenset(tier.refusals(CallKind(dtype.name, precision, head_dim, page_size, kinds)))
 
 
 def check_heads(heads: int, kv_heads: int) -> None:

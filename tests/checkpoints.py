@@ -9,10 +9,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from intattn.runtime.checkpoint.families import read_config, stored_name
-from intattn.runtime.checkpoint.weights import tensor_shapes
+from intattn.runtime.architectures.families import FAMILIES as DESCRIBED
+from intattn.runtime.architectures.parts import tensor_shapes
+from intattn.runtime.architectures.reading import read_config
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
+LATER_FAMILIES = tuple(family for family in DESCRIBED if family not in FIRST_FAMILIES)
+FAMILIES = FIRST_FAMILIES + LATER_FAMILIES
+SLIDING_FAMILIES = tuple(family for family in FAMILIES if DESCRIBED[family].slides)
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 ROPES = {
     "default": {},
@@ -20,6 +24,9 @@ ROPES = {
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
     "yarn": {"factor": 4.0, "original_max_position_embeddings": 128},
 }
+# For a head of 32 channels, of which 24 turn.
+LONGROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": [1 + i / 8 for i in range(12)], "long_factor": [1.5 + i * i / 2 for i in range(12)]}
 
 # Token ids: 0 to 255 are the bytes, then two merges, then the special tokens. The rest of VOCAB is padding.
 MERGES = [("t", "h"), ("th", "e")]
@@ -48,12 +55,21 @@ _SHAPE = {
 }
 ODD_WIDTHS = {"hidden_size": 90, "intermediate_size": 101, "num_attention_heads": 3, "num_key_value_heads": 1}
 ODD_WIDTHS |= {"head_dim": 22, "vocab_size": 263}
+_MULTIPLIERS = dict(embedding_multiplier=3.0, residual_multiplier=0.7, attention_multiplier=0.11, logits_scaling=1.5)
 # Caps low enough to bend the scores and logits of these small models.
 _FAMILY_SETTINGS = {
     "qwen3": {"head_dim": 32},
     "gemma2": {"head_dim": 32, "query_pre_attn_scalar": 48, "attn_logit_softcapping": 5.0}
     | {"final_logit_softcapping": 10.0},
     "gemma3_text": {"head_dim": 32, "query_pre_attn_scalar": 48, "sliding_window_pattern": 2},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "granite": _MULTIPLIERS,
+    "granitemoe": _MULTIPLIERS | {"num_local_experts": 6, "num_experts_per_tok": 3},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 72}
+    | {"mlp_only_layers": [1]},
+    "ministral": {"head_dim": 32},
+    "phi3": {"original_max_position_embeddings": 512},
+    "gpt2": {"n_inner": 192},
 }
 
 
@@ -90,22 +106,30 @@ def save_tokenizer(folder, *, template=CHAT_TEMPLATE, template_file=False):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _seeded_tensor(name, shape, rng, *, gain_offset=False):
+def _seeded_tensor(name, shape, rng, family):
     """Unit-sized activations, uneven gains, and logits with a spread of about two nats."""
     values = rng.standard_normal(shape)
-    if "norm" in name:
+    if ("norm" in name or ".ln_" in name) and not name.endswith("bias"):
         gains = 2 ** (0.4 * values)
         if "k_norm" in name:
             gains[rng.choice(shape[0], 2, replace=False)] *= 4
         # Branches that join the residual at full size would make the model chaotic.
-        joins_residual = gain_offset and ("post_attention" in name or "post_feedforward" in name)
+        gain_offset = family.startswith("gemma")
+        joins_residual = (gain_offset or family == "olmo2") and ("post_attention" in name or "post_feedforward" in name)
         return gains * (0.5 if joins_residual else 1) - gain_offset
     if name.endswith("bias"):
         return 0.3 * values
-    if "embed_tokens" in name or "lm_head" in name:
-        return 2 * values / shape[1] ** 0.5
-    damping = 0.1 if "o_proj" in name or "down_proj" in name else 1
-    return damping * values / shape[1] ** 0.5
+    if any(table in name for table in ("embed_tokens", "lm_head", "wte", "wpe")):
+        is_unnormed = family == "olmo2" and "embed_tokens" in name  # its layers read the embedding as it is
+        return values if is_unnormed else 2 * values / shape[1] ** 0.5
+    branch = 0.4 if family.startswith(("granite", "gpt2")) else 0.1  # their embeddings are larger
+    damping = branch if any(last in name for last in ("o_proj", "down_proj", "c_proj", "output_linear")) else 1
+    return damping * values / shape[0 if family == "gpt2" else -1] ** 0.5
+
+
+def stored_places(config):
+    """Where transformers saves each tensor."""
+    return {key: places[0] for key, places in DESCRIBED[config.family].names.places(tensor_shapes(config)).items()}
 
 
 def _add_large_biases(attention, k_size, q_size):
@@ -118,7 +142,7 @@ def _window_settings(family, window):
     if window is None:
         return {"sliding_window": None} if family == "mistral" else {}
     qwen = {"use_sliding_window": True, "max_window_layers": 1} if family.startswith("qwen") else {}
-    return {"sliding_window": window} | qwen
+    return {"sliding_window": window} | qwen | ({"use_sliding_window": True} if family == "smollm3" else {})
 
 
 def save_checkpoint(
@@ -136,12 +160,13 @@ def save_checkpoint(
     if family == "gemma3_text":
         parameters = {"full_attention": parameters, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}}
     settings = _SHAPE | _FAMILY_SETTINGS.get(family, {}) | _window_settings(family, window) | settings
-    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, rope_parameters=parameters, **settings)
+    settings |= {} if family == "gpt2" else {"rope_parameters": parameters}
+    config = transformers.AutoConfig.for_model(family, tie_word_embeddings=tied, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     rng = np.random.default_rng(seed)
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):
-            values = _seeded_tensor(name, tuple(parameter.shape), rng, gain_offset=family.startswith("gemma"))
+            values = _seeded_tensor(name, tuple(parameter.shape), rng, family)
             parameter.copy_(torch.from_numpy(values))
         for layer in model.model.layers[::2] if large_biases else ():
             _add_large_biases(layer.self_attn, *large_biases)
@@ -155,7 +180,7 @@ def transformers_logits(name_or_folder, ids):
     """float32 [tokens, vocab], by eager attention, the one form that applies every family's softcap."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        name_or_folder, attn_implementation="eager", dtype="float32"
+        name_or_folder, attn_implementation="eager", experts_implementation="eager", dtype="float32"
     )
     with torch.no_grad():
         return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
@@ -167,13 +192,13 @@ def save_llama(
     """Save a model with numpy and safetensors alone, and return its folder. `settings` are config.json keys."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    settings = {"model_type": "llama", "tie_word_embeddings": tied} | _SHAPE | settings
+    later = _FAMILY_SETTINGS.get(settings["model_type"], {}) if settings.get("model_type") in LATER_FAMILIES else {}
+    settings = {"model_type": "llama", "tie_word_embeddings": tied} | _SHAPE | later | settings
     (folder / "config.json").write_text(json.dumps(settings))
     config, rng = read_config(settings), np.random.default_rng(seed)
-    shapes = {stored_name(config, *key): shape for key, shape in tensor_shapes(config).items()}
+    shapes = {place.name: place.shape for place in stored_places(config).values()}
     tensors = {
-        name: _seeded_tensor(name, shape, rng, gain_offset=config.gain_offset).astype(DTYPES[dtype])
-        for name, shape in shapes.items()
+        name: _seeded_tensor(name, shape, rng, config.family).astype(DTYPES[dtype]) for name, shape in shapes.items()
     }
     files = (
         [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)] if shards > 1 else ["model.safetensors"]
@@ -208,11 +233,10 @@ def save_adapter(folder, base, modules=("q_proj", "v_proj"), *, ranks=None, seed
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     config = read_config(json.loads((Path(base) / "config.json").read_text()) | {"tie_word_embeddings": False})
     rng, tensors = np.random.default_rng(seed), {}
-    for key, shape in tensor_shapes(config).items():
-        module = stored_name(config, *key).removesuffix(".weight")
-        if module.endswith(tuple(modules)):
+    for key, (module, _, shape, _, _, is_transposed) in stored_places(config).items():
+        if module.endswith(tuple(modules)) and len(shape) == 2:
             rank, embedding = (ranks or {}).get(module, settings["r"]), key[0] == "embedding"
-            outputs, inputs = shape[::-1] if embedding else shape
+            outputs, inputs = shape[::-1] if embedding or is_transposed else shape
             for factor, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 name = f"lora_embedding_{factor}" if embedding else f"lora_{factor}.weight"
                 tensors[f"base_model.model.{module}.{name}"] = (0.06 * rng.standard_normal(size)).astype(DTYPES[dtype])

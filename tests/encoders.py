@@ -8,8 +8,10 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from intattn.runtime.encoder_config import EncoderConfig
-from intattn.runtime.encoding.families import shape_fields, stored_names, tensor_shapes
+from intattn.runtime.architectures.encoder_config import EncoderConfig
+from intattn.runtime.architectures.families import ENCODER_FAMILIES
+from intattn.runtime.architectures.parts import tensor_shapes
+from intattn.runtime.architectures.reading import encoder_shape
 
 MAX_TOKENS = 24
 SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]"]
@@ -50,11 +52,12 @@ def _write_tokenizer(folder, family):
 
 def _write_weights(folder, settings, ranks):
     rest = dict(max_tokens=1, lower_case=False, prompts={}, default_prompt="", pooling="first", dimensions=1)
-    config = EncoderConfig(**shape_fields(settings), **rest, output="logit" if ranks else "vector")
+    config = EncoderConfig(**encoder_shape(settings), **rest, output="logit" if ranks else "vector")
     rng, tensors = np.random.default_rng(0), {}
+    places = ENCODER_FAMILIES[config.family].names.places(tensor_shapes(config))
     for (role, layer), shape in tensor_shapes(config).items():
         values = rng.standard_normal(shape) * (0.2 if len(shape) == 1 else shape[1] ** -0.5) + role.endswith("norm")
-        bare, prefixed, *_ = stored_names(config, role, layer)
+        bare, prefixed, *_ = (place.name for place in places[role, layer])
         tensors[prefixed if ranks and not bare.startswith("classifier") else bare] = values.astype(np.float32)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from intattn import files
-from intattn.files import json_object, printable, read_json_object, read_text, replacing
+from intattn.files import json_object, read_json_object, read_text
+from intattn.quoting import printable
+from intattn.writing import replacing
 from tests.platforms import needs_posix
 
 
@@ -81,7 +83,7 @@ def test_control_characters_are_spelled_out():
 WRITER = """
 import os, signal, sys
 from pathlib import Path
-from intattn.files import replacing
+from intattn.writing import replacing
 
 {before}
 with replacing(Path("a")) as outer, replacing(Path("b")):

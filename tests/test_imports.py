@@ -12,16 +12,14 @@ import intattn
 SOURCE = Path(__file__).parents[1] / "intattn"
 # Lowest first. A module belongs to the longest name that it starts with, and imports only from there and below.
 LAYERS = """
-    _native checks files fixed dlpack floats backend reference tiers options attend varlen cache rows
-    runtime.progress runtime.formats.limits runtime.formats.weight_formats
-    runtime.formats.setting_table runtime.formats.fields runtime.formats.versions runtime.identity runtime.config
-    runtime.encoder_config runtime.text runtime.formats runtime.checkpoint runtime.engine runtime.decoding
-    runtime.fitting runtime.accuracy runtime.encoding runtime.loaded runtime.derived runtime.model runtime.results
-    runtime.conversion_cache runtime.audit runtime
+    _native checks quoting writing files fixed dlpack floats backend reference tiers options attend varlen cache rows
+    runtime.progress runtime.tables runtime.identity runtime.architectures runtime.text runtime.formats runtime.sources
+    runtime.engine runtime.decoding runtime.conversion runtime.accuracy runtime.loaded runtime.model runtime.encoder
+    runtime.results runtime.loading runtime.audit runtime
     integrations server golden bench cli __main__
 """.split()  # noqa: SIM905
 # Pickles name `runtime.model._reopen`, which has to load.
-EXCEPTIONS = {("runtime.model", "runtime.loading")}
+EXCEPTIONS = {(module, "runtime.loading.loader") for module in ("runtime.loaded", "runtime.model", "runtime.encoder")}
 MODULES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in sorted(SOURCE.rglob("*.py"))

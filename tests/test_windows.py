@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 import intattn
-from intattn import files
+from intattn import writing
 from intattn.cli import stdio
 from intattn.cli.receipt_file import check_destination
-from intattn.runtime import conversion_cache
-from intattn.runtime.checkpoint.hub import locate
-from intattn.runtime.checkpoint.lora import name_and_revision
 from intattn.runtime.engine.memory import memory_limit
+from intattn.runtime.loading import entries
+from intattn.runtime.loading.cache import ConversionCache
+from intattn.runtime.sources.hub import locate
+from intattn.runtime.sources.lora import name_and_revision
 from intattn.tiers import selection
 
 
@@ -41,9 +42,9 @@ def held(platform, monkeypatch):
             raise PermissionError(errno.EACCES, "Access is denied")
         return replace(new, target)
 
-    platform(files)
+    platform(writing)
     monkeypatch.setattr(Path, "replace", replace_unless_held)
-    monkeypatch.setattr(files, "_SECONDS_A_TRY", 0)
+    monkeypatch.setattr(writing, "_SECONDS_A_TRY", 0)
     return paths
 
 
@@ -55,7 +56,7 @@ def old(tmp_path):
 
 def test_a_file_that_stays_open_is_kept_and_so_is_the_new_one(held, old):
     held.add(old)
-    with pytest.raises(OSError, match="another program has it open") as refusal, files.replacing(old) as file:
+    with pytest.raises(OSError, match="another program has it open") as refusal, writing.replacing(old) as file:
         file.write(b"new")
     new = Path(refusal.value.strerror.partition("the new file is ")[2])
     assert (old.read_bytes(), new.read_bytes()) == (b"old", b"new")
@@ -63,8 +64,8 @@ def test_a_file_that_stays_open_is_kept_and_so_is_the_new_one(held, old):
 
 def test_a_file_that_is_soon_closed_is_replaced(held, old, monkeypatch):
     held.add(old)
-    monkeypatch.setattr(files, "time", SimpleNamespace(sleep=lambda seconds: held.clear()))
-    with files.replacing(old) as file:
+    monkeypatch.setattr(writing, "time", SimpleNamespace(sleep=lambda seconds: held.clear()))
+    with writing.replacing(old) as file:
         file.write(b"new")
     assert [path.read_bytes() for path in old.parent.iterdir()] == [b"new"]
 
@@ -75,15 +76,15 @@ def test_a_conversion_may_lose_the_race_to_one_that_is_being_read(held, tiny, tm
     digest = intattn.load(tiny).digest
     (entry,) = tmp_path.iterdir()
     held.add(entry)
-    monkeypatch.setattr("intattn.runtime.loading.read_entry", lambda *_: None)  # it looked before the other wrote
+    monkeypatch.setattr(ConversionCache, "read", lambda *_: None)  # it looked before the other wrote
     assert intattn.load(tiny).digest == digest and list(tmp_path.iterdir()) == [entry]
 
 
 def test_a_read_only_file_is_refused_before_the_work(platform, tmp_path):
-    platform(files)
+    platform(writing)
     (path := tmp_path / "a").touch(0o444)
     with pytest.raises(OSError, match="it is read-only"):
-        files.replacing(path).__enter__()
+        writing.replacing(path).__enter__()
     with pytest.raises(ValueError, match="it is read-only"):
         check_destination(str(path))
     assert list(tmp_path.iterdir()) == [path]
@@ -94,8 +95,8 @@ def test_only_windows_keeps_the_cache_in_localappdata(platform, tmp_path, monkey
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("LOCALAPPDATA", str(tmp_path))
     for name, parent in (("linux", Path.home() / ".cache"), ("darwin", Path.home() / ".cache"), ("win32", tmp_path)):
-        platform(conversion_cache, name)
-        assert conversion_cache.cache_folder() == parent / "intattn"
+        platform(entries, name)
+        assert entries.cache_folder() == parent / "intattn"
 
 
 @pytest.mark.parametrize(("setting", "encoding"), [("", "utf-8"), ("cp1252", "cp1252")])

@@ -1,9 +1,9 @@
 """What the checked Python layer hands to a tier, and what every tier answers to. Nothing here checks sizes."""
 
 from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
-from .encoder import EncoderLayer, EncoderNetwork, LayerNorm, Texts, Words
+from .encoder import EncoderLayer, EncoderNetwork, Texts, Words
 from .memory import aligned_zeros, empty_result, empty_rows, padded_width
-from .network import ROW_MULTIPLE, STAGES, Layer, Matrix, Network, Packed, Placement
+from .network import MLP_KINDS, ROW_MULTIPLE, STAGES, Expert, Layer, Matrix, Network, Norm, Packed, Placement
 from .protocol import Backend, EncoderForward, Forward
 from .store import ARITHMETICS, Kept, Store, Stored, StoreShape, arithmetic_of
 from .types import (
@@ -42,6 +42,7 @@ __all__ = [
     "GROUP",
     "INPUT_EXPONENT_LIMIT",
     "KEY_NOT_FINITE",
+    "MLP_KINDS",
     "NO_SCORE",
     "QUERY_NOT_FINITE",
     "ROW_MULTIPLE",
@@ -59,13 +60,14 @@ __all__ = [
     "EncoderForward",
     "EncoderLayer",
     "EncoderNetwork",
+    "Expert",
     "Forward",
     "Kept",
     "Layer",
-    "LayerNorm",
     "Layout",
     "Matrix",
     "Network",
+    "Norm",
     "Options",
     "Packed",
     "Pair",

@@ -3,13 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .network import Matrix
+from .network import Matrix, Norm
 from .types import Array, Options, Vector
-
-
-class LayerNorm(NamedTuple):
-    gain: Vector
-    bias: Vector
 
 
 class Words(NamedTuple):
@@ -24,10 +19,10 @@ class Words(NamedTuple):
 class EncoderLayer:
     qkv: Matrix
     out: Matrix
-    attention_norm: LayerNorm
+    attention_norm: Norm
     up: Matrix
     down: Matrix
-    mlp_norm: LayerNorm
+    mlp_norm: Norm
 
 
 @dataclass(frozen=True)
@@ -38,14 +33,14 @@ class EncoderNetwork:
     words: Words
     positions: Vector  # rows of `hidden`, end to end
     types: Vector
-    embedding_norm: LayerNorm
+    embedding_norm: Norm
     layers: tuple[EncoderLayer, ...]
     eps: float
     options: Options
     pools_first: bool  # else it takes the mean
     unit_gain: Vector | None  # with which RMSNorm gives a vector the length 1
-    pooler: Matrix | None  # a cross-encoder has this and the next
-    scorer: Matrix | None
+    pooler: Matrix | None = None  # a cross-encoder has this and the next
+    scorer: Matrix | None = None
     precision: str = "int8"  # or "fast"
 
 

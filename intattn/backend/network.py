@@ -7,6 +7,7 @@ from .store import Store
 from .types import Array, Layout, Options, Pair, Span, Vector
 
 STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head")
+MLP_KINDS = ("gated", "plain", "experts")  # in the order of intattn_mlp_kind
 ROW_MULTIPLE = 32  # of a packed matrix: see native/src/layout.h
 
 
@@ -23,39 +24,73 @@ class Matrix(NamedTuple):
     row_scales: Array  # int32 [rows], up to 2^30
     exponent: int
     bias: Vector | None = None
+    planes: int = 1  # with 2, each output is the sum of a row's and of that half the rows further on
+
+    @property
+    def outputs(self) -> int:
+        return len(self.row_scales) // self.planes
+
+
+class Norm(NamedTuple):
+    """LayerNorm if it has a bias, else RMSNorm."""
+
+    gain: Vector
+    bias: Vector | None = None
+
+
+class Expert(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Vector
-    qkv: Matrix
-    out: Matrix
-    mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+    """Its tensors have the names of their parts, and so do the fields of `intattn_layer`."""
+
     store: Store
     options: Options
     rope: int  # which of a Placement's turns it uses
+    attention_norm: Norm
+    qkv: Matrix
+    out: Matrix
+    mlp_norm: Norm
+    mlp_width: int
+    fine_inputs: bool = False
+    skips_input_norms: bool = False  # it applies only their gains
+    whole_qk_norm: bool = False  # over all heads at once
+    mlp_kind: str = "gated"  # one of MLP_KINDS
+    active_experts: int = 0
+    softmax_of_all: bool = False
     q_norm: Vector | None = None
     k_norm: Vector | None = None
     attention_output_norm: Vector | None = None
+    gate_up: Matrix | None = None
+    up_gain: Vector | None = None
+    down: Matrix | None = None
+    router: Matrix | None = None
+    experts: tuple[Expert, ...] = ()
     mlp_output_norm: Vector | None = None
 
 
 @dataclass(frozen=True)
 class Network:
+    """Conversion also runs single layers without the ends, and the ends without layers."""
+
     hidden: int
-    mlp: int
     heads: int
-    embedding: Matrix
-    embedding_scale: Pair
+    head_dim: int
     layers: tuple[Layer, ...]
-    final_norm: Vector
-    head: Matrix
+    embedding_scale: Pair
     eps: float
     activation: str
     logit_softcap: float
     precision: str = "int8"  # or "fast", whose stores are fast or wide, and have no ratios
+    embedding: Matrix | None = None
+    embedding_rest: Matrix | None = None  # what rounding left of each row
+    embedding_gain: Vector | None = None
+    positions: Vector | None = None  # rows of `hidden`, end to end
+    final_norm: Norm | None = None
+    head: Matrix | None = None
 
 
 class Placement(NamedTuple):

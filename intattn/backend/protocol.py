@@ -15,9 +15,16 @@ class Forward(Protocol):
     def run(
         self, hidden: Rows, placement: Placement, first: int, last: int, threads: int, taps: Array | None = None
     ) -> None:
-        """For one layer, `taps` may be int32 [tokens, ...]: it gets the four products' input codes, side by side."""
+        """Learned positions join before layer 0.
+
+        For one layer, `taps` may be int32 [tokens, ...]: it gets the four products' input codes, side by side. With
+        experts, the last are those of each active one, by rising number, and those numbers follow.
+        """
 
     def logits(self, hidden: Rows, threads: int) -> Array: ...
+    def head_inputs(self, hidden: Rows) -> Array:
+        """int32 [tokens, hidden]: the codes that `logits` gives the head."""
+
     def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
         """The other three in turn, through every layer."""
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "serve": ("serve", "Answer OpenAI's clients over HTTP"),
     "convert": ("convert", "Write a checkpoint as one integer model file"),
     "export": ("export", "Write a model as the file that C programs and the verifier page open"),
+    "cache": ("cache", "List or remove the conversions that are kept"),
     "eval": ("evaluate", "Measure perplexity, and the distance from float32, on a text file"),
     "verify": ("verify", "Check receipts"),
     "diff": ("diff", "Say what differs between receipts"),

@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import intattn
 
-from ..files import printable
-from ..runtime.config import WEIGHTS
-from ..runtime.formats.versions import MODEL_PRECISIONS
+from ..quoting import printable
+from ..runtime.architectures.config import WEIGHTS
+from ..runtime.tables.versions import MODEL_PRECISIONS
 
 if TYPE_CHECKING:
     from ..runtime.encoder import Encoder
     from ..runtime.identity import AdapterName
     from ..runtime.model import Model
+
+_OWN = "what suits the checkpoint, or a converted file's own"
 
 
 def add_engine_arguments(
@@ -43,7 +45,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--context",
         type=int,
         metavar="N",
-        help="fewer positions than the model's, or as many as its YaRN factor allows",
+        help="fewer positions than the model's, or as many as YaRN or LongRoPE allows",
     )
     parser.add_argument(
         "--memory",
@@ -64,14 +66,12 @@ def add_draft_argument(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess ahead")
 
 
-def add_weights_argument(parser: argparse.ArgumentParser, *, default: str = "int8, or a converted file's own") -> None:
-    summary = "fit8 is the most accurate, and fit6 and fit4 decode faster; fitting takes minutes, once"
+def add_weights_argument(parser: argparse.ArgumentParser, *, default: str = _OWN) -> None:
+    summary = "even8 copes with outliers, fit8 is the closest, and fit6 and fit4 decode faster; a fit takes minutes"
     parser.add_argument("--weights", choices=WEIGHTS, help=f"{summary} (default: {default})")
 
 
-def add_precision_argument(
-    parser: argparse.ArgumentParser, *, default: str = "int8, or a converted file's own"
-) -> None:
+def add_precision_argument(parser: argparse.ArgumentParser, *, default: str = _OWN) -> None:
     summary = "fast computes otherwise with the same weights, so it has other bits and its own digest"
     parser.add_argument("--precision", choices=tuple(MODEL_PRECISIONS), help=f"{summary} (default: {default})")
 
@@ -88,19 +88,15 @@ def adapter_argument(adapter: "AdapterName | None") -> str | Literal[False]:
     return False if adapter is None else str(adapter)
 
 
+def model_choices(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        name: getattr(args, name)
+        for name in ("revision", "weights", "precision", "adapter", "context", "tier", "threads")
+    }
+
+
 def load_model(args: argparse.Namespace) -> "Model":
-    return intattn.load(
-        args.model,
-        revision=args.revision,
-        weights=args.weights,
-        precision=args.precision,
-        adapter=args.adapter,
-        context=args.context,
-        draft=args.draft,
-        memory=args.memory,
-        tier=args.tier,
-        threads=args.threads,
-    )
+    return intattn.load(args.model, draft=args.draft, memory=args.memory, **model_choices(args))
 
 
 def load_encoder(args: argparse.Namespace) -> "Encoder":

@@ -4,13 +4,14 @@ import argparse
 import os
 
 from ..runtime.identity import Identity
-from ..runtime.loading import convert_to_file
+from ..runtime.loading.files import convert_to_file
 from .common import (
     adapter_argument,
     add_adapter_arguments,
     add_engine_arguments,
     add_precision_argument,
     add_weights_argument,
+    model_choices,
     print_fields,
     print_json,
     readable,
@@ -18,31 +19,23 @@ from .common import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_file_arguments(parser, "OUTPUT", default="int8")
+    add_file_arguments(parser, "OUTPUT")
 
 
 def run(args: argparse.Namespace) -> int:
-    identity = convert_to_file(
-        args.model,
-        checked_output(args),
-        revision=args.revision,
-        weights=args.weights,
-        precision=args.precision,
-        adapter=args.adapter,
-        tier=args.tier,
-        threads=args.threads,
-    )
-    report_file(identity, args.json)
+    report_file(convert_to_file(args.model, checked_output(args), **model_choices(args)), args.json)
     return 0
 
 
-def add_file_arguments(parser: argparse.ArgumentParser, metavar: str, default: str) -> None:
+def add_file_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
     parser.add_argument("output", metavar=metavar, help="the file to write, such as smol.safetensors")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_engine_arguments(parser)
-    add_weights_argument(parser, default=default)
-    add_precision_argument(parser, default=default)
+    add_weights_argument(parser)
+    add_precision_argument(parser)
     add_adapter_arguments(parser)
+    summary = "with LongRoPE, a context past the original one writes the model with its long factors"
+    parser.add_argument("--context", type=int, metavar="N", help=summary)
 
 
 def checked_output(args: argparse.Namespace) -> str:

@@ -16,7 +16,7 @@ import intattn
 
 from ..runtime.progress import progress
 from .common import add_engine_arguments, add_precision_argument, load_encoder, print_json
-from .embed_input import Line, Reader
+from .embed_input import Line, LineReader
 from .embed_output import Embedded, is_standard_output, writing
 from .stdio import STDIN, STDOUT, is_terminal, report, same_file
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     counts = Counter(lines=0, embedded=0, truncated=0, bad=0)
     with _opened(args.input) as file, writing(args.output) as writer:  # first, so that a bad path costs no download
         name = "standard input" if args.input == "-" else args.input
-        reader, size = Reader(file, name, args.field, whole_lines=args.lines), _size(args.input)
+        reader, size = LineReader(file, name, args.field, whole_lines=args.lines), _size(args.input)
         encoder = load_encoder(args)
         _embedded(encoder, [], args)  # refuses a wrong model or prompt before any input is awaited
         with _progress(name, args) as advance:
@@ -90,7 +90,9 @@ def _progress(name: str, args: argparse.Namespace) -> AbstractContextManager[Cal
     return progress(f"Embedding {name}", is_long=True)
 
 
-def _batches(reader: Reader, encoder: "Encoder", args: argparse.Namespace, counts: Counter[str]) -> Iterator[Embedded]:
+def _batches(
+    reader: LineReader, encoder: "Encoder", args: argparse.Namespace, counts: Counter[str]
+) -> Iterator[Embedded]:
     for lines in reader.batches():
         batch, bad = _embedded(encoder, lines, args), [line for line in lines if line.error is not None]
         for line in bad:

@@ -39,7 +39,7 @@ class Line(NamedTuple):
     label: tuple[Any, ...] = ()  # its id, if it has one: null is an id too
 
 
-class Reader:
+class LineReader:
     """The flags, the name's suffix and the first line that is not blank say what a file holds."""
 
     def __init__(self, file: io.BufferedIOBase, name: str, field: str | None, *, whole_lines: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 from numpy.lib import format as npy
 
-from ..files import replacing
+from ..writing import replacing
 from .embed_input import Line
 from .stdio import STDERR, STDOUT, same_file
 

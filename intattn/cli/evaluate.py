@@ -1,16 +1,17 @@
 """intattn eval"""
 
 import argparse
-from dataclasses import replace
+from typing import Any
 
 from ..runtime.accuracy.evaluate import Accuracy, Perplexity, evaluate, perplexity_alone, split_windows
 from ..runtime.accuracy.float_model import FloatModel
-from ..runtime.checkpoint.reader import Checkpoint
 from ..runtime.engine.runner import Runner
-from ..runtime.loading import Parts, converted_file, load_parts
+from ..runtime.loading.loader import Opened, open_model
+from ..runtime.loading.places import converted_file
 from ..runtime.progress import progress
+from ..runtime.sources.checkpoint import Checkpoint
 from ..runtime.text.tokenizer import Tokenizer
-from .common import adapter_argument, add_model_arguments, print_fields, print_json
+from .common import adapter_argument, add_model_arguments, model_choices, print_fields, print_json
 from .stdio import read_input_text
 
 _WINDOW = 512
@@ -57,25 +58,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _both_sides(args: argparse.Namespace) -> tuple[Parts, Checkpoint | None]:
+def _both_sides(args: argparse.Namespace) -> tuple[Opened, Checkpoint | None]:
     """The integer model, and the float checkpoint with the same adapter, if there is one to compare with."""
     is_file = converted_file(args.model) is not None
     # With a file and a reference, these flags describe the reference.
-    revision, adapter = (None, None) if is_file and args.reference else (args.revision, args.adapter)
-    parts = load_parts(
-        args.model,
-        revision=revision,
-        weights=args.weights,
-        precision=args.precision,
-        adapter=adapter,
-        context=args.context,
-        tier=args.tier,
-        threads=args.threads,
-    )
+    of_reference: dict[str, Any] = {"revision": None, "adapter": None} if is_file and args.reference else {}
+    opened = open_model(args.model, **model_choices(args) | of_reference)
     if is_file and not args.reference:
-        return parts, None
-    float_adapter = adapter_argument(parts.identity.adapter) if args.adapter is None else args.adapter
-    checkpoint = Checkpoint.open(args.reference or args.model, args.revision, float_adapter)
-    if checkpoint.config != replace(parts.engine.config, weights="int8"):
+        return opened, None
+    config = opened.engine.config
+    float_adapter = adapter_argument(opened.identity.adapter) if args.adapter is None else args.adapter
+    context = None if config.is_conversion_for(None) else config.context
+    checkpoint = Checkpoint.open(args.reference or args.model, args.revision, float_adapter, context)
+    if checkpoint.config != config.unconverted:
         raise ValueError(f"--reference {checkpoint.name} has another config than {args.model}")
-    return parts, checkpoint
+    return opened, checkpoint

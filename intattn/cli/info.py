@@ -8,7 +8,8 @@ import intattn
 
 from .. import tiers
 from ..bench.harness.report import cpu_name
-from ..runtime.loading import cache_folder, describe_file
+from ..runtime.loading.entries import cache_folder
+from ..runtime.loading.files import describe_file
 from ..tiers.registry import CHOOSING_PRECISIONS, DTYPES, KINDS, PRECISIONS
 from .common import add_engine_arguments, print_fields, print_json, readable
 

@@ -4,7 +4,8 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ..files import json_object, printable
+from ..files import json_object
+from ..quoting import printable
 from ..runtime.decoding.settings import NAMES, Settings
 from ..runtime.results.line import result_fields
 from .common import add_draft_argument, print_json

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import MAX_BYTES, decode_text, is_read_only_on_windows, json_object, read_bytes, replacing
+from ..files import MAX_BYTES, decode_text, json_object, read_bytes
 from ..runtime.formats.receipt import RECEIPT_FORMAT
+from ..writing import is_read_only_on_windows, replacing
 from .stdio import STDERR, STDOUT, same_file
 
 

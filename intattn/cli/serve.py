@@ -8,11 +8,12 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 from ..checks import integer
-from ..runtime.checkpoint.lora import name_and_revision
 from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
 from ..runtime.encoder import Encoder
-from ..runtime.encoder_loading import is_encoder, load_encoder
+from ..runtime.loading.loader import load_encoder
+from ..runtime.loading.places import is_encoder
 from ..runtime.model import Model
+from ..runtime.sources.lora import name_and_revision
 from .common import add_draft_argument, add_model_arguments, load_model, print_json
 from .stdio import report
 

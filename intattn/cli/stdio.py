@@ -9,7 +9,8 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from ..files import decode_text, printable, read_bytes, read_to_end
+from ..files import decode_text, read_bytes, read_to_end
+from ..quoting import printable
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 

@@ -4,7 +4,8 @@ import argparse
 import re
 import sys
 from collections import Counter
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,11 @@ import intattn
 
 from ..runtime.audit.checker import check_digest, judge
 from ..runtime.audit.wording import in_words
-from ..runtime.checkpoint.lora import AdapterChoice
 from ..runtime.decoding.verify import check_model
 from ..runtime.formats.receipt import OtherModelError, ReceiptError, UncheckedReceiptError
 from ..runtime.identity import Identity, may_be_full_digest
-from ..runtime.loading import converted_file
+from ..runtime.loading.places import converted_file
+from ..runtime.sources.lora import AdapterChoice
 from ..runtime.text.quoting import visible
 from .common import (
     adapter_argument,
@@ -86,7 +87,7 @@ class _Models:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
-        self._loaded = lru_cache(_KEPT_MODELS)(self._load)
+        self._loaded: Callable[..., Model] = lru_cache(_KEPT_MODELS)(self._load)
         self._faults: dict[tuple[Any, ...], str] = {}
 
     def model_for(self, named: Identity) -> "Model":
@@ -111,7 +112,7 @@ class _Models:
         try:
             if adapter is None and not converted_file(named.name):  # a file has its adapter merged
                 adapter = adapter_argument(named.adapter)
-            return self._loaded(named.name, revision, adapter, named.weights, named.precision)
+            return self._conversion_for(named, named.name, revision, adapter)
         except ValueError as error:
             hint = "this model; --model gives another place to find it"
             if named.adapter:
@@ -123,7 +124,7 @@ class _Models:
         args, adapter = self._args, self._args.adapter
         if adapter is None and named.adapter is None and not converted_file(args.model):
             adapter = False  # one may lie beside the checkpoint
-        model = self._loaded(args.model, args.revision, adapter, named.weights, named.precision)
+        model = self._conversion_for(named, args.model, args.revision, adapter)
         if named.adapter and not model.adapter and model.digest != named.digest:
             raise ReceiptError(
                 f"receipt is for another model: it names the adapter {adapter_argument(named.adapter)!r:.200}, "
@@ -131,8 +132,23 @@ class _Models:
             )
         return model
 
-    def _load(self, place: str, revision: str | None, adapter: AdapterChoice, weights: str, precision: str) -> "Model":
-        args, key = self._args, (place, revision, adapter, weights, precision)
+    def _conversion_for(self, named: Identity, place: str, revision: str | None, adapter: AdapterChoice) -> "Model":
+        """A LongRoPE checkpoint has two, and only the digest tells which a receipt is of."""
+        load = partial(self._loaded, place, revision, adapter, named.weights, named.precision)
+        model = load(None)
+        is_long = model.digest != named.digest and model.config.long_context and not converted_file(place)
+        return load(model.config.long_context) if is_long else model
+
+    def _load(
+        self,
+        place: str,
+        revision: str | None,
+        adapter: AdapterChoice,
+        weights: str,
+        precision: str,
+        context: int | None,
+    ) -> "Model":
+        args, key = self._args, (place, revision, adapter, weights, precision, context)
         if key not in self._faults:
             try:
                 chosen = args.weights or (None if converted_file(place) else weights)  # a file has its own
@@ -142,6 +158,7 @@ class _Models:
                     weights=chosen,
                     precision=args.precision or precision,
                     adapter=adapter,
+                    context=context,
                     tier=args.tier,
                     threads=args.threads,
                 )

@@ -11,13 +11,14 @@ from typing import Any
 from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
-from ..runtime.encoder_config import ENCODER_FAMILIES
-from . import attention, encoders, fast_attention, fast_rows, lanes, models, sites
+from ..runtime.architectures.families import ENCODER_FAMILIES
+from . import attention, conversions, encoders, fast_attention, fast_rows, lanes, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
+_LATER_FAMILIES = ("smollm3", "granite", "olmo2", "phi3", "ministral", "gpt2", "granitemoe", "qwen3_moe")
 
 _FIRST_SECTIONS: dict[str, Section] = {
     "rows.tables": sites.tables,
@@ -51,6 +52,12 @@ _ADDED2_SECTIONS: dict[str, Section] = {
     "attention.fine_rows": fast_attention.fine_rows,
     **{f"model.fast.{family}": partial(models.fast_model, family) for family in _FAST_FAMILIES},
     **{f"encoder.fast.{family}": partial(encoders.fast_encoder, family) for family in ENCODER_FAMILIES},
+    **{f"model.{family}": partial(conversions.default_model, family) for family in _LATER_FAMILIES},
+    **{f"model.int8.{family}": partial(conversions.plain_model, family) for family in ("olmo2", "gpt2", "qwen3_moe")},
+    "experts.routing": conversions.routing,
+    "weights.even8": conversions.needs,
+    "weights.default": conversions.defaults,
+    "weights.fit4.experts": partial(models.fitted_model, "fit4", "granitemoe"),
 }
 # By the name of their total. A release's total never changes, so a new section goes in a group that none has.
 GROUPS = {"global": _FIRST_SECTIONS, "added": _ADDED_SECTIONS, "added2": _ADDED2_SECTIONS}

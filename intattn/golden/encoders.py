@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from .. import tiers
 from ..backend import Array
 from ..floats import bfloat16
-from ..runtime.encoder_config import EncoderConfig
-from ..runtime.encoding.convert import convert_encoder, rounded_tensors
-from ..runtime.encoding.engine import EncoderEngine
-from ..runtime.encoding.families import tensor_shapes
-from ..runtime.encoding.text import Frame, Slot, Tokenized
-from ..runtime.formats.model_file import model_digest
+from ..runtime.architectures.encoder_config import EncoderConfig
+from ..runtime.architectures.parts import all_parts, tensor_shapes
+from ..runtime.conversion.assembly import Assembler
+from ..runtime.conversion.encoder_fit import encoder_tensors
+from ..runtime.engine.encoder_engine import EncoderEngine
+from ..runtime.formats.model_layout import hashes_of, model_digest
 from ..runtime.text.assets import TextAssets
+from ..runtime.text.encoder_text import Frame, Slot, Tokenized
 from .formula import Formula
 
 _COMMON: dict[str, Any] = dict(
@@ -57,15 +59,18 @@ def _texts(config: EncoderConfig) -> list[Tokenized]:
 def fast_encoder(family: str, tier: str, threads: int) -> Iterator[Array]:
     """It leaves out the fit, which always runs at the default precision."""
     source = FormulaEncoder(family)
-    engine = EncoderEngine(source.config, rounded_tensors(source, tier, threads).items(), tier, threads, "fast")
+    tensors = Assembler(source, tiers.backend(tier), threads).tensors(all_parts(source.config))
+    engine = EncoderEngine(source.config, tensors.items(), tier, threads, "fast")
     yield from engine.pool(_texts(source.config), 0)
 
 
 def small_encoder(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
     source = FormulaEncoder(family)
     config = source.config
-    tensors = convert_encoder(source, _frame(config), tier, threads, lambda done, total: None)
-    yield model_digest(config, tensors, TextAssets()).encode()
+    [tensors] = encoder_tensors(
+        Assembler(source, tiers.backend(tier), threads), _frame(config), lambda done, total: None
+    )
+    yield model_digest(config, hashes_of(tensors), TextAssets()).encode()
     engine = EncoderEngine(config, tensors.items(), tier, threads)
     texts = _texts(config)
     pooled = engine.pool(texts, 0)

@@ -15,9 +15,9 @@ from ..backend import (
     EncoderLayer,
     EncoderNetwork,
     Layer,
-    LayerNorm,
     Matrix,
     Network,
+    Norm,
     Options,
     Packed,
     Placement,
@@ -99,21 +99,23 @@ def decoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     store.grow(16)
     gemma_norms = {"q_norm": dim, "k_norm": dim, "attention_output_norm": hidden, "mlp_output_norm": hidden}
     layer = Layer(
-        attention_norm=parts.ones(),
+        attention_norm=Norm(parts.ones()),
         qkv=parts.matrix(4 * dim, hidden, biased=case.wide),
         out=parts.matrix(hidden, 2 * dim),
-        mlp_norm=parts.vector(hidden, case.gain),
+        mlp_norm=Norm(parts.vector(hidden, case.gain)),
         gate_up=parts.matrix(2 * mlp, hidden, case.exponent, biased=False),
         down=parts.matrix(hidden, mlp, biased=False),
         store=store,
         options=Options(0.25, right=0),
         rope=0,
-        **{name: parts.vector(width) for name, width in gemma_norms.items() if case.activation == "gelu_tanh"},
+        mlp_width=mlp,
+        fine_inputs=case.wide,
     )
-    table = parts.matrix(1, hidden, biased=False)
-    # The first of two layers, since the last takes finer inputs.
-    body = hidden, mlp, 2, table, (_TOP, -30), (layer, replace(layer)), parts.ones(), table
-    forward = backend.forward(Network(*body, case.eps, case.activation, 0, "fast"))
+    if case.activation == "gelu_tanh":
+        layer = replace(layer, **{name: parts.vector(width) for name, width in gemma_norms.items()})  # type: ignore[arg-type]
+    embedding = parts.matrix(1, hidden, biased=False)
+    network = Network(hidden, 2, dim, (layer,), (_TOP, -30), case.eps, case.activation, 0, "fast", embedding)
+    forward = backend.forward(network)
     stream, taps = parts.stream(), np.zeros((_TOKENS, 2 * hidden + 2 * dim + mlp), np.int32)
     stream.scales[3, 0] += 12345678  # as an embedding's, which is on no grid
     stream.scales[9, 1] = 100  # so large that the layer adds nothing to it
@@ -126,11 +128,11 @@ def decoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
 def encoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     backend = tiers.backend(tier)
     parts, hidden, mlp = _Parts(case, backend), case.hidden, case.mlp
-    norm = LayerNorm(parts.vector(hidden), parts.vector(hidden))
+    norm = Norm(parts.vector(hidden), parts.vector(hidden))
     layer = EncoderLayer(
         qkv=parts.matrix(3 * hidden, hidden, -42),
         out=parts.matrix(hidden, hidden),
-        attention_norm=LayerNorm(parts.vector(hidden, case.gain), parts.vector(hidden, case.gain)),
+        attention_norm=Norm(parts.vector(hidden, case.gain), parts.vector(hidden, case.gain)),
         up=parts.matrix(mlp, hidden, case.exponent),
         down=parts.matrix(hidden, mlp),
         mlp_norm=norm,

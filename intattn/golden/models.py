@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import tiers
 from ..backend import Array
-from ..files import replacing
 from ..floats import bfloat16
-from ..runtime.checkpoint.families import read_config
-from ..runtime.checkpoint.weights import tensor_shapes
-from ..runtime.config import Weights
-from ..runtime.derived import derived_tensors
-from ..runtime.formats.model_file import write_model
-from ..runtime.loading import from_source
+from ..runtime.architectures.config import Weights
+from ..runtime.architectures.parts import tensor_shapes
+from ..runtime.architectures.reading import read_config
+from ..runtime.conversion.derived import derived_tensors
+from ..runtime.conversion.recipe import Recipe
+from ..runtime.formats.model_writer import ModelWriter
+from ..runtime.loading.loader import from_source
 from ..runtime.model import Model
-from ..runtime.recipe import Recipe
 from ..runtime.text.assets import TextAssets
+from ..writing import replacing
 from .formula import Formula
 
 _SHAPE = dict(
@@ -29,6 +28,9 @@ _SHAPE = dict(
 _LLAMA3 = dict(rope_type="llama3", factor=8, low_freq_factor=1, high_freq_factor=4, original_max_position_embeddings=64)
 _YARN = dict(rope_type="yarn", factor=4, original_max_position_embeddings=64)
 _ODD_WIDTHS = dict(hidden_size=90, intermediate_size=101, num_attention_heads=3, num_key_value_heads=1, head_dim=22)
+_SMALL = dict(hidden_size=64, intermediate_size=96, num_attention_heads=2, num_key_value_heads=1)
+_MULTIPLIERS = dict(embedding_multiplier=12, residual_multiplier=0.22, attention_multiplier=0.05, logits_scaling=6)
+_LONGROPE = dict(type="longrope", factor=32, short_factor=[1, 1.1, 1.2, 1.3], long_factor=[1, 4, 16, 32.5])
 _SETTINGS: dict[str, dict[str, Any]] = {
     "llama": dict(rope_scaling=_LLAMA3, attention_bias=True, mlp_bias=True),
     "mistral": _ODD_WIDTHS,
@@ -36,6 +38,14 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "qwen3": dict(head_dim=128, num_attention_heads=2, num_key_value_heads=1, intermediate_size=520, rope_theta=1e6),
     "gemma2": dict(query_pre_attn_scalar=48, attn_logit_softcapping=5, final_logit_softcapping=10),
     "gemma3_text": dict(query_pre_attn_scalar=32, sliding_window_pattern=2, rope_scaling=dict(type="linear", factor=8)),
+    "smollm3": _SMALL | dict(no_rope_layer_interval=2),
+    "granite": _SMALL | _MULTIPLIERS | dict(attention_bias=True, mlp_bias=True),
+    "olmo2": _ODD_WIDTHS,
+    "phi3": _SMALL | dict(partial_rotary_factor=0.25, rope_scaling=_LONGROPE, original_max_position_embeddings=4),
+    "ministral": _SMALL | dict(layer_types=["full_attention", "sliding_attention"], sliding_window=3),
+    "gpt2": dict(hidden_size=66, n_inner=101, num_attention_heads=3),
+    "granitemoe": _SMALL | _MULTIPLIERS | dict(intermediate_size=40, num_local_experts=5, num_experts_per_tok=3),
+    "qwen3_moe": _SMALL | dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=72, mlp_only_layers=[1]),
 }
 _DTYPES = {"mistral": np.dtype(np.float16), "qwen2": np.dtype(np.float32)}
 _REAL_PROMPT = "The capital of France is"
@@ -45,18 +55,19 @@ class FormulaWeights:
     """Uneven norm gains; and in Qwen2's first layer K biases in the hundreds, which make that layer wide."""
 
     def __init__(self, family: str, **settings: Any) -> None:
-        self.config = read_config({"model_type": family} | _SHAPE | _SETTINGS[family] | settings)
+        settings = {"model_type": family} | _SHAPE | _SETTINGS[family] | settings
+        self.config = read_config(settings, context=settings["max_position_embeddings"])
         self._shapes = tensor_shapes(self.config)
 
     def tensor(self, role: str, layer: int | None = None) -> Array:
         family, shape = self.config.family, self._shapes[role, layer]
         exponents = {"out": -4, "down": -4} | ({"k_bias": 8} if (family, layer) == ("qwen2", 0) else {})
-        exponent = 0 if role.endswith("norm") else exponents.get(role, -2)
+        exponent = 0 if role.endswith("norm") else exponents.get(role.rpartition(".")[2], -2)
         return Formula(f"{family} {role} {layer}").reals(shape, exponent, _DTYPES.get(family, bfloat16()))
 
 
 def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
-    model = from_source(FormulaWeights(family), name=family, tier=tier, threads=threads)
+    model = from_source(FormulaWeights(family), name=family, weights="int8", tier=tier, threads=threads)
     # Passes of 70, 15, 2, 16, 1 and 18 tokens reach each form of the linear layer.
     tokens = Formula("prompt").integers(70, 0, model.config.vocab - 1).tolist()
     yield model.digest.encode()  # of the converted tensors
@@ -77,7 +88,9 @@ def small_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]
 
 def fast_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
     """A prompt that passes the first block of 64 keys, in passes of 50, 17 and 2 tokens; then one after a restore."""
-    model = from_source(FormulaWeights(family), name=family, precision="fast", tier=tier, threads=threads)
+    model = from_source(
+        FormulaWeights(family), name=family, weights="int8", precision="fast", tier=tier, threads=threads
+    )
     tokens = Formula("fast prompt").integers(70, 0, model.config.vocab - 1).tolist()
     yield model.digest.encode()
     sequence = model.sequence()
@@ -90,10 +103,10 @@ def fast_model(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
 
 def long_pass(tier: str, threads: int) -> Iterator[Array]:
     """Long enough for up to five threads to own their tokens. Then one deep enough for AMX to take it in chunks."""
-    model = from_source(FormulaWeights("qwen2"), name="qwen2", tier=tier, threads=threads)
+    model = from_source(FormulaWeights("qwen2"), name="qwen2", weights="int8", tier=tier, threads=threads)
     yield model.logits(Formula("long prompt").integers(200, 0, model.config.vocab - 1))
     source = FormulaWeights("llama", hidden_size=32, intermediate_size=800)
-    model = from_source(source, name="llama", tier=tier, threads=threads)
+    model = from_source(source, name="llama", weights="int8", tier=tier, threads=threads)
     yield from (model.logits(list(range(tokens))) for tokens in (8, 9))
 
 
@@ -112,18 +125,24 @@ def export_small_model(
     path: Path, family: str, weights: Weights = "int8", precision: str = "int8", **settings: Any
 ) -> Path:
     """One of these models as an exported file, for checks of the C API. `settings` are config.json keys."""
-    source, text = FormulaWeights(family, **settings), TextAssets()
-    recipe = Recipe(weights, tiers.select(None).name, 1)
-    config, tensors = recipe.config(source), recipe.tensors(source, family, text, lambda done, total: None)
+    return export_source(path, FormulaWeights(family, **settings), weights, precision)
+
+
+def export_source(path: Path, source: FormulaWeights, weights: Weights, precision: str) -> Path:
+    family, text = source.config.family, TextAssets()
+    config, tensors = Recipe(source, family, text, threads=1).conversion(weights)
     with replacing(path) as file:
-        exported = tensors | derived_tensors(config, text)
-        write_model(file, config, exported, text, name=family, revision=None, precision=precision)
+        derived = derived_tensors(config, text)  # type: ignore[arg-type]
+        writer = ModelWriter(file, config, text, name=family, revision=None, precision=precision, derived=derived)
+        for part in tensors():
+            writer.add(part)
+        writer.finish()
     return path
 
 
 def merged_adapter(tier: str, threads: int) -> Iterator[Array]:
     """Factors of each float type, and of very unlike sizes. The merge is the same code on every tier."""
-    from ..runtime.checkpoint.merge import merge  # imports numba
+    from ..runtime.sources.merge import merge  # imports numba
 
     formula = Formula("adapter")
     for dtype, rank, spread in ((bfloat16(), 1, 0), (np.float16, 8, 6), (np.float32, 65, 40)):

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..fixed import ARITHMETIC_VERSION
-from ..runtime.checkpoint.reader import Checkpoint
-from ..runtime.loading import DEFAULT_MODEL, from_source
+from ..runtime.loading.loader import DEFAULT_MODEL, from_source
 from ..runtime.model import Model
+from ..runtime.sources.checkpoint import Checkpoint
 from .digest import GROUPS, Section, pins_name, read_pins, section_digests, sha256, total_digest
 from .models import real_model_logits
 

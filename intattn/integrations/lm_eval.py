@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..checks import integer
 from ..runtime.decoding.sampling import draw
 from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
-from ..runtime.loading import DEFAULT_MODEL, load
+from ..runtime.loading.loader import DEFAULT_MODEL, load
 from ..runtime.model import Model
 
 _SMALLEST_BATCH = 16  # lm-eval's default of 1 would only be slower

@@ -18,9 +18,9 @@ from ..runtime.audit.saved import Found
 from ..runtime.decoding.generation import Generation, Scored
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.stream import Pending, Stream
-from ..runtime.encoder_loading import load_encoder
 from ..runtime.formats.receipt import ReceiptError, UncheckedReceiptError
-from ..runtime.loading import Location, load
+from ..runtime.loading.loader import load, load_encoder
+from ..runtime.loading.places import Location
 from ..tiers.selection import MAX_THREADS
 from .ray_columns import (
     Row,

@@ -1,15 +1,20 @@
 """The forward pass, one token at a time."""
 
+from functools import reduce
+
 import numpy as np
 
-from ..backend import STAGES, Array, Layer, Matrix, Network, Placement, Rows, Span, Vector
+from ..backend import STAGES, Array, Expert, Layer, Matrix, Network, Norm, Placement, Rows, Span, Vector
 from ..fixed import scale_pair
 from .base import Row, make_scale, scale_mul, to_q16
+from .choice import route
+from .encoder_rows import layer_norm
 from .linear import expand, fine_limit
 from .rotate import unrotate
 from .softmax import cap_in_units, softcap
 from .steps import STEPS, Steps
 from .store import ReferenceStore, places
+from .tables import apply_gains, residual
 
 
 def row_at(rows: Rows, index: int) -> Row:
@@ -21,10 +26,18 @@ def stack(rows: list[Row], dtype: type) -> Rows:
     return Rows(np.array([codes for codes, _ in rows], dtype), np.array([scale for _, scale in rows], np.int32))
 
 
-def _project(steps: Steps, x: Row, matrix: Matrix, fine: bool) -> Row:
+def vector_row(vector: Vector | None) -> Row:
+    assert vector is not None
+    return vector.codes.astype(np.int64), vector.scale
+
+
+def _project(steps: Steps, x: Row, matrix: Matrix | None, fine: bool) -> Row:
+    assert matrix is not None
     limit = fine_limit(matrix.packed.codes.shape[1] * 8 // matrix.packed.bits) if fine else 127
-    y = steps.decoder_product(*x, matrix, limit)
-    return y if matrix.bias is None else steps.residual(*y, matrix.bias.codes.astype(np.int64), matrix.bias.scale)
+    y = codes, scale = steps.decoder_product(*x, matrix, limit)
+    if matrix.planes == 2:
+        y = steps.residual(codes[: matrix.outputs], scale, codes[matrix.outputs :], scale)
+    return y if matrix.bias is None else steps.residual(*y, *vector_row(matrix.bias))
 
 
 class ReferenceForward:
@@ -34,64 +47,92 @@ class ReferenceForward:
         self.nanoseconds = np.zeros(len(STAGES), np.int64)  # the reference does not time itself
 
     def embed(self, tokens: list[int]) -> Rows:
-        network, table = self._network, self._network.embedding
-        rows = []
+        table, gain, rows = self._network.embedding, self._network.embedding_gain, []
+        assert table is not None
         for token in tokens:
-            scale = scale_mul(make_scale(int(table.row_scales[token]), table.exponent - 6), network.embedding_scale)
-            codes = expand(table.packed.codes[token], table.packed.bits)
-            rows.append((unrotate(codes.astype(np.int64))[: network.hidden], scale))
+            x = self._table_row(table, token)
+            if rest := self._network.embedding_rest:
+                x = residual(*x, *self._table_row(rest, token))
+            rows.append(x if gain is None else apply_gains(*x, *vector_row(gain)))
         return stack(rows, np.int32)
 
     def run(
         self, hidden: Rows, placement: Placement, first: int, last: int, threads: int, taps: Array | None = None
     ) -> None:
         rows = [row_at(hidden, token) for token in range(len(hidden.codes))]
-        openers = {span.first_query for span in map(Span._make, placement.layout.spans) if span.offset == 0}
+        spans = map(Span._make, placement.layout.spans)
+        positions = [span.offset + query for span in spans for query in range(span.queries)]
+        if first == 0 and (table := self._network.positions):
+            learned = table.codes.reshape(-1, self._network.hidden)[positions].astype(np.int64)
+            rows = [residual(*x, row, table.scale) for x, row in zip(rows, learned, strict=True)]
         for layer in self._network.layers[first:last]:
-            # Nothing averages the noise of the last layer, nor that of a first token, on which all later ones lean.
-            # A wide layer's biases multiply it.
-            all_fine = layer is self._network.layers[-1] or layer.store.shape.wide
-            fine = [all_fine or token in openers for token in range(len(rows))]
-            normed = [self._norm(x, layer.attention_norm) for x in rows]
+            # Nothing averages the noise of a first token, on which all later ones lean.
+            fine = [layer.fine_inputs or position == 0 for position in positions]
+            normed = [self._input(layer, x, layer.attention_norm) for x in rows]
             for token, joined in enumerate(self._attend(layer, normed, fine, placement)):
                 rows[token], inputs = self._finish_layer(layer, rows[token], joined, fine[token])
                 if taps is not None:
-                    taps[token] = np.concatenate([codes for codes, _ in (normed[token], *inputs)])
+                    taps[token] = np.concatenate([normed[token][0], *inputs])
         hidden.codes[:], hidden.scales[:] = stack(rows, np.int32)
 
     def logits(self, hidden: Rows, threads: int) -> Array:
         """The head is the same at either precision."""
-        network, steps, gain = self._network, STEPS["int8"], self._network.final_norm
-        out = np.empty((len(hidden.codes), len(network.head.row_scales)), np.int32)
-        for token in range(len(out)):
-            x = steps.rmsnorm(*row_at(hidden, token), gain.codes.astype(np.int64), gain.scale, self._eps)
-            logits = to_q16(*_project(steps, x, network.head, True), 1 << 30)
-            cap = network.logit_softcap
-            out[token] = softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits
-        return out
+        out, cap = [], self._network.logit_softcap
+        for x in self._head_rows(hidden):
+            logits = to_q16(*_project(STEPS["int8"], x, self._network.head, True), 1 << 30)
+            out.append(softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits)
+        return np.array(out, np.int32)
+
+    def head_inputs(self, hidden: Rows) -> Array:
+        return stack(self._head_rows(hidden), np.int32).codes
 
     def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
         hidden = self.embed(tokens)
         self.run(hidden, placement, 0, len(self._network.layers), threads)
         return self.logits(hidden, threads)
 
-    def _norm(self, x: Row, gain: Vector | None) -> Row:
-        return x if gain is None else self._steps.rmsnorm(*x, gain.codes.astype(np.int64), gain.scale, self._eps)
+    def _table_row(self, table: Matrix, index: int) -> Row:
+        scale = scale_mul(make_scale(int(table.row_scales[index]), table.exponent - 6), self._network.embedding_scale)
+        codes = expand(table.packed.codes[index], table.packed.bits)
+        return unrotate(codes.astype(np.int64))[: self._network.hidden], scale
+
+    def _head_rows(self, hidden: Rows) -> list[Row]:
+        norm = self._network.final_norm
+        assert norm is not None
+        return [self._normed(STEPS["int8"], row_at(hidden, token), norm) for token in range(len(hidden.codes))]
+
+    def _normed(self, steps: Steps, x: Row, norm: Norm) -> Row:
+        """LayerNorm keeps 32 bits at either precision, since a balance can leave some gains far below the rest."""
+        if norm.bias is None:
+            return steps.rmsnorm(*x, *vector_row(norm.gain), self._eps)
+        return layer_norm(*x, *vector_row(norm.gain), *vector_row(norm.bias), self._eps)
+
+    def _input(self, layer: Layer, x: Row, norm: Norm) -> Row:
+        return (
+            apply_gains(*x, *vector_row(norm.gain)) if layer.skips_input_norms else self._normed(self._steps, x, norm)
+        )
+
+    def _rms(self, x: Row, gain: Vector | None) -> Row:
+        return x if gain is None else self._normed(self._steps, x, Norm(gain))
+
+    def _turned_heads(self, layer: Layer, x: Row, gain: Vector | None, turn: Array) -> list[Row]:
+        whole_gain, head_gain = (gain, None) if layer.whole_qk_norm else (None, gain)
+        codes, scale = self._rms(x, whole_gain)
+        return [self._steps.rope(*self._rms((head, scale), head_gain), turn) for head in codes.reshape(-1, len(turn))]
 
     def _attend(self, layer: Layer, rows: list[Row], fine: list[bool], placement: Placement) -> list[Row]:
         network, store, steps = self._network, layer.store, self._steps
         assert isinstance(store, ReferenceStore)
-        heads, kv_heads = network.heads, store.shape.kv_heads
+        heads, kv_heads, dim = network.heads, store.shape.kv_heads, network.head_dim
         turns = placement.turns[layer.rope * len(rows) : (layer.rope + 1) * len(rows)].astype(np.int64)
         queries, all_places = [], list(places(placement.layout, heads, kv_heads))
         slots = [place.slots[place.span.offset + place.query] for place in all_places if place.head == 0]
         for x, is_fine, slot, turn in zip(rows, fine, slots, turns, strict=True):
             codes, scale = _project(steps, x, layer.qkv, is_fine)
-            q, k, v = np.split(codes.reshape(-1, store.shape.head_dim), [heads, heads + kv_heads])
-            queries.append([steps.rope(*self._norm((head, scale), layer.q_norm), turn) for head in q])
-            for head in range(kv_heads):
-                key = steps.rope(*self._norm((k[head], scale), layer.k_norm), turn)
-                store.put(slot, head, key, (v[head], scale))
+            q, k, v = np.split(codes, [heads * dim, (heads + kv_heads) * dim])
+            queries.append(self._turned_heads(layer, (q, scale), layer.q_norm, turn))
+            for head, key in enumerate(self._turned_heads(layer, (k, scale), layer.k_norm, turn)):
+                store.put(slot, head, key, (v.reshape(-1, dim)[head], scale))
 
         outputs: list[list[Row]] = [[] for _ in rows]
         for place in all_places:
@@ -100,13 +141,29 @@ class ReferenceForward:
             outputs[place.token].append(output)
         return [steps.join(output) for output in outputs]
 
-    def _finish_layer(self, layer: Layer, x: Row, joined: Row, fine: bool) -> tuple[Row, list[Row]]:
-        """A token's hidden state after the layer, and the inputs of these three products."""
+    def _finish_layer(self, layer: Layer, x: Row, joined: Row, fine: bool) -> tuple[Row, list[Array]]:
+        """A token's hidden state after the layer, and the rest of its taps."""
         steps = self._steps
-        x = steps.residual(*x, *self._norm(_project(steps, joined, layer.out, fine), layer.attention_output_norm))
-        normed = self._norm(x, layer.mlp_norm)
-        codes, scale = _project(steps, normed, layer.gate_up, fine)
-        gate, up = np.split(codes, 2)
-        active = steps.swiglu(gate, scale, up, scale, self._network.activation)
-        y = self._norm(_project(steps, active, layer.down, fine), layer.mlp_output_norm)
-        return steps.residual(*x, *y), [joined, normed, active]
+        x = steps.residual(*x, *self._rms(_project(steps, joined, layer.out, fine), layer.attention_output_norm))
+        normed = self._input(layer, x, layer.mlp_norm)
+        y, taps = (self._experts if layer.mlp_kind == "experts" else self._dense)(layer, normed, fine)
+        return steps.residual(*x, *self._rms(y, layer.mlp_output_norm)), [joined[0], normed[0], *taps]
+
+    def _active(self, layer: Layer, x: Row, owner: Layer | Expert, fine: bool) -> Row:
+        codes, scale = _project(self._steps, x, owner.gate_up, fine)
+        up = vector_row(layer.up_gain) if layer.mlp_kind == "plain" else (codes[layer.mlp_width :], scale)
+        return self._steps.swiglu(codes[: layer.mlp_width], scale, *up, self._network.activation)
+
+    def _dense(self, layer: Layer, x: Row, fine: bool) -> tuple[Row, list[Array]]:
+        active = self._active(layer, x, layer, fine)
+        return _project(self._steps, active, layer.down, fine), [active[0]]
+
+    def _experts(self, layer: Layer, x: Row, fine: bool) -> tuple[Row, list[Array]]:
+        logits = to_q16(*_project(self._steps, x, layer.router, fine), 1 << 30)
+        chosen, shares = route(logits, layer.active_experts, layer.softmax_of_all)
+        outputs, taps = [], []
+        for expert, share in zip((layer.experts[number] for number in chosen), shares, strict=True):
+            codes, scale = self._active(layer, x, expert, fine)
+            outputs.append(_project(self._steps, (codes, scale_mul(scale, share)), expert.down, fine))
+            taps.append(codes)
+        return reduce(lambda total, y: self._steps.residual(*total, *y), outputs), [*taps, chosen]

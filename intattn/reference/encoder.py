@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..backend import Array, EncoderLayer, EncoderNetwork, LayerNorm, Layout, Matrix, Rows, StoreShape, Texts, Vector
+from ..backend import Array, EncoderLayer, EncoderNetwork, Layout, Matrix, Norm, Rows, StoreShape, Texts
 from ..fixed import scale_pair
 from .base import Row, land, make_scale, power_of_two, to_q16
-from .decoder import row_at, stack
+from .decoder import row_at, stack, vector_row
 from .encoder_rows import NO_GRID, coarsened, grid_of
 from .fast_store import new_store
 from .linear import fine_limit
@@ -17,11 +17,6 @@ from .tables import residual, rmsnorm
 
 SHORT_TEXT = 6  # tokens, which are too few to average their noise
 INPUT_LIMIT = 104
-
-
-def _row(vector: Vector | None) -> Row:
-    assert vector is not None
-    return vector.codes.astype(np.int64), vector.scale
 
 
 def _spans(texts: Texts) -> list[range]:
@@ -59,12 +54,14 @@ class ReferenceEncoder:
             x = residual(*x, table.codes.reshape(-1, network.hidden)[index].astype(np.int64), table.scale)
         return self._norm(x, network.embedding_norm)
 
-    def _norm(self, x: Row, norm: LayerNorm) -> Row:
-        return self._steps.layer_norm(*x, *_row(norm.gain), *_row(norm.bias), self._eps)
+    def _norm(self, x: Row, norm: Norm) -> Row:
+        return self._steps.layer_norm(*x, *vector_row(norm.gain), *vector_row(norm.bias), self._eps)
 
     def _project(self, x: Row, matrix: Matrix, fine: bool, finest_grid: int = NO_GRID) -> Row:
         limit = fine_limit(matrix.packed.codes.shape[1]) if fine else INPUT_LIMIT
-        return self._steps.add_bias(*self._steps.encoder_product(*x, matrix, limit), *_row(matrix.bias), finest_grid)
+        return self._steps.add_bias(
+            *self._steps.encoder_product(*x, matrix, limit), *vector_row(matrix.bias), finest_grid
+        )
 
     def _add_product(self, stream: Row, x: Row, matrix: Matrix, fine: bool) -> Row:
         codes, grid = stream[0], grid_of(stream[1])
@@ -104,7 +101,7 @@ class ReferenceEncoder:
         total = np.sum([coarsened(codes, exponent, top) for codes, (_, exponent) in rows], axis=0)
         mean = np.sign(total) * (np.abs(total) // len(rows)), (1 << 30, top)
         if self._network.unit_gain is not None:
-            mean = rmsnorm(*mean, *_row(self._network.unit_gain), (0, 0))
+            mean = rmsnorm(*mean, *vector_row(self._network.unit_gain), (0, 0))
         codes, grid = land(*mean, 30)
         return codes, power_of_two(grid)
 

@@ -44,6 +44,13 @@ def _product(a: Array, b: Array) -> tuple[Array, int]:
 
 
 @kernel
+def apply_gains(x: Array, scale: Pair, gain: Array, gain_scale: Pair) -> tuple[Array, Pair]:
+    out, shift = _product(x, gain)
+    mantissa, exponent = scale_mul(scale, gain_scale)
+    return out, (mantissa, exponent + shift)
+
+
+@kernel
 def rmsnorm(x: Array, scale: Pair, gain: Array, gain_scale: Pair, eps: Pair) -> tuple[Array, Pair]:
     """An epsilon of zero has the mantissa 0."""
     drop = max(bit_length(peak_of(x)) - 23, 0)  # so that 2^16 squares sum within 2^62

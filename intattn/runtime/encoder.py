@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import fixed, tiers
+from .. import fixed
 from ..backend import Array, Rows
 from ..files import checked_text
-from .encoding.engine import EncoderEngine
-from .encoding.text import EncoderText, Tokenized
+from .architectures.encoder_config import EncoderConfig
+from .engine.encoder_engine import EncoderEngine
 from .identity import Identity
 from .loaded import Loaded
+from .text.encoder_text import EncoderText, Tokenized
 
 _TEXTS_A_THREAD = 256  # tokenized at a time, which bounds the memory
 _FLOAT32 = np.dtype(np.float32)
@@ -50,7 +51,7 @@ class Encoder(Loaded):
         return f"<intattn.Encoder {self.name!r} on {self.tier}, digest {self.digest[:12]}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._check_picklable()
+        self._prepare_pickle()
         return _reopen, (self._identity, self.tier, self.threads)
 
     def embed(
@@ -155,10 +156,7 @@ def _sigmoid(logits: Rows) -> Rows:
 
 def _reopen(identity: Identity, tier: str, threads: int) -> Encoder:
     """Pickles name this function by its path."""
-    from .encoder_loading import load_encoder
+    from .loading.loader import reopen
 
-    known_tier = tier if tier in tiers.available_tiers() else None
-    found = load_encoder(str(identity.source), precision=identity.precision, tier=known_tier, threads=threads)
-    if found.digest != identity.digest:
-        raise ValueError(f"{identity.source} no longer holds the encoder that was pickled")
-    return Encoder(found._engine, found._text, identity)
+    engine, text, identity = reopen(identity, tier, threads, EncoderConfig)
+    return Encoder(engine, EncoderText(text, engine.config), identity)

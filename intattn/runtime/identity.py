@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from .formats.versions import PLAIN_PRECISION, canonical_json
-from .formats.weight_formats import PLAIN_WEIGHTS
+from .tables.versions import PLAIN_PRECISION, canonical_json
+from .tables.weight_formats import PLAIN_WEIGHTS
 
 _TAG_DIGITS = 8
 

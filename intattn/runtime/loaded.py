@@ -1,6 +1,6 @@
 """What a loaded model and a loaded encoder both say about themselves."""
 
-from .encoding.engine import EncoderEngine
+from .engine.encoder_engine import EncoderEngine
 from .engine.engine import Engine
 from .identity import Identity
 
@@ -27,6 +27,11 @@ class Loaded:
         return self._identity.full_digest or self.digest
 
     @property
+    def weights(self) -> str:
+        """Their format: "int8", "even8", "fit8", "fit6" or "fit4"."""
+        return self._engine.config.weights
+
+    @property
     def precision(self) -> str:
         """How it computes with its weights: "int8" or "fast"."""
         return self._identity.precision
@@ -44,6 +49,7 @@ class Loaded:
     def threads(self) -> int:
         return self._engine.threads
 
-    def _check_picklable(self) -> None:
-        if self._identity.source is None:
-            raise TypeError(f"{self.name} cannot be pickled: it was made in memory, and has no file to refer to")
+    def _prepare_pickle(self) -> None:
+        from .loading.loader import prepare_pickle
+
+        prepare_pickle(self._identity)

@@ -8,10 +8,10 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from .. import tiers
 from ..backend import Array
 from ..checks import integer
-from .config import Config
+from .architectures.config import Config
+from .conversion.derived import check_export
 from .decoding.generation import Generation, Scored
 from .decoding.request import ChatOptions, Intake
 from .decoding.sampling import log_probability
@@ -19,7 +19,6 @@ from .decoding.scheduler import MAX_BATCH_SIZE, Batch
 from .decoding.sequence import Sequence, SequenceState, restored
 from .decoding.stream import Stream
 from .decoding.verify import verify
-from .derived import check_export
 from .engine.engine import LOGIT_SCALE, Engine
 from .engine.pages import Past
 from .engine.runner import Runner
@@ -66,11 +65,6 @@ class Model(Loaded):
         return self._identity.adapter
 
     @property
-    def weights(self) -> str:
-        """Their format: "int8", "fit8", "fit6" or "fit4"."""
-        return self._config.weights
-
-    @property
     def draft(self) -> "Model | None":
         return self._draft
 
@@ -88,8 +82,10 @@ class Model(Loaded):
         return f"<Model {self.name} on {self.tier}, {self.threads} threads>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._check_picklable()
+        self._prepare_pickle()
         draft = self._draft if self._draft and self._draft._identity.source else None  # it changes no result
+        if draft:
+            draft._prepare_pickle()
         named = draft._identity if draft and self._shares_memory else draft
         return _reopen, (self._identity, self.tier, self.threads, self.config.context, named, self._memory)
 
@@ -239,16 +235,9 @@ def _reopen(
     memory: int | None = None,
 ) -> Model:
     """Pickles name this function by its path, and those of the first release give only three arguments."""
-    from .loading import load_parts
+    from .loading.loader import reopen
 
-    known_tier = tier if tier in tiers.available_tiers() else None
-    parts = load_parts(
-        str(identity.source), revision=None, precision=identity.precision, tier=known_tier, threads=threads
-    )
-    found = parts.identity.with_amendments(parts.text.amendments)
-    if found.digest != identity.digest or identity.full_digest not in (None, found.full_digest):
-        raise ValueError(f"{identity.source} no longer holds the model that was pickled")
+    opened = reopen(identity, tier, threads, Config)
     if isinstance(draft, Identity):
-        own_draft = _reopen.__wrapped__(draft, tier, threads)
-        return Model(parts.engine, parts.text, identity, context, own_draft, memory, shares_memory=True)
-    return Model(parts.engine, parts.text, identity, context, draft, memory)
+        return Model(*opened, context, _reopen.__wrapped__(draft, tier, threads), memory, shares_memory=True)
+    return Model(*opened, context, draft, memory)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..files import printable
+from ..quoting import printable
 
 _SECONDS_A_LINE = 30
 

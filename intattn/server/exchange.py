@@ -12,9 +12,9 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from ..runtime.decoding.generation import Generation
 from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.settings import NAMES
-from ..runtime.formats.limits import MAX_TOP_LOGPROBS
 from ..runtime.model import Model
 from ..runtime.results.choices import ending, model_fields, usage
+from ..runtime.tables.limits import MAX_TOP_LOGPROBS
 from .worker import Order, Update
 
 Json = dict[str, Any]

@@ -7,7 +7,7 @@ import numpy as np
 
 from intattn._native import ffi, lib
 
-from ..backend import ROW_MULTIPLE, SCORE_KINDS, SITES, Array, Matrix, Options, Rows, Vector, padded_width
+from ..backend import ROW_MULTIPLE, SCORE_KINDS, SITES, Array, Matrix, Norm, Options, Rows, Vector, padded_width
 
 __all__ = ["ffi", "lib"]
 
@@ -54,16 +54,24 @@ def hidden_fields(hidden: Rows) -> tuple[Any, ...]:
     return pointer(hidden.codes), pointer(hidden.scales), len(hidden.codes)
 
 
-def vector_fields(vector: Vector | None) -> tuple[Any, ...]:
-    return () if vector is None else (pointer(vector.codes), vector.scale)
+def part_fields(part: Any, kept: list[Array]) -> Any:
+    """A vector, a matrix, a norm or an expert, as its struct. A matrix's padded row scales join `kept`."""
+    if part is None:
+        return ()
+    if isinstance(part, Vector):
+        return pointer(part.codes), part.scale
+    if not isinstance(part, Matrix):
+        return tuple(part_fields(member, kept) for member in part)
+    count, (codes, energies, bits) = len(part.row_scales), part.packed
+    kept.append(np.pad(part.row_scales, (0, padded_width(count, ROW_MULTIPLE) - count)))
+    stored = pointer(codes), pointer(energies), bits, pointer(kept[-1]), count, part.exponent
+    return *stored, part_fields(part.bias, kept), part.outputs
 
 
-def matrix_fields(matrix: Matrix, kept: list[Array]) -> tuple[Any, ...]:
-    """Its padded row scales join `kept`."""
-    count, (codes, energies, bits) = len(matrix.row_scales), matrix.packed
-    kept.append(np.pad(matrix.row_scales, (0, padded_width(count, ROW_MULTIPLE) - count)))
-    scales = pointer(kept[-1])
-    return pointer(codes), pointer(energies), bits, scales, count, matrix.exponent, vector_fields(matrix.bias)
+def record_fields(record: Any, kept: list[Array]) -> dict[str, Any]:
+    """The parts and the whole numbers of a layer or a network, which have the same names in its struct."""
+    fields = {name: value for name, value in vars(record).items() if isinstance(value, int)}
+    return fields | {n: part_fields(v, kept) for n, v in vars(record).items() if isinstance(v, Vector | Matrix | Norm)}
 
 
 @cache

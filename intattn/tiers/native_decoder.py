@@ -4,13 +4,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..backend import ARITHMETICS, STAGES, Array, Layer, Network, Placement, Rows, Span, empty_rows
+from ..backend import ARITHMETICS, MLP_KINDS, STAGES, Array, Layer, Network, Placement, Rows, Span, empty_rows
 from ..fixed import scale_pair
-from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
+from .binding import check, ffi, hidden_fields, lib, part_fields, pointer, record_fields, site_bits
 from .native_store import NativeStore
 
-_NORMS = ("attention_norm", "q_norm", "k_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm")
-_MATRICES = ("qkv", "out", "gate_up", "down")
 _PLACEMENT, _SPANS, _NUMBERS = map(ffi.typeof, ("intattn_placement *", "intattn_span *", "int64_t[]"))
 
 
@@ -22,19 +20,13 @@ class NativeForward:
     def __init__(self, tier: Any, network: Network) -> None:
         self.nanoseconds = np.zeros(len(STAGES), np.int64)
         self._tier, self._network, self._clocks = tier, network, pointer(self.nanoseconds)
-        self._row_scales: list[Array] = []
+        self._kept: list[Any] = []
         self._stores = [cast(NativeStore, layer.store) for layer in network.layers]
-        self._vocab = len(network.head.row_scales)
+        self._vocab = network.head.outputs if network.head else 0
         self._layers = ffi.new("intattn_layer[]", [self._layer(layer) for layer in network.layers])
-        fields = {
-            "hidden": network.hidden,
-            "mlp": network.mlp,
-            "heads": network.heads,
-            "embedding": matrix_fields(network.embedding, self._row_scales),
-            "head": matrix_fields(network.head, self._row_scales),
+        fields = record_fields(network, self._kept) | {
             "embedding_scale": network.embedding_scale,
             "eps": scale_pair(network.eps),
-            "final_norm": vector_fields(network.final_norm),
             "layers": self._layers,
             "layer_count": len(network.layers),
             "gelu": network.activation == "gelu_tanh",
@@ -45,11 +37,13 @@ class NativeForward:
         self._follow_stores()
 
     def _layer(self, layer: Layer) -> dict[str, Any]:
-        options = layer.options
-        fields: dict[str, Any] = {"score_scale": options.scale, "softcap": options.softcap, "window": options.left}
-        fields |= {"scalar_sites": site_bits(options.scalar_sites), "rope": layer.rope}
-        fields |= {name: vector_fields(getattr(layer, name)) for name in _NORMS}
-        return fields | {name: matrix_fields(getattr(layer, name), self._row_scales) for name in _MATRICES}
+        options, fields = layer.options, record_fields(layer, self._kept)
+        fields |= {"score_scale": options.scale, "softcap": options.softcap, "window": options.left}
+        fields |= {"scalar_sites": site_bits(options.scalar_sites), "mlp_kind": MLP_KINDS.index(layer.mlp_kind)}
+        if layer.experts:
+            fields["experts"] = ffi.new("intattn_expert[]", list(part_fields(layer.experts, self._kept)))
+            self._kept.append(fields["experts"])
+        return fields
 
     def _follow_stores(self) -> None:
         """A store that grows moves."""
@@ -83,6 +77,11 @@ class NativeForward:
     def logits(self, hidden: Rows, threads: int) -> Array:
         out = np.empty((len(hidden.codes), self._vocab), np.int32)
         check(lib.intattn_logits(self._tier, self._struct, _hidden(hidden), pointer(out), threads, self._clocks))
+        return out
+
+    def head_inputs(self, hidden: Rows) -> Array:
+        out = np.empty_like(hidden.codes)
+        lib.intattn_head_inputs(self._tier, self._struct, _hidden(hidden), pointer(out))
         return out
 
     def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:

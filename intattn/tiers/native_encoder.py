@@ -2,46 +2,28 @@
 
 from typing import Any
 
-from ..backend import ARITHMETICS, Array, EncoderLayer, EncoderNetwork, LayerNorm, Rows, Texts, empty_rows
+from ..backend import ARITHMETICS, Array, EncoderNetwork, Rows, Texts, empty_rows
 from ..fixed import scale_pair
-from .binding import check, ffi, hidden_fields, lib, matrix_fields, pointer, site_bits, vector_fields
-
-
-def _norm(norm: LayerNorm) -> tuple[Any, ...]:
-    return vector_fields(norm.gain), vector_fields(norm.bias)
+from .binding import check, ffi, hidden_fields, lib, pointer, record_fields, site_bits
 
 
 class NativeEncoder:
     def __init__(self, tier: Any, network: EncoderNetwork) -> None:
         self._tier, self._network = tier, network
-        self._row_scales: list[Array] = []
-        self._layers = ffi.new("intattn_encoder_layer[]", [self._layer(layer) for layer in network.layers])
-        fields = {
-            "hidden": network.hidden,
-            "mlp": network.mlp,
-            "heads": network.heads,
+        self._kept: list[Array] = []
+        self._layers = ffi.new("intattn_encoder_layer[]", [record_fields(x, self._kept) for x in network.layers])
+        fields = record_fields(network, self._kept) | {
             "layer_count": len(network.layers),
             "words": pointer(network.words.codes),
             "word_scales": pointer(network.words.row_scales),
             "word_exponent": network.words.exponent,
-            "positions": vector_fields(network.positions),
-            "types": vector_fields(network.types),
-            "embedding_norm": _norm(network.embedding_norm),
             "layers": self._layers,
             "eps": scale_pair(network.eps),
             "score_scale": network.options.scale,
             "scalar_sites": site_bits(network.options.scalar_sites),
-            "pools_first": network.pools_first,
-            "unit_gain": vector_fields(network.unit_gain),
             "precision": ARITHMETICS.index(network.precision),
         }
-        head = {"pooler": network.pooler, "scorer": network.scorer}
-        fields |= {name: matrix_fields(matrix, self._row_scales) for name, matrix in head.items() if matrix}
         self._struct = ffi.new("intattn_encoder *", fields)
-
-    def _layer(self, layer: EncoderLayer) -> tuple[Any, ...]:
-        matrices = (matrix_fields(matrix, self._row_scales) for matrix in (layer.qkv, layer.out, layer.up, layer.down))
-        return *matrices, _norm(layer.attention_norm), _norm(layer.mlp_norm)
 
     def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
         self._encode(texts, hidden, threads, first_layer=layer, end_layer=layer + 1, taps=pointer(taps))

@@ -17,7 +17,7 @@ CHOOSING_PRECISIONS = ("auto", "careful", "auto1")  # each row gets int8 or wide
 ATTENTION_SITES = ("score", "softmax", "prob_v", "requant")
 
 
-class Request(NamedTuple):
+class CallKind(NamedTuple):
     dtype: str
     precision: str
     head_dim: int
@@ -32,7 +32,7 @@ class FastPath:
     dtypes: frozenset[str] = DTYPES
     page_multiple: int = 16
 
-    def refusals(self, request: Request) -> list[str]:
+    def refusals(self, request: CallKind) -> list[str]:
         reasons = [f"does not take {kind}" for kind in sorted(request.kinds - self.kinds)]
         if request.dtype not in self.dtypes:
             reasons.append(f"does not take {request.dtype}")
@@ -52,7 +52,7 @@ class Tier:
     fast_paths: Mapping[str, FastPath]
     compiled: bool = True
 
-    def refusals(self, request: Request) -> dict[str, list[str]]:
+    def refusals(self, request: CallKind) -> dict[str, list[str]]:
         """The sites that keep to their general form for this request, and why."""
         none = [f"the {self.name} tier has no fast paths"]
         reasons = {s: self.fast_paths[s].refusals(request) if s in self.fast_paths else none for s in ATTENTION_SITES}

@@ -22,7 +22,7 @@ from .registry import (
     PRECISIONS,
     PRIORITY,
     TIERS,
-    Request,
+    CallKind,
     Tier,
 )
 
@@ -158,7 +158,7 @@ def explain(
     kinds = frozenset([kinds] if isinstance(kinds, str) else kinds)
     if unknown := kinds - KINDS:
         raise ValueError(f"kinds holds {min(map(repr, unknown))}, which is not one of {', '.join(sorted(KINDS))}")
-    request = Request(
+    request = CallKind(
         dtype_name,
         "int8" if precision in CHOOSING_PRECISIONS else precision,
         integer(head_dim, "head_dim", 1, MAX_HEAD_DIM),

@@ -12,15 +12,19 @@ from builds import FUZZ, CheckFailed, run
 
 import intattn
 from intattn.golden.models import export_small_model
-from intattn.runtime.config import Weights
+from intattn.runtime.architectures.config import Weights
 
 READERS = ("model", "state")
 SHORT_RUN = ("-seed=1", "-runs=20000")
 _TINY = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1, head_dim=6)
-# Between them: biases, a wide layer, ratios, softcaps, windows, two RoPEs, each width of weight and each precision.
+_TINY |= dict(n_inner=8, moe_intermediate_size=8)
+# Between them: biases, a wide layer, ratios, softcaps, windows, two RoPEs, each kind of norm and MLP, each width of
+# weight and each precision.
 _SEEDS: tuple[tuple[str, Weights, str], ...] = (
     ("llama", "fit6", "int8"), ("qwen2", "int8", "int8"), ("qwen3", "int8", "int8"), ("gemma2", "fit4", "int8"),
     ("gemma3_text", "fit8", "int8"), ("qwen2", "int8", "fast"), ("qwen3", "int8", "fast"), ("gemma2", "fit4", "fast"),
+    ("olmo2", "even8", "fast"), ("granitemoe", "even8", "fast"), ("qwen3_moe", "fit4", "int8"),
+    ("gpt2", "even8", "fast"),
 )  # fmt: skip
 _ZEROS = b"0" * 64  # every SHA-256, inside fuzz.c
 _RUNS_A_MODEL = "intattn_sampler_next"

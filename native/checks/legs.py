@@ -85,6 +85,7 @@ def _wrong_bit_missed(build: Build) -> list[str]:
     report = _remote_report(Leg(build, "auto"), NATIVE / "checks/wrong_bit.c", "-Wl,--wrap=intattn_logits")
     sections = report["sections"] | report["added_sections"] | report["added2_sections"]
     models = [name for name in sections if name.startswith(("model.", "weights."))]
+    models.remove("weights.default")  # which runs no model
     return [] if report["differing"] == models else [f"{report['differing']} differ, not {models}"]
 
 

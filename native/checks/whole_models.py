@@ -10,11 +10,11 @@ from builds import WORK, Build, CheckFailed, ToolMissing, run
 
 import intattn
 from intattn.golden.models import export_small_model
-from intattn.runtime.config import WEIGHTS
-from intattn.runtime.export import export_to_file
+from intattn.runtime.loading.files import export_to_file
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _FAST_FAMILIES = ("qwen2", "gemma3_text")  # a wide layer beside a fast one; and gains that C must balance
+_EVEN_FAMILIES = ("olmo2", "phi3", "gpt2", "granitemoe", "qwen3_moe")  # between them, every later kind of layer
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REPLY_TOKENS, _SEED = 24, 2**63 + 7
 _PYTHONS_TURN = threading.Lock()
@@ -52,13 +52,17 @@ def cases(real: bool) -> list[Case]:
 
 
 def _small_cases(folder: Path) -> Iterator[Case]:
-    for family, fitted in zip(FAMILIES, WEIGHTS[1:] * 2, strict=True):
+    for family, fitted in zip(FAMILIES, ("fit8", "fit6", "fit4") * 2, strict=True):
         for weights in ("int8", fitted):
             path = folder / f"{family} é {weights}.safetensors"
             yield _case(export_small_model(path, family, weights, max_position_embeddings=80))
     for family in _FAST_FAMILIES:
         path = folder / f"{family} fast.safetensors"
         yield _case(export_small_model(path, family, precision="fast", max_position_embeddings=80))
+    for family in _EVEN_FAMILIES:
+        yield _case(
+            export_small_model(folder / f"{family}.safetensors", family, "even8", "fast", max_position_embeddings=80)
+        )
 
 
 def _real_cases(folder: Path) -> Iterator[Case]:

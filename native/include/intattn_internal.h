@@ -93,22 +93,50 @@ typedef struct {
     int64_t rows;
     int32_t exponent;
     intattn_vector bias;
+    int64_t outputs; /* its rows; or half of them, where each output is the sum of a row's and of that this many on */
 } intattn_matrix;
 
+/* LayerNorm if it has a bias, else RMSNorm. */
 typedef struct {
-    intattn_vector attention_norm, q_norm, k_norm, attention_output_norm, mlp_norm, mlp_output_norm;
-    intattn_matrix qkv, out, gate_up, down;
+    intattn_vector gain, bias;
+} intattn_norm;
+
+typedef struct {
+    intattn_matrix gate_up, down;
+} intattn_expert;
+
+typedef enum { INTATTN_MLP_GATED, INTATTN_MLP_PLAIN, INTATTN_MLP_EXPERTS } intattn_mlp_kind;
+
+/* What a layer lacks is zeroed. */
+typedef struct {
+    int32_t fine_inputs;
+    int32_t skips_input_norms; /* it applies only their gains */
+    intattn_norm attention_norm, mlp_norm;
+    intattn_vector attention_output_norm, mlp_output_norm;
+
+    intattn_matrix qkv, out;
+    intattn_vector q_norm, k_norm;
+    int32_t whole_qk_norm; /* over all heads at once */
     const intattn_store *store;
     double score_scale, softcap;
     int64_t window, rope;
     uint32_t scalar_sites;
+
+    intattn_mlp_kind mlp_kind;
+    int64_t mlp_width;
+    intattn_matrix gate_up, down, router;
+    intattn_vector up_gain; /* a plain MLP's, in place of an up half */
+    const intattn_expert *experts; /* one for each of the router's outputs */
+    int64_t active_experts;
+    int32_t softmax_of_all;
 } intattn_layer;
 
 typedef struct {
-    int64_t hidden, mlp, heads, layer_count;
-    intattn_matrix embedding, head;
+    int64_t hidden, heads, head_dim, layer_count;
+    intattn_matrix embedding, embedding_rest, head; /* the second has what rounding left of the first */
     intattn_scale embedding_scale, eps;
-    intattn_vector final_norm;
+    intattn_vector embedding_gain, positions; /* the second has rows of `hidden`, end to end */
+    intattn_norm final_norm;
     const intattn_layer *layers;
     int32_t gelu;
     double logit_softcap;
@@ -171,7 +199,8 @@ intattn_status intattn_round_weights(const intattn_tier *tier, const int16_t *we
                                      const int16_t *factor, const int8_t *nearest, int8_t *codes, int32_t threads);
 
 /* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. `taps` is null, or for a run of one layer
- * has a row for each token, which gets the inputs of the four products, side by side and before their rotation. */
+ * has a row for each token, which gets the inputs of the four products, side by side and before their rotation.
+ * With experts, the last are those of each active one, by rising number, and those numbers follow. */
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds);
 intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_network *network, int64_t first, int64_t last,
@@ -183,14 +212,13 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
 intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                               int64_t count, const intattn_placement *placement, int32_t *logits, int32_t threads,
                               int64_t *nanoseconds);
-
-typedef struct {
-    intattn_vector gain, bias;
-} intattn_layer_norm;
+/* The codes that intattn_logits gives the head, before their rotation. */
+void intattn_head_inputs(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
+                         int32_t *inputs);
 
 typedef struct {
     intattn_matrix qkv, out, up, down;
-    intattn_layer_norm attention_norm, mlp_norm;
+    intattn_norm attention_norm, mlp_norm;
 } intattn_encoder_layer;
 
 typedef struct {
@@ -199,7 +227,7 @@ typedef struct {
     const int32_t *word_scales;
     int32_t word_exponent;
     intattn_vector positions, types; /* rows of `hidden`, end to end */
-    intattn_layer_norm embedding_norm;
+    intattn_norm embedding_norm;
     const intattn_encoder_layer *layers;
     intattn_scale eps;
     double score_scale;

@@ -69,8 +69,9 @@ typedef struct {
     const intattn_matrix *matrix;
 } product_row;
 
-/* One precision's steps between a model's products. An input's scratch has two padded rows. Where a product's row
- * goes, which may be where it is, there must be room for its padded rows. */
+/* One precision's steps between a model's products. An input's scratch has two padded rows, and its int16 codes
+ * stay at the start of the second. Where a product's row goes, which may be where it is, there must be room for its
+ * padded rows. */
 typedef struct {
     bool takes_bare_sums;
     scale (*join_heads)(int32_t *x, const scale *scales, int64_t heads, int64_t width);
@@ -133,6 +134,8 @@ struct intattn_tier {
     /* A model's other steps. Rotations work in two padded rows of scratch, and leave their result in the first. */
     scale (*rotate)(int32_t *scratch, row x, int64_t width);
     void (*unrotate)(int32_t *scratch, int64_t width);
+    scale (*apply_gains)(int32_t *out, row x, row gain, int64_t width);
+    void (*set_operand)(const operand *to, int64_t token, const int16_t *codes);
     void (*linear)(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride);
     void (*to_logits)(int32_t *out, row x, int64_t width, int64_t cap);

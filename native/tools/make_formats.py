@@ -1,4 +1,4 @@
-"""Writes the tables of intattn/runtime/formats/ out for C and for the page: `python native/tools/make_formats.py`."""
+"""Writes the tables of intattn/runtime/tables/ out for C and for the page: `python native/tools/make_formats.py`."""
 
 import json
 import struct
@@ -8,17 +8,18 @@ from typing import Any
 
 from intattn.files import MAX_BYTES
 from intattn.fixed import ARITHMETIC_VERSION
-from intattn.runtime.formats import limits, versions
-from intattn.runtime.formats.fields import Fields
-from intattn.runtime.formats.setting_table import CONSTRAINTS, SETTING_RULES
-from intattn.runtime.formats.weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
+from intattn.runtime.architectures.config import EXCLUSIVE_FIELDS, Need
+from intattn.runtime.tables import limits, versions
+from intattn.runtime.tables.fields import Fields
+from intattn.runtime.tables.setting_table import CONSTRAINTS, SETTING_RULES
+from intattn.runtime.tables.weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
 NATIVE = Path(__file__).resolve().parents[1]
-ORIGIN = "Written by native/tools/make_formats.py, from the tables in intattn/runtime/formats/."
+ORIGIN = "Written by native/tools/make_formats.py, from the tables in intattn/runtime/tables/."
 LIMITS = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
 # The characters that a JSON value of each kind may start with.
 OPENINGS = {"integer": "-0123456789", "real": "-0123456789", "flag": "tf", "text": '"', "text or null": '"n'}
-OPENINGS |= {"object": "{", "objects": "[", "integers": "[", "texts": "["}
+OPENINGS |= {"object": "{", "objects": "[", "integers": "[", "texts": "[", "reals": "["}
 
 
 def c_rows(declaration: str, rows: Iterable[str]) -> str:
@@ -73,8 +74,18 @@ def c_settings() -> Iterator[str]:
     yield c_macro("LATER_SETTINGS(X)", (f"X({name}, {kind})" for name, kind in chained))
 
 
+def c_config() -> Iterator[str]:
+    flags = (name for name, field in versions.CONFIG_FIELDS.items() if field.kind == "flag")
+    yield c_macro("CONFIG_FLAGS(X)", (f"X({name})" for name in flags))
+    yield c_macro("EXCLUSIVE_FIELDS(X)", (f"X({first}, {second})" for first, second in EXCLUSIVE_FIELDS))
+    yield from (f"#define NEED_{need.name} {need.value}" for need in Need)
+    yield f"#define ALL_NEEDS {sum(Need)}"
+
+
 def c_header() -> str:
-    formats = (f'"{name}", {w.layer_bits}, {w.table_bits}, {w.is_fitted:d}' for name, w in WEIGHT_FORMATS.items())
+    formats = (
+        f'"{name}", {w.layer_bits}, {w.table_bits}, {int(w.method == "fitted")}' for name, w in WEIGHT_FORMATS.items()
+    )
     lines = [
         f"/* {ORIGIN} */",
         "/* clang-format off */",
@@ -86,6 +97,7 @@ def c_header() -> str:
         f'#define PLAIN_WEIGHTS "{PLAIN_WEIGHTS}"',
         c_rows("weight_format WEIGHT_FORMATS", formats),
         *c_fields("MODEL_FILE_FIELDS", versions.MODEL_FILE_FIELDS),
+        *c_config(),
         *c_settings(),
     ]
     return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-// Written by native/tools/make_formats.py, from the tables in intattn/runtime/formats/.
+// Written by native/tools/make_formats.py, from the tables in intattn/runtime/tables/.
 
 const ARITHMETIC_VERSION = 1;
 const NEWEST_RECEIPT_VERSION = 3;
@@ -12,6 +12,9 @@ const LIMITS = {
   MAX_QUERY_WIDTH: 65536,
   MAX_CONTEXT: 2147483647,
   MAX_ROPES: 2,
+  MAX_POSITIONS: 32768,
+  MAX_EXPERTS: 1024,
+  MAX_ALL_EXPERTS: 16384,
   MAX_MODEL_SOFTCAP: 10000,
   MAX_HEADER_BYTES: 16777216,
   MAX_CODE: 1073741824,
@@ -27,10 +30,11 @@ const LIMITS = {
 const PLAIN_WEIGHTS = "int8";
 const PLAIN_PRECISION = "int8";
 const WEIGHT_FORMATS = {
-  int8: { layer_bits: 8, table_bits: 8, is_fitted: false, file_version: 1, receipt_version: 1 },
-  fit8: { layer_bits: 8, table_bits: 8, is_fitted: true, file_version: 2, receipt_version: 2 },
-  fit6: { layer_bits: 6, table_bits: 6, is_fitted: true, file_version: 2, receipt_version: 2 },
-  fit4: { layer_bits: 4, table_bits: 6, is_fitted: true, file_version: 2, receipt_version: 2 },
+  int8: { layer_bits: 8, table_bits: 8, method: "rounded", file_version: 1, receipt_version: 1 },
+  even8: { layer_bits: 8, table_bits: 8, method: "balanced", file_version: 3, receipt_version: 3 },
+  fit8: { layer_bits: 8, table_bits: 8, method: "fitted", file_version: 2, receipt_version: 2 },
+  fit6: { layer_bits: 6, table_bits: 6, method: "fitted", file_version: 2, receipt_version: 2 },
+  fit4: { layer_bits: 4, table_bits: 6, method: "fitted", file_version: 2, receipt_version: 2 },
 };
 const SETTING_RULES = {
   max_tokens: { kind: "integer", default: 256, low: 0, high: 2147483647, since: 1 },
@@ -62,7 +66,7 @@ const RECEIPT_FIELDS = {
       name: { kind: "text", since: 1 },
       revision: { kind: "text or null", since: 1 },
     } },
-    weights: { kind: "text", since: 2, absent: "int8", choices: {"int8": 1, "fit8": 2, "fit6": 2, "fit4": 2} },
+    weights: { kind: "text", since: 2, absent: "int8", choices: {"int8": 1, "even8": 3, "fit8": 2, "fit6": 2, "fit4": 2} },
     precision: { kind: "text", since: 3, absent: "int8", choices: {"int8": 1, "fast": 3} },
   } },
   settings: { kind: "object", since: 1, fields: {

@@ -10,7 +10,7 @@ import pytest
 import intattn
 from intattn.runtime.audit import excerpts
 from intattn.runtime.formats.masks import Masks
-from intattn.runtime.formats.setting_table import SETTING_RULES
+from intattn.runtime.tables.setting_table import SETTING_RULES
 from tests.checkpoints import TURN, save_llama
 from tests.native.forgery import Forgery
 from tests.runtime.generating import opened

@@ -7,8 +7,7 @@ import shutil
 import pytest
 
 import intattn
-from intattn.runtime.export import export_to_file
-from intattn.runtime.loading import convert_to_file
+from intattn.runtime.loading.files import convert_to_file, export_to_file
 from tests.audit.results import ASK, Sample, edits
 from tests.checkpoints import edit_json
 from tests.native.forgery import Forgery

@@ -8,7 +8,7 @@ from intattn.bench.harness import plot
 from intattn.bench.model import divergence, language, speculation
 from intattn.bench.model.ours import Source
 from intattn.bench.model.prompts import PROMPTS
-from intattn.runtime import loading
+from intattn.runtime.loading.files import convert_to_file
 from tests.bench.fakes import needs_library, scripted_report
 from tests.checkpoints import save_llama
 from tests.runtime.decoding.test_speculation import REPEATING, set_costs
@@ -51,7 +51,7 @@ def test_every_kind_of_prompt_runs_with_a_draft_model(tmp_path):
 
 
 def test_what_a_model_cannot_do_is_skipped_by_name(tiny, tmp_path):
-    loading.convert_to_file(tiny, tmp_path / "file", revision=None, tier=None, threads=None)
+    convert_to_file(tiny, tmp_path / "file", revision=None, tier=None, threads=None)
     report = scripted_report(None, threads=1)
     language.run(report, Source(str(tmp_path / "file")), language.Plan([8], [0], ["speculation"], weights=["fit4"]))
     assert "float checkpoint" in report.skipped["other formats"] and "context above" in report.skipped["speculation"]

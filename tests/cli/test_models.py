@@ -10,7 +10,7 @@ import pytest
 import intattn
 from intattn import cli, tiers
 from intattn.tiers import selection
-from tests.checkpoints import edit_json
+from tests.checkpoints import FAMILIES, edit_json
 
 TEXT = "the cat sat on the mat\nand then it left\n" * 4
 LACKED_TIER = next(name for name in tiers.PRIORITY if name not in intattn.available_tiers())
@@ -55,9 +55,17 @@ def test_a_missing_model(refusal, tmp_path):
     assert "has no config.json" in refusal("generate", "hi", "--model", tmp_path)
 
 
-def test_an_unsupported_architecture(refusal, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    assert "unsupported architecture: model_type 'gpt2'" in refusal("generate", "hi", "--model", tmp_path)
+@pytest.mark.parametrize(
+    "command", [["generate", "hi"], ["embed", __file__], ["convert", "file"], ["serve", "--port", 0]]
+)
+def test_an_unsupported_architecture_gets_every_family_and_a_checkpoint_that_works(
+    refusal, tmp_path, monkeypatch, command
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "mpnet"}')
+    line = refusal(*command, "--model", tmp_path)
+    named = "unsupported architecture: model_type 'mpnet'", *FAMILIES, "xlm-roberta", "docs/models.md"
+    assert all(name in line for name in (*named, intattn.DEFAULT_MODEL, intattn.DEFAULT_ENCODER))
 
 
 def test_a_damaged_model_file(refusal, converted):

@@ -10,11 +10,12 @@ from intattn import ARITHMETIC_VERSION, available_tiers, golden, rows, tiers
 from intattn.backend import SITES
 from intattn.cli import main
 from intattn.golden import digest, lanes
+from intattn.golden.conversions import spoilt_models
 from intattn.golden.formula import Formula
 from intattn.golden.models import FormulaWeights
 from intattn.golden.regenerate import real_model_sections
-from intattn.runtime.checkpoint.convert import convert
-from intattn.runtime.checkpoint.families import FAMILIES
+from intattn.runtime.architectures.families import FAMILIES
+from tests.runtime.converted import converted, tensors_of
 
 SIMD_TIERS = [name for name in available_tiers() if tiers.TIERS[name].fast_paths]
 QUICK = ("rows.requant", "rows.softmax")
@@ -92,14 +93,14 @@ def test_each_bias_and_softcap_lies_on_the_side_that_it_names(cases, tier):
 
 @pytest.mark.parametrize("tier", SIMD_TIERS)
 def test_the_qk_norm_model_scores_on_the_fast_path(tier):
-    assert "layers.0.ratios" in convert(FormulaWeights("qwen3"), tiers.backend(tier), 1)
+    assert "layers.0.ratios" in tensors_of(FormulaWeights("qwen3"), tier)
     taken, skipped = counted("model.qwen3", tier)["score"]
     assert taken > 0 == skipped
 
 
 def test_every_family_is_pinned_and_qwen2_has_both_precisions():
-    assert {f"model.{family}" for family in FAMILIES} <= golden.read_pins("digest")["sections"].keys()
-    assert convert(FormulaWeights("qwen2"), tiers.backend(None), 1)["wide_layers"].tolist() == [1, 0]
+    assert {f"model.{family}" for family in FAMILIES} <= set().union(*digest.GROUPS.values())
+    assert tensors_of(FormulaWeights("qwen2"), None)["wide_layers"].tolist() == [1, 0]
 
 
 def test_the_formula_keeps_to_its_range_and_reaches_both_ends():
@@ -160,3 +161,9 @@ def test_refusals_take_one_line(pins, change, arguments, cause, capsys):
     assert main(["digest", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_the_spoilt_models_reach_each_of_the_trials_findings():
+    found = (converted(source, "even8")[0] for source in spoilt_models())
+    needs = [(config.layer_needs, config.fine_embedding) for config in found]
+    assert needs == [((7, 7), True), ((0, 7), False), ((0, 2), False), ((0, 2), False)]

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from intattn.golden.models import export_small_model
-from intattn.runtime.export import export_to_file
+from intattn.runtime.loading.files import export_to_file
 from tests.native.browser import built_page, opened_page
 
 

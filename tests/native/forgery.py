@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from intattn.runtime.formats.versions import canonical_json
+from intattn.runtime.tables.versions import canonical_json
 
 DTYPES = {"I64": np.int64, "I32": np.int32, "I8": np.int8, "U8": np.uint8}
 

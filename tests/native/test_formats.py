@@ -10,8 +10,8 @@ import pytest
 import intattn
 from intattn import options, rows
 from intattn.runtime.decoding.settings import Settings
-from intattn.runtime.formats import limits, versions
-from intattn.runtime.formats.setting_table import CONSTRAINTS, SETTING_RULES
+from intattn.runtime.tables import limits, versions
+from intattn.runtime.tables.setting_table import CONSTRAINTS, SETTING_RULES
 from intattn.tiers import registry, selection
 from tests.native.api import CModel, CSampler, StatusError, ffi, lib, made, refused, words
 from tests.native.forgery import Forgery

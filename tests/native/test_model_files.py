@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.loading import convert_to_file, describe_file
+from intattn.runtime.loading.files import convert_to_file, describe_file
 from tests.checkpoints import VOCAB, save_llama
 from tests.native.api import CModel, StatusError, ffi, lib, made, refused
 from tests.native.forgery import Forgery
@@ -118,12 +118,42 @@ def test_a_value_out_of_range_is_refused_under_valid_digests(name, index, value,
         *({"qk_norm": value} for value in (False, 1)),
         *({"weights": value} for value in ("fit4", "int8")),
         {"context": 0},
+        *({name: True} for name in ("layer_norm", "whole_qk_norm", "plain_mlp", "learned_positions", "fine_embedding")),
+        *({"layer_needs": value} for value in ([0], [8, 0], [-1, 0], [4, 0])),
+        {"experts": 2},
     ],
     ids=lambda change: str(change)[:40],
 )
 def test_a_config_that_is_invalid_or_is_not_the_tensors_is_refused_under_valid_digests(change, small):
-    forgery = Forgery(small("qwen3"))
+    forgery = Forgery(small("qwen3", precision="fast"))  # whose version has every field
     forgery.config |= change
+    with refused("CORRUPTED"):
+        CModel(forgery.with_digests())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"experts": value} for value in (0, 2, 4, 1025)),
+        *({"active_experts": value} for value in (0, 4, -1)),
+        *({"expert_mlp": value} for value in (0, 71, 2**31)),
+        *({"dense_layers": value} for value in ([], [0], [2], [-1])),
+    ],
+    ids=str,
+)
+def test_experts_that_are_not_the_tensors_are_refused_by_both_readers(change, small, tmp_path):
+    forgery = Forgery(small("qwen3_moe"))
+    forgery.config |= change
+    (tmp_path / "forged").write_bytes(forgery.with_digests())
+    with refused("CORRUPTED"):
+        CModel(tmp_path / "forged")
+    with pytest.raises(ValueError, match="corrupted"):
+        describe_file(tmp_path / "forged", 1)
+
+
+def test_an_export_cannot_reach_past_its_learned_positions(small):
+    forgery = Forgery(small("gpt2"))
+    forgery.tensors["derived.longest_context"][0] += 1
     with refused("CORRUPTED"):
         CModel(forgery.with_digests())
 

@@ -8,8 +8,10 @@ import pytest
 from blake3 import blake3
 
 import intattn
+from intattn.golden.conversions import spoilt_models
+from intattn.golden.models import export_source
 from intattn.runtime.formats.saved_state import read_state, write_state
-from tests.checkpoints import FAMILIES
+from tests.checkpoints import FAMILIES, LATER_FAMILIES
 from tests.native.api import C_TIERS, CModel, StatusError, ffi, generate, lib, ok, refused
 from tests.native.forgery import Forgery
 from tests.runtime.generating import opened, same
@@ -17,7 +19,9 @@ from tests.runtime.generating import opened, same
 IDS = np.random.default_rng(0).integers(0, 150, 700).tolist()
 FITTED = [("llama", "fit8"), ("qwen3", "fit6"), ("mistral", "fit4")]
 PLAIN = [(family, "int8") for family in FAMILIES]
-MODELS = [(*model, "int8") for model in PLAIN + FITTED] + [(*model, "fast") for model in (*PLAIN, FITTED[1])]
+EVEN = [(family, "even8", "fast") for family in LATER_FAMILIES] + [("qwen3", "even8", "int8")]
+EVEN += [("gpt2", "fit4", "fast"), ("qwen3_moe", "fit6", "int8")]
+MODELS = EVEN + [(*model, "int8") for model in PLAIN + FITTED] + [(*model, "fast") for model in (*PLAIN, FITTED[1])]
 
 
 @pytest.mark.parametrize(("family", "weights", "precision"), MODELS)
@@ -45,7 +49,14 @@ def test_every_family_and_format_gives_pythons_logits_states_and_digests(family,
 
 
 @pytest.mark.parametrize("precision", ["int8", "fast"])
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("index", range(len(spoilt_models())))
+def test_each_of_the_trials_findings_gives_pythons_logits(index, precision, tmp_path):
+    path = export_source(tmp_path / "model", spoilt_models()[index], "even8", precision)
+    assert same(CModel(path).sequence().feed_all_logits(IDS[:16]), opened(path).logits(IDS[:16]))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fast"])
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "qwen3_moe"])
 def test_any_mix_of_feeds_rewinds_and_restores_gives_the_same_logits(family, precision, small):
     path, rng = small(family, precision=precision, max_position_embeddings=700), np.random.default_rng(1)
     model, expected = CModel(path), opened(path).logits(IDS)

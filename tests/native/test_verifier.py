@@ -6,7 +6,7 @@ import os
 import pytest
 
 from intattn.runtime.results.line import result_fields
-from tests.checkpoints import BOS, EOS, TURN
+from tests.checkpoints import BOS, EOS, LATER_FAMILIES, TURN, save_llama
 from tests.native.browser import changed, export_digest, json_lines
 from tests.release.write_text_fixtures import FIXTURES
 from tests.runtime.generating import opened
@@ -269,3 +269,11 @@ def test_markup_stays_text(verifier, model, tiny):
 def test_a_text_too_large_to_lay_out_says_how_much_is_left_out(verifier, model, receipt):
     row = verifier.check(model, receipt | {"prompt": [*"a\u200b".encode()] * 30_000})
     assert row.verdict == "invalid" and row.prompt.endswith("aU+200B39,998 more characters, not shown")
+
+
+@pytest.mark.parametrize("family", LATER_FAMILIES)
+def test_each_later_family_is_checked(verifier, export, tmp_path, family):
+    folder = save_llama(tmp_path, model_type=family)
+    true = opened(folder).generate("abc", **LETTERS).receipt
+    results = [true, changed(true, ("tokens", 1), true["tokens"][1] ^ 1)]
+    assert [row.verdict for row in verifier.check_all(export(folder), json_lines(results))] == ["valid", "invalid"]

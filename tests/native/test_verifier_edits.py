@@ -12,7 +12,7 @@ import pytest
 import intattn
 from intattn.runtime.decoding.transcript import with_parts
 from intattn.runtime.results.line import result_fields
-from intattn.runtime.text.parts import Layout
+from intattn.runtime.text.parts import ReplyLayout
 from tests.audit.conftest import judge, model, run, samples  # noqa: F401
 from tests.audit.results import ASK, edits
 from tests.audit.test_identity import file_edits, resealed
@@ -104,7 +104,7 @@ def test_a_reply_is_split_into_thinking_answer_and_calls_as_in_python(compare, s
     for _ in range(20):
         text = "".join(rng.choices([*FRAGMENTS, *[form.opening + FRAGMENTS[-1]] * 4], k=rng.randint(1, 4)))
         result = scribe.generate(rng.choice(["a", "a<think>"]), grammar=f"start: {json.dumps(text)}")
-        layouts = [Layout(True, rng.random() < 0.3, form, {"f"}, bare) for bare in (False, True)]
+        layouts = [ReplyLayout(True, rng.random() < 0.3, form, {"f"}, bare) for bare in (False, True)]
         lines += [result_fields(with_parts(result, layout)) | {"receipt": result.receipt} for layout in layouts]
     true = [
         line for line, (_, verdict) in zip(lines, compare(folder, json_lines(lines)), strict=True) if verdict["valid"]

@@ -93,7 +93,8 @@ def test_a_changed_field_is_named(verifier, export, tiny, letters):
         (("model", "precision"), "faster", "unchecked", NEWER),
         (("arithmetic",), 2, "unchecked", NEWER),
         (("settings", "constructor"), 2, "unchecked", NEWER),
-        (("model", "weights"), "even8", "unchecked", NEWER),
+        (("model", "weights"), "even8", "invalid", "fields of version 3"),
+        (("model", "weights"), "even4", "unchecked", NEWER),
     ]
     receipts = [changed(letters, path, value) for path, value, *_ in edits]
     rows = verifier.check_all(export(tiny), json_lines(receipts))

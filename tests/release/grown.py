@@ -6,22 +6,22 @@ import sys
 from pathlib import Path
 
 import intattn
-from intattn.runtime.formats.versions import MODEL_FILE_VERSIONS, RECEIPT_VERSIONS
+from intattn.runtime.tables.versions import MODEL_FILE_VERSIONS, RECEIPT_VERSIONS
 
 ROOT = Path(__file__).parents[2]
 LATER = max(*MODEL_FILE_VERSIONS, *RECEIPT_VERSIONS) + 1  # the version of both that it brings
 # By file: a line that is there, and all that the later release adds after it.
 ROWS = {
-    "intattn/runtime/formats/setting_table.py": (
+    "intattn/runtime/tables/setting_table.py": (
         '    grammar: str | None = _row("text", None, since=2)\n',
         f'    novel: int = _row("integer", 0, 0, 9, since={LATER})\n',
     ),
-    "intattn/runtime/formats/weight_formats.py": (
+    "intattn/runtime/tables/weight_formats.py": (
         "WEIGHT_FORMATS = {\n",
-        f'    "novel8": WeightFormat(8, 8, is_fitted=False, file_version={LATER}, receipt_version={LATER}),\n',
+        f'    "novel8": WeightFormat(8, 8, "rounded", file_version={LATER}, receipt_version={LATER}),\n',
     ),
-    "intattn/runtime/formats/versions.py": ("\nCONFIG_FIELDS = {\n", '    "novel": Field("integer", 2, 0),\n'),
-    "intattn/runtime/config.py": ("    stop_tokens: tuple[int, ...] = ()\n", "    novel: int = 0\n"),
+    "intattn/runtime/tables/versions.py": ("\nCONFIG_FIELDS = {\n", '    "novel": Field("integer", 2, 0),\n'),
+    "intattn/runtime/architectures/config.py": ("    stop_tokens: tuple[int, ...] = ()\n", "    novel: int = 0\n"),
     "native/include/intattn_model.h": ("    intattn_text schema, regex, grammar;\n", "    int64_t novel;\n"),
 }
 
@@ -34,7 +34,7 @@ def grow(folder):
         text = (folder / name).read_text("utf-8")
         assert text.count(line) == 1, name
         (folder / name).write_text(text.replace(line, line + added), "utf-8")
-    with (folder / "intattn/runtime/formats/versions.py").open("a") as file:
+    with (folder / "intattn/runtime/tables/versions.py").open("a") as file:
         file.write(f"MODEL_FILE_VERSIONS += ({LATER},)\nRECEIPT_VERSIONS += ({LATER},)\n")
     return folder
 

@@ -12,9 +12,8 @@ PROGRAM = """
 import dataclasses, json, sys
 import intattn
 from intattn.cli import main
-from intattn.runtime.checkpoint.convert import convert
-from intattn.runtime.checkpoint.reader import Checkpoint
-from intattn.runtime.formats.model_file import write_model
+from intattn.runtime.sources.checkpoint import Checkpoint
+from tests.runtime.converted import tensors_of, write_model
 
 old = json.loads(open("llama.receipts.jsonl").readline())
 model = intattn.load("llama.safetensors")
@@ -29,7 +28,7 @@ except intattn.ReceiptError as error:
     found["altered"] = str(error)
 
 source = Checkpoint.open("llama")
-tensors, config = convert(source, intattn.tiers.backend(None), 1), dataclasses.replace(source.config, novel=1)
+tensors, config = tensors_of(source), dataclasses.replace(source.config, novel=1)
 with open(f"{sys.argv[1]}/field", "wb") as file:
     found["digests"].append(write_model(file, config, tensors, source.text_assets, name="novel", revision=None))
 found["config"] = intattn.load(f"{sys.argv[1]}/field").config == config

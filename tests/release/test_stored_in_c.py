@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from intattn.runtime.export import export_to_file
+from intattn.runtime.loading.files import export_to_file
 from tests.native.api import C_TIERS, CModel, CSampler, ffi
 from tests.release import test_second_stored as second
 from tests.release import test_stored as first

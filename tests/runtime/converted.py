@@ -2,12 +2,16 @@
 
 import numpy as np
 
-from intattn import tiers
-from intattn.runtime.checkpoint.convert import convert
-from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.backend import padded_width
+from intattn.runtime.architectures.parts import all_parts
+from intattn.runtime.conversion.recipe import Recipe
 from intattn.runtime.engine.engine import Engine
 from intattn.runtime.engine.pages import Past, as_tokens
 from intattn.runtime.engine.runner import Pass, Runner
+from intattn.runtime.formats.model_layout import hashes_of, model_digest
+from intattn.runtime.formats.model_writer import ModelWriter
+from intattn.runtime.sources.checkpoint import Checkpoint
+from intattn.runtime.text.assets import TextAssets
 
 
 class Edited:
@@ -23,8 +27,15 @@ class Edited:
         return tensor
 
 
+def converted(source, weights=None, tier=None, threads=1):
+    """Its config and its tensors, by default in the default format."""
+    recipe = Recipe(source, "made", TextAssets(), tier, threads)
+    config, parts = recipe.conversion(weights or recipe.default_weights())
+    return config, {name: tensor for part in parts() for name, tensor in part.items()}
+
+
 def tensors_of(source, tier=None, threads=1):
-    return convert(source, tiers.backend(tier), threads)
+    return converted(source, "int8", tier, threads)[1]
 
 
 def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=(), precision="int8"):
@@ -43,3 +54,19 @@ def mean_kl(float_logits, logits):
     p, q = (np.exp(z - z.max(axis=1, keepdims=True)) for z in (float_logits.astype(np.float64), logits / 2**16))
     p, q = (weights / weights.sum(axis=1, keepdims=True) for weights in (p, q))
     return (p * np.log(p / q)).sum(axis=1).mean()
+
+
+def write_model(file, config, tensors, text, **label):
+    writer = ModelWriter(file, config, text, **label)
+    writer.add(tensors)
+    return writer.finish()
+
+
+def digest_of(config, tensors, text):
+    return model_digest(config, hashes_of(tensors), text)
+
+
+def matrices(config):
+    """By path: its rows and its padded width, and the bits of a weight."""
+    found = (part for part in all_parts(config) if part.kind == "matrix")
+    return {part.path: ((part.rows, padded_width(part.width, 64)), part.bits) for part in found}

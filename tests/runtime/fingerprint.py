@@ -25,10 +25,9 @@ def fingerprint(folders, tier):
     # Imported here, so that tables built on import are built after the flush is on.
     import numpy as np
 
-    from intattn.runtime.checkpoint.reader import Checkpoint
     from intattn.runtime.engine.rope import RopeTable
-    from intattn.runtime.formats.model_file import model_digest
-    from tests.runtime.converted import engine_logits, tensors_of
+    from intattn.runtime.sources.checkpoint import Checkpoint
+    from tests.runtime.converted import digest_of, engine_logits, tensors_of
 
     digests = {}
     for folder in folders:
@@ -37,7 +36,7 @@ def fingerprint(folders, tier):
         rope = RopeTable(config.ropes[0], config.head_dim).rows(np.arange(0, 2**20, 4099))
         logits = engine_logits(config, tensors, range(40), tier=tier)
         digests[folder] = {
-            "weights": model_digest(config, tensors, source.text_assets),
+            "weights": digest_of(config, tensors, source.text_assets),
             "rope": hashlib.sha256(rope.tobytes()).hexdigest(),
             "logits": hashlib.sha256(logits.tobytes()).hexdigest(),
         }

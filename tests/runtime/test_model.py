@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import intattn
-from intattn.runtime.checkpoint.reader import Checkpoint
-from intattn.runtime.loading import from_source
+from intattn.runtime.loading.loader import from_source
+from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import BOS, VOCAB, save_llama, token_ids
 from tests.platforms import needs_posix
 from tests.runtime.generating import SAMPLED, opened

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.export import export_to_file
-from intattn.runtime.loading import convert_to_file, describe_file
+from intattn.runtime.loading.files import convert_to_file, describe_file, export_to_file
 from tests.checkpoints import save_adapter, save_llama, token_ids
 from tests.encoders import write_encoder
 from tests.native.forgery import Forgery

@@ -9,7 +9,7 @@ import pytest
 
 from intattn import PagePool, attention, explain, options, tiers
 from intattn.backend import SITES
-from intattn.tiers import TIERS, Request
+from intattn.tiers import TIERS, CallKind
 from intattn.tiers.registry import ATTENTION_SITES, DTYPES, KINDS, MAX_HEAD_DIM, PRECISIONS
 
 from ..attend.formula import assert_same, normals
@@ -25,7 +25,7 @@ SETTINGS = {
     "sinks": {"sinks": [0.5]},
     "scores": {"return_scores": "softmax"},
 }
-PLAIN = Request("float32", "int8", 64, 16, frozenset())
+PLAIN = CallKind("float32", "int8", 64, 16, frozenset())
 HEAD_DIMS = (1, 6, 511, 512, 513, 575, 576, 577, MAX_HEAD_DIM)
 PROBES = [
     request._replace(precision=precision)

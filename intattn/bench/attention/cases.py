@@ -9,7 +9,7 @@ import numpy as np
 
 from ...backend import Array
 from ...runtime.accuracy.float_model import FloatModel
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from ...runtime.text.tokenizer import Tokenizer
 from ..harness.problem import Operands, Problem, random_operands
 from ..harness.shapes import SHAPES

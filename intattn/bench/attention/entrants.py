@@ -7,7 +7,7 @@ from typing import Any
 from ...attend import attention
 from ...backend import Array
 from ...cache import KVCache
-from ...files import one_line
+from ...quoting import one_line
 from ..harness.problem import Problem
 from ..harness.report import Report
 from ..harness.timing import Contestant, wait_until_idle

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import tiers
 from ...backend import Array, Backend, Rows
-from ...runtime.config import Config
+from ...runtime.architectures.config import Config
 from ..harness.report import Record, Report
 from ..harness.timing import Contestant
 

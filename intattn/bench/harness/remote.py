@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from ...files import one_line
+from ...quoting import one_line
 
 _EXIT_SECONDS = 10
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...backend import CODEBOOKS, Array, pack_rows
-from ...runtime.config import Config, Rope
-from ...runtime.formats.tensors import matrix_bits, matrix_shapes, schema
+from ...runtime.architectures.config import Config, Rope
+from ...runtime.architectures.parts import all_parts
+from ...runtime.formats.tensors import schema
 
 
 def _qwen(family: str, layers: int, head_dim: int, **settings: Any) -> Config:
@@ -34,20 +35,24 @@ SHAPES = {
 
 def synthetic_tensors(config: Config) -> Iterator[tuple[str, Array]]:
     """Scaled so that activations and scores stay near 1, since the guards make speed depend a little on the data."""
-    rng, tensors, matrices = np.random.default_rng(0), schema(config), matrix_shapes(config)
+    rng, tensors, matrices = (
+        np.random.default_rng(0),
+        schema(config),
+        {part.path: part for part in all_parts(config) if part.kind == "matrix"},
+    )
     bell = (rng.integers(-127, 128, (4, 2**20 + 1)).sum(axis=0) // 4).astype(np.int8)  # as rotated weights are
     for name, (dtype, shape) in tensors.items():
         owner, _, part = name.rpartition(".")
         if dtype == "int8" and part == "codes":
             yield name, np.resize(bell, shape)
         elif part == "indices":
-            bits = matrix_bits(config, owner)
+            bits = matrices[owner].bits
             codes = CODEBOOKS[bits].nearest[bell[: 2**20].astype(np.int64) * 2 // 3 + 256]
             yield name, np.resize(pack_rows(codes[None], bits), shape)
         elif part == "exponent":
             # Codes of about 2^6, or packed 2^4, times row scales of about 2^30, summed over the root of the width.
             code_bits = 4 if f"{owner}.indices" in tensors else 6
-            exponent = -30 - code_bits - matrices[owner][1].bit_length() // 2 if owner in matrices else -30
+            exponent = -30 - code_bits - matrices[owner].width.bit_length() // 2 if owner in matrices else -30
             yield name, np.array([exponent], dtype)
         elif part == "ratios":
             yield name, np.tile(rng.integers(64, 257, shape[0] // 2) << 23, 2)  # 8 bits, as conversion leaves them

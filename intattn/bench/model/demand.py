@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...backend import StoreShape
-from ...runtime.config import Config
-from ...runtime.formats.tensors import matrix_shapes
+from ...backend import StoreShape, padded_width
+from ...runtime.architectures.config import Config
+from ...runtime.architectures.parts import parts_of
 from ..harness.report import Record
 
 
@@ -24,6 +24,16 @@ class Demand(NamedTuple):
     cache_bytes: float
 
 
+def _product_sizes(config: Config, layer: int) -> list[float]:
+    """Each matrix's weights, times the chance that a token meets them. QKV comes first."""
+    share = config.active_experts / max(config.experts, 1)
+    matrices = (part for part in parts_of(config, layer) if part.kind == "matrix")
+    return [
+        m.planes * m.rows * padded_width(m.width, 64) * (share if m.name.startswith("experts.") else 1)
+        for m in matrices
+    ]
+
+
 def demand(config: Config, depth: int, tokens: int, chunk: int) -> Demand:
     """The mean over `tokens` after `depth`, fed `chunk` at a time with one row of logits each.
 
@@ -32,9 +42,8 @@ def demand(config: Config, depth: int, tokens: int, chunk: int) -> Demand:
     seen, ends = np.arange(depth, depth + tokens) + 1, -(-tokens // chunk) / tokens
     layer_keys = [float((seen if size < 0 else np.minimum(seen, size + 1)).mean()) for size in config.layer_windows]
     keys = sum(layer_keys[:-1]) + ends * layer_keys[-1]
-    sizes = {name: rows * width for name, (rows, width) in matrix_shapes(config).items() if name.startswith("layers.")}
-    spared = sum(sizes[f"layers.{config.layers - 1}.{name}"] for name in ("out", "gate_up", "down"))
-    linear = sum(sizes.values()) - (1 - ends) * spared
+    layers = [_product_sizes(config, layer) for layer in range(config.layers)]
+    linear = sum(map(sum, layers)) - (1 - ends) * sum(layers[-1][1:])
     head = config.vocab * config.hidden * ends
     token_bytes = StoreShape(config.kv_heads, config.head_dim, config.head_dim).token_bytes
     return Demand(linear, 2 * config.heads * config.head_dim * keys, head, token_bytes * keys)

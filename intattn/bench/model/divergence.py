@@ -8,7 +8,7 @@ import numpy as np
 from ...backend import Array
 from ...runtime.accuracy.evaluate import log_softmax, split_windows
 from ...runtime.accuracy.float_model import FloatModel
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from ...runtime.text.tokenizer import Tokenizer
 from ..harness.remote import RemoteError
 from ..harness.report import Report

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backend import Array
-from ...runtime.loading import cache_folder
+from ...runtime.loading.entries import cache_folder
 from ..harness.remote import Remote, RemoteError, run_apart
 from ..harness.report import Report
 from ..harness.timing import Contestant
@@ -93,17 +94,25 @@ def start_peers(
     """One for each setting that works, with room for `tokens`. `stack` ends their processes."""
     ids, peers = ours.random_ids(min(CHECK_TOKENS, tokens)), []
     expected = ours.model.sequence().feed(ids) * ours.model.logit_scale
-    for name, path in files.items():
+
+    def start(name: str) -> Remote:
+        return stack.enter_context(
+            closing(Remote(KINDS[name].model, str(files[name]), ours.vocab, tokens, report.threads))
+        )
+
+    for name in files:
         report.progress(f"Starting {name}")
-        process = stack.enter_context(closing(Remote(KINDS[name].model, str(path), ours.vocab, tokens, report.threads)))
+        process = start(name)
         try:
-            settings = process.call("settings")
+            working = (s for s in process.call("settings") if _agrees(report, Peer(name, s, process), ids, expected))
+            settings = list(islice(working, 1 if one_setting else None))
+            if settings and not process.is_alive():  # a later setting has ended it
+                process = start(name)
+                for setting in settings:
+                    process.call("open", setting, ids)
+                process.call("rest")
         except RemoteError as reason:
             report.skipped[name] = str(reason)
             continue
-        for peer in (Peer(name, setting, process) for setting in settings):
-            if _agrees(report, peer, ids, expected):
-                peers.append(peer)
-                if one_setting:
-                    break
-    return [peer for peer in peers if peer.process.is_alive()]
+        peers += [Peer(name, setting, process) for setting in settings]
+    return peers

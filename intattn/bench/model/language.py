@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
-from ...runtime.config import Weights
-from ...runtime.loading import converted_file, load
+from ...runtime.architectures.config import Weights
+from ...runtime.loading.loader import load
+from ...runtime.loading.places import converted_file
 from ..harness.limits import multiply_probe, read_probe
 from ..harness.report import FAST, OURS, Report
 from ..harness.session import CHUNK
@@ -140,7 +141,8 @@ def run(report: Report, source: Source, plan: Plan) -> None:
         raise ValueError(f"--depths and --lengths need a context of {room} tokens, but the model has {context}")
     fitted = _fitted(report, source, plan.weights if {"speed", "accuracy", "speculation"} & set(parts) else ())
     if "speed" in parts or "accuracy" in parts:
-        fast = {FAST: Ours(source, report.tier, report.threads, precision="fast")} if plan.fast else {}
+        is_other = plan.fast and ours.engine.precision != "fast"
+        fast = {FAST: Ours(source, report.tier, report.threads, precision="fast")} if is_other else {}
         _beside_peers(report, source, {OURS: ours} | fast | fitted, plan, room)
     if "speculation" in parts:
         _speculation(report, source, [ours, *fitted.values()], plan)

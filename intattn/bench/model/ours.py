@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...backend import Array
-from ...runtime.checkpoint.reader import Checkpoint
-from ...runtime.config import Weights
+from ...runtime.architectures.config import Weights
 from ...runtime.engine.engine import Engine
 from ...runtime.identity import Identity
-from ...runtime.loading import converted_file, load_parts
+from ...runtime.loading.loader import open_model
+from ...runtime.loading.places import converted_file
 from ...runtime.model import Model
+from ...runtime.sources.checkpoint import Checkpoint
 from ...runtime.text.assets import TextAssets
 from ..harness.session import Session
 from ..harness.shapes import SHAPES, synthetic_tensors
@@ -49,7 +50,7 @@ class Ours(Session):
             )
             engine, text = Engine(config, synthetic_tensors(config), tier, threads, identity.precision), TextAssets()
         else:
-            engine, text, identity = load_parts(
+            engine, text, identity = open_model(
                 source.name, revision=source.revision, weights=weights, precision=precision, tier=tier, threads=threads
             )
         super().__init__(engine.config.vocab)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from ...runtime.config import Config, Rope
+from ...runtime.architectures.config import Config, Rope
 from ...runtime.engine.engine import Engine
-from ...runtime.formats.limits import MAX_CONTEXT
 from ...runtime.identity import Identity
 from ...runtime.model import Model
+from ...runtime.tables.limits import MAX_CONTEXT
 from ...runtime.text.assets import TextAssets
 from ..harness.report import Report
 from ..harness.shapes import synthetic_tensors

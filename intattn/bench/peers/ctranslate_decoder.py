@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...backend import Array
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from .decoder import GeneratingModel
 
 

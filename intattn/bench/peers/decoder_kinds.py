@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from . import ctranslate_decoder, gguf_file, llama_decoder, openvino_decoder
 from .decoder import PeerModel
 

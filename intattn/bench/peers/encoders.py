@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...backend import Array
-from ...runtime.checkpoint.hub import locate
-from ...runtime.encoding.checkpoint import EncoderCheckpoint
+from ...runtime.sources.encoder_checkpoint import EncoderCheckpoint
+from ...runtime.sources.hub import locate
 from ..harness.timing import wait_until_idle
 from .libraries import quiet_onnxruntime
 
@@ -24,7 +24,7 @@ class Int8Peer:
 
         checkpoint = EncoderCheckpoint(locate(name, revision))
         self._config, self._threads, self._pool = checkpoint.config, threads, ThreadPoolExecutor(threads)
-        self._tokenizer = tokenizers.Tokenizer.from_str(str(checkpoint.text_assets().tokenizer_json))
+        self._tokenizer = tokenizers.Tokenizer.from_str(str(checkpoint.text_assets.tokenizer_json))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._config.max_tokens)
         with TemporaryDirectory() as folder:

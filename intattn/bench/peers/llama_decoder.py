@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...backend import Array
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from ..harness.session import CHUNK, Session
 from . import gguf_file
 from .decoder import PeerModel

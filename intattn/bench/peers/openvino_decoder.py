@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...backend import Array
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from . import gguf_file
 from .decoder import GeneratingModel
 from .libraries import openvino_properties, quiet_openvino

@@ -10,7 +10,7 @@ from ... import tiers
 from ...bench.harness import plot, render
 from ...bench.harness.report import Report
 from ...bench.peers import libraries
-from ...files import replacing
+from ...writing import replacing
 from ..common import print_json
 from . import attention, embed, model, scaling, server, sites, transformers
 

@@ -6,7 +6,7 @@ from ...bench.attention import calls, cases, costs, options
 from ...bench.attention.entrants import PEERS
 from ...bench.harness.report import Report
 from ...bench.harness.shapes import SHAPES
-from ...runtime.checkpoint.reader import Checkpoint
+from ...runtime.sources.checkpoint import Checkpoint
 from ..common import add_engine_arguments
 from . import flags
 

@@ -10,7 +10,7 @@ from ...bench.model.divergence import Sample
 from ...bench.model.ours import Source
 from ...bench.model.speculation import Replies
 from ...bench.peers.decoder_kinds import KINDS
-from ...runtime.config import WEIGHTS
+from ...runtime.architectures.config import WEIGHTS
 from ..common import add_draft_argument, add_engine_arguments
 from ..stdio import read_input_text
 from . import flags
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_names(parser, "--peers", f"engines to race, by default {', '.join(_USUAL_PEERS)}", KINDS, None, "*")
     parser.add_argument("--one-setting", action="store_true", help="race each peer in its usual setting only")
     flags.add_avx2_flag(parser)
-    flags.add_names(parser, "--weights", "formats to race beside int8, by default fit4", _FITTED, None, "*")
+    flags.add_names(
+        parser, "--weights", "formats to race beside the model's default, by default fit4", _FITTED, None, "*"
+    )
     parser.add_argument("--no-fast", action="store_true", help="leave out the precision fast, which spares its memory")
     flags.add_names(parser, "--shapes", "random weights in place of --model", SHAPES, [])
     flags.add_counts(parser, "--lengths", "tokens of a prefill", [512], low=2)

@@ -20,7 +20,7 @@ from ..model import Model
 from ..results import choices, logprobs
 from ..results.line import Json, result_fields
 from ..results.response import ResponseWriter
-from ..text.parts import THINK, Layout
+from ..text.parts import THINK, ReplyLayout
 from ..text.schemas import exact_schema, schema_text
 from .comparing import Comparison, Exactly
 from .saved import Found
@@ -120,7 +120,7 @@ def usage_of(results: Sequence[Generation]) -> Json:
     return choices.usage(results, seeds.index(first) + 1 if first in seeds else len(results))
 
 
-def _layouts(shown: Shown, proof: Proof) -> list[Layout | None]:
+def _layouts(shown: Shown, proof: Proof) -> list[ReplyLayout | None]:
     if not shown.has_parts:
         return [None]
     tokenizer, receipt = proof.model.tokenizer, proof.result.receipt
@@ -129,9 +129,11 @@ def _layouts(shown: Shown, proof: Proof) -> list[Layout | None]:
     is_opened = may_think and tokenizer.decode(receipt["prompt"][-16:]).rstrip().endswith(THINK)
     thinking = [True, False] if is_opened and constraints else [is_opened]  # a constraint may leave no room to close it
     if not shown.call_names or constraints - {"grammar"}:  # tools are enforced by a grammar or not at all
-        return [Layout(may_think, is_thinking) for is_thinking in thinking]
+        return [ReplyLayout(may_think, is_thinking) for is_thinking in thinking]
     both = product(thinking, (False, True))
-    return [Layout(may_think, is_thinking, tokenizer.call_form, shown.call_names, bare) for is_thinking, bare in both]
+    return [
+        ReplyLayout(may_think, is_thinking, tokenizer.call_form, shown.call_names, bare) for is_thinking, bare in both
+    ]
 
 
 def _tops(shown: Shown) -> Sequence[int]:

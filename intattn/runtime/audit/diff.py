@@ -5,12 +5,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ..formats import receipt
-from ..formats.fields import Fields
 from ..formats.masks import Masks
 from ..formats.receipt import Receipt, ReceiptError
-from ..formats.setting_table import CONSTRAINTS
-from ..formats.versions import RECEIPT_FIELDS, RECEIPT_MODEL_FIELDS, SETTING_FIELDS
 from ..model import Model
+from ..tables.fields import Fields
+from ..tables.setting_table import CONSTRAINTS
+from ..tables.versions import RECEIPT_FIELDS, RECEIPT_MODEL_FIELDS, SETTING_FIELDS
 from ..text.quoting import shared_start
 from .excerpts import contrasted_texts, contrasted_values
 from .spellers import Spellers

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import tiers
-from ..conversion_cache import cache_folder
-from ..formats.model_file import opened_model
+from ..formats.model_reader import opened_file
 from ..identity import Identity
+from ..loading.entries import find_by_digest
 from ..model import Model
 from ..text.tokenizer import Tokenizer
 from .spelling import Spelled, spelled
@@ -40,7 +40,7 @@ class Spellers:
     def _find(self, digest: str, precision: str) -> _Speller | None:
         if self._model and self._model.digest == digest:
             return _Speller(self._model.tokenizer, self._model.config.vocab)
-        entries = sorted(path for path in cache_folder().glob("*.safetensors") if path.is_file())
+        entries = list(find_by_digest(digest, precision))
         if self._model and self._model.identity.source:  # it may be loaded at another precision
             entries.insert(0, Path(self._model.identity.source))
         return next(filter(None, (_from_file(path, digest, precision) for path in entries)), None)
@@ -48,7 +48,7 @@ class Spellers:
 
 def _from_file(path: Path, digest: str, precision: str) -> _Speller | None:
     """It may be an encoder, damaged, or a later release's."""
-    with suppress(ValueError), opened_model(path, precision) as reader:
+    with suppress(ValueError), opened_file(path, precision=precision) as reader:
         if reader.digest == digest:
             reader.check(tiers.thread_count(None))  # only all of it shows that the digest is true of the tokenizer
             return _Speller(Tokenizer(reader.text), reader.config.vocab)

@@ -4,14 +4,17 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from ...backend import Array
 from ..engine.pages import Past, Tokens
-from ..engine.runner import Runner
+from ..engine.runner import Pass, Runner
 from .sequence import SequenceState
 
 _RESERVED_TOKENS = 256  # of a reply; reserving them keeps batch mates' pages from interleaving
 
 
 class Job(ABC):
+    reads_every_row = False
+
     def __init__(self, runner: Runner, tokens: Tokens, sequence: SequenceState | None, prefix_cache: bool) -> None:
         self._runner, self._tokens, self._sequence = runner, tokens, sequence
         # A sequence may come from a blob, whose pages no other request should trust.
@@ -46,6 +49,20 @@ class Job(ABC):
         """Frees its pages. It starts again from its tokens, which give the same keys and values."""
         self._remember()
         self.past = None
+
+    def rows_to_choose_from(self, past: Past) -> int:
+        """How many of the last rows, of the pass that ends on that past, choose a token."""
+        return 0
+
+    @abstractmethod
+    def land(self, past: Past, logits: Array, current: Pass, end: int) -> None:
+        """Takes in a finished pass, in which its rows come just before `end`, and the logits to choose from."""
+
+    def give(self) -> None:  # noqa: B027 (only a reply has tokens to give)
+        """Ends a step."""
+
+    def stop_speculating(self) -> None:  # noqa: B027 (only a reply speculates)
+        """Guesses no more tokens."""
 
     def drop_draft_pages(self) -> bool:
         """Stops following a draft model, and says whether it did."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...backend import Array
 from ..engine.pages import Past, as_tokens
-from ..engine.runner import Runner
+from ..engine.runner import Pass, Runner
 from .constraint import ConstraintError
 from .drafting import Follower, Lookup
 from .job import Job
@@ -75,11 +75,11 @@ class ReplyJob(Job):
         return Drafting(self._lookup, self._follower, len(self._in_hand) + 1 + len(forced), room, forced)
 
     def rows_to_choose_from(self, past: Past) -> int:
-        """The last rows of the pass that ends on that past: none within the prompt, else one and the drafts."""
+        """None within the prompt, else one and the drafts."""
         return max(past.length - len(self._tokens) + 1, 0)
 
-    def land(self, past: Past, logits: Array) -> None:
-        """Takes in a finished pass, with the logits of those rows. Each chooses a token, until one is not the draft."""
+    def land(self, past: Past, logits: Array, current: Pass, end: int) -> None:
+        """Each row chooses a token, until one is not the draft."""
         if self.is_done:  # cancelled during the pass
             return
         try:

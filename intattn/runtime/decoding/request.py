@@ -9,7 +9,7 @@ from ..engine.runner import Runner
 from ..formats.receipt import Reading, Receipt
 from ..identity import Identity
 from ..text.long_text import TooLongError
-from ..text.parts import END_THINK, THINK, Layout
+from ..text.parts import END_THINK, THINK, ReplyLayout
 from ..text.schemas import exact_grammar, exact_schema
 from ..text.tokenizer import Tokenizer
 from ..text.tools import Toolset
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     context: int
     reading: Reading | None  # None for the rules of receipt version 1
     turn_ends: tuple[int, ...] = ()  # end a chat's reply, as the stop tokens do
-    layout: Layout | None = None  # of a chat's reply
+    layout: ReplyLayout | None = None  # of a chat's reply
     masks: MaskSource | None = None  # for a constraint; they serve one reply
 
 
@@ -51,8 +51,9 @@ class Intake:
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, identity: Identity, draft: Runner | None = None) -> None:
         self.runner, self.tokenizer, self.identity = runner, tokenizer, identity
+        self.config = runner.engine.config
         self.speculator = Speculator(runner, draft)
-        self.compiler = Compiler(tokenizer, runner.engine.config.vocab, runner.engine.config.stop_tokens)
+        self.compiler = Compiler(tokenizer, self.config.vocab, self.config.stop_tokens)
         self.has_text = tokenizer.assets.tokenizer_json is not None
 
     def token_bytes(self, token: int) -> bytes:
@@ -134,20 +135,20 @@ class Intake:
         """
         return asked.schema is None and (tools.is_free or not self.tokenizer.knows_thinking)
 
-    def _layout(self, prompt: list[int], asked: Settings, tools: Toolset | None) -> Layout:
+    def _layout(self, prompt: list[int], asked: Settings, tools: Toolset | None) -> ReplyLayout:
         may_think = self.tokenizer.knows_thinking
         _, constraint = asked.constraint or ("", END_THINK)
         may_end_thinking = may_think and END_THINK in constraint and not (tools and tools.required)
         is_thinking = may_end_thinking and self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
         if tools and tools.functions:
-            return Layout(
+            return ReplyLayout(
                 may_think,
                 is_thinking,
                 self.tokenizer.call_form,
                 tools.functions.keys(),
                 self._takes_bare_calls(asked, tools),
             )
-        return Layout(may_think, is_thinking)
+        return ReplyLayout(may_think, is_thinking)
 
     def _new_settings(self, given: dict[str, Any]) -> Settings:
         settings = self._settings(given)

@@ -10,7 +10,7 @@ from blake3 import blake3
 from ...backend import Array, Backend, DrawRule
 from ...fixed import LN2_Q31, rnd, scale_pair
 from ..engine.engine import LOGIT_SCALE
-from ..formats.limits import MAX_LOGIT
+from ..tables.limits import MAX_LOGIT
 from .constraint import MaskSource
 from .settings import Settings
 

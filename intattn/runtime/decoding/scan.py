@@ -41,6 +41,8 @@ class Scorer:
 
 
 class Scan(Job, Generic[T]):
+    reads_every_row = True
+
     def __init__(self, runner: Runner, reader: Reader[T], sequence: SequenceState | None, prefix_cache: bool) -> None:
         super().__init__(runner, reader.tokens[:-1], sequence, prefix_cache)
         self._reader, self._wanted, self._has_ended = reader, reader.first - 1, False
@@ -50,8 +52,7 @@ class Scan(Job, Generic[T]):
     def is_done(self) -> bool:
         return self._has_ended
 
-    def land(self, past: Past, current: Pass, end: int) -> None:
-        """Takes in a finished pass, in which its rows come just before `end`."""
+    def land(self, past: Past, logits: Array, current: Pass, end: int) -> None:
         if not self.is_done:
             self.past = past
             self.read(current.logit_rows(end - max(past.length - self._wanted, 0), end))

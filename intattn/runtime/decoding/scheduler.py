@@ -151,8 +151,7 @@ class Batch:
     def _stop_speculating(self) -> None:
         """When memory is short: no request may fail for the sake of drafts."""
         for job in self._running:
-            if isinstance(job, ReplyJob):
-                job.stop_speculating()
+            job.stop_speculating()
 
     def _admit(self) -> None:
         unfinished = [job for job in self._running if not job.is_done]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...backend import Array, Backend
 from ...checks import integer
-from ..formats.limits import MAX_TOP_LOGPROBS
+from ..tables.limits import MAX_TOP_LOGPROBS
 from .generation import Candidate
 from .sampling import likeliest, log_probabilities
 

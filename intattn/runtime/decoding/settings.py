@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...checks import exact, integer
-from ..formats.fields import stored_fields
-from ..formats.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
-from ..formats.setting_table import CONSTRAINTS, SETTING_RULES, SettingRule, SettingTable
-from ..formats.versions import SETTING_FIELDS
+from ..tables.fields import stored_fields
+from ..tables.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
+from ..tables.setting_table import CONSTRAINTS, SETTING_RULES, SettingRule, SettingTable
+from ..tables.versions import SETTING_FIELDS
 from ..text.schemas import checked_constraint, schema_text
 
 NAMES = tuple(SETTING_RULES)

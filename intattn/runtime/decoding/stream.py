@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ..text.parts import Layout, Parts, Splitter
+from ..text.parts import Parts, ReplyLayout, Splitter
 from .generation import Candidate, Generation
 from .job import Job
 from .reply_job import Drafts, ReplyJob
@@ -18,7 +18,7 @@ class Stream:
     def __init__(self, job: ReplyJob, step: Callable[[], None], leave_queue: Callable[[Job], None]) -> None:
         self._job, self._step, self._leave_queue = job, step, leave_queue
         self._pieces_given = self._characters_given = self._scores_given = 0
-        self._splitter: Splitter | None = Splitter(job.transcript.request.layout or Layout())
+        self._splitter: Splitter | None = Splitter(job.transcript.request.layout or ReplyLayout())
 
     def __iter__(self) -> "Stream":
         return self

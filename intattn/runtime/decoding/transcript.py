@@ -8,7 +8,7 @@ from ..formats import receipt
 from ..formats.chain import first_link, hash_logits, next_link
 from ..formats.masks import Masks
 from ..formats.receipt import Reading, Receipt
-from ..text.parts import Layout, Splitter
+from ..text.parts import ReplyLayout, Splitter
 from ..text.released_reply import ReleasedReply
 from ..text.reply import Reply
 from ..text.tools import call_id
@@ -19,7 +19,7 @@ from .sampling import Sampler
 from .scores import Scores
 
 
-def with_parts(result: Generation, layout: Layout) -> Generation:
+def with_parts(result: Generation, layout: ReplyLayout) -> Generation:
     splitter = Splitter(layout)
     reasoning, answer = splitter.finish(result.text)
     calls = [

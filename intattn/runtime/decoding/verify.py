@@ -95,7 +95,7 @@ class _CarriedMasks:
     """Gives a receipt's masks, and compares each with the constraint's own for as long as they agree."""
 
     def __init__(self, carried: Masks, intake: Intake, settings: Settings) -> None:
-        self._library, self._vocab = carried.library, intake.runner.engine.config.vocab
+        self._library, self._vocab = carried.library, intake.config.vocab
         self._carried = carried.unpacked(-(-self._vocab // 8))
         self._doubt: tuple[str, int | None] | None = None
         self._own: Constraint | None = None

@@ -9,8 +9,6 @@ from ...backend import Array
 from ..engine.pages import Past, Tokens
 from ..engine.runner import Pass, Runner
 from .job import Job
-from .reply_job import ReplyJob
-from .scan import Scan
 from .speculation import Speculator
 
 _NO_LOGITS = np.zeros((0, 0), np.int32)
@@ -23,13 +21,13 @@ class Work:
         """`drafts` counts those among the tokens to feed. It is None unless some were looked for."""
         self._jobs, self._fed, self._drafts = jobs, list(feeds), drafts
         self.is_speculative = bool(drafts) or any(job.is_ahead for job in feeds)
-        ends_only = not drafts and not any(isinstance(job, Scan) for job in feeds)
+        ends_only = not drafts and not any(job.reads_every_row for job in feeds)
         self._pass = Pass(runner, list(feeds.values()), ends_only=ends_only, drafts=drafts or 0) if feeds else None
         # Counted even with no pass, so that a step never does more or less because of earlier drafts.
         self._layers_left = runner.engine.config.layers
         self._rows: list[int] = []  # whose logits are wanted
         fed = zip(self._fed, self._pasts, strict=True)
-        self._counts = [job.rows_to_choose_from(past) if isinstance(job, ReplyJob) else 0 for job, past in fed]
+        self._counts = [job.rows_to_choose_from(past) for job, past in fed]
         for count, end in zip(self._counts, self._pass.ends if self._pass else (), strict=True):
             self._rows += range(end - count, end)
         self._logits: Array = _NO_LOGITS
@@ -51,16 +49,13 @@ class Work:
     def land(self, speculator: Speculator) -> None:
         if self._drafts is not None:
             speculator.observe(len(self._fed), self._drafts, time.perf_counter() - self._start)
-        first = 0
-        for index, (job, past, count) in enumerate(zip(self._fed, self._pasts, self._counts, strict=True)):
-            if isinstance(job, ReplyJob):
-                job.land(past, self._logits[first : first + count])
-            elif isinstance(job, Scan) and self._pass:
-                job.land(past, self._pass, self._pass.ends[index])
-            first += count
+        if self._pass:
+            first = 0
+            for job, past, count, end in zip(self._fed, self._pasts, self._counts, self._pass.ends, strict=True):
+                job.land(past, self._logits[first : first + count], self._pass, end)
+                first += count
         for job in self._jobs:
-            if isinstance(job, ReplyJob):
-                job.give()
+            job.give()
 
     def fail_deepest(self, error: MemoryError) -> None:
         """It needs the most memory, and the others go on without it."""

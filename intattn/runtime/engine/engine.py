@@ -6,24 +6,15 @@ from fractions import Fraction
 import numpy as np
 
 from ... import tiers
-from ...backend import (
-    STAGES,
-    Array,
-    Layer,
-    Network,
-    Options,
-    Pair,
-    Placement,
-    StoreShape,
-)
+from ...backend import STAGES, Array, Expert, Layer, Matrix, Network, Options, Pair, Placement, StoreShape
 from ...fixed import Scale, scale_pair, square_root
-from ..config import Config, Rope
-from ..formats.model_file import ModelReader
-from ..formats.tensors import MATRICES, layer_norms, matrix_bits, matrix_shapes
-from ..formats.versions import PLAIN_PRECISION
-from ..formats.weight_formats import WEIGHT_FORMATS
+from ..architectures.config import Config, Need, Rope
+from ..architectures.layers import LayerSpec, layer_spec
+from ..architectures.parts import parts_of
+from ..tables.versions import PLAIN_PRECISION
+from ..tables.weight_formats import WEIGHT_FORMATS
 from .gains import balanced_gains
-from .packing import PackedTensors
+from .packing import PackedTensors, TensorStream
 from .rope import RopeTable, attention_factor
 
 PAGE_SIZE = 16
@@ -40,42 +31,44 @@ class Engine:
     def __init__(
         self,
         config: Config,
-        tensors: Iterable[tuple[str, Array]] | ModelReader,
+        tensors: TensorStream,
         tier: str | None,
         threads: int | None,
         precision: str = PLAIN_PRECISION,
+        only: Sequence[int | None] = (),
     ) -> None:
-        """`tensors` follow `schema(config)`."""
+        """`tensors` follow `schema(config)`; or they are those of `only` some layers, with None for the rest."""
         self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
         self.backend, self.precision = tiers.backend(self.tier.name), precision
-        shapes = {name: (*shape, matrix_bits(config, name)) for name, shape in matrix_shapes(config).items()}
-        self._tensors = PackedTensors(self.backend, shapes, tensors, self.threads)
-        unread = 0 if config.tied_head else self._tensors.matrix("embedding").packed.codes.nbytes
-        self.weight_bytes = self._tensors.weight_bytes - unread  # what each token reads
+        numbers = only or (None, *range(config.layers))
+        self._specs = [layer_spec(config, number) for number in numbers if number is not None]
+        parts = [part for number in numbers for part in parts_of(config, number)]
+        self._tensors = PackedTensors(self.backend, parts, tensors, self.threads)
         self._ropes = [RopeTable(rope, config.head_dim) for rope in config.ropes]
-        self.final_norm = self._tensors.vector("final_norm")
         self.empty_pools()
         self.token_bytes = sum(store.shape.token_bytes for store in self.stores)  # of keys and values
 
     def empty_pools(self) -> None:
         """Gives every layer a pool of no pages. No sequence may hold one of the old pages."""
-        config = self.config
-        layers = tuple(self._layer(index) for index in range(config.layers))
+        config, ends = self.config, self._tensors.bound(None)
+        predicted = ends.pop("wide_layers", np.zeros(config.layers))
+        if config.qk_norm and WEIGHT_FORMATS[config.weights].method != "fitted":  # its ratios overrule the flag
+            predicted = np.zeros(config.layers)
+        layers = tuple(self._layer(spec, bool(predicted[spec.number])) for spec in self._specs)
         network = Network(
             hidden=config.hidden,
-            mlp=config.mlp,
             heads=config.heads,
-            embedding=self._tensors.matrix("embedding"),
-            embedding_scale=embedding_scale(config),
+            head_dim=config.head_dim,
             layers=layers,
-            final_norm=self.final_norm,
-            head=self._tensors.matrix("embedding" if config.tied_head else "head"),
+            embedding_scale=embedding_scale(config),
             eps=config.norm_eps,
             activation=config.activation,
             logit_softcap=config.logit_softcap,
             precision=self.precision,
+            **{"head": ends.get("embedding")} | ends,
         )
         self.forward, self.stores, self.pages = self.backend.forward(network), [layer.store for layer in layers], 0
+        self.weight_bytes = _bytes_of([network.head]) + sum(map(_read_bytes, layers))  # what each token reads
 
     def grow(self, pages: int) -> None:
         """Raises the number of pages in every layer's pool."""
@@ -94,6 +87,8 @@ class Engine:
             end = start + len(new)
             if not 0 <= start < end <= len(table) * PAGE_SIZE:
                 raise ValueError("a chunk is empty, or its pages are too few")
+            if self.config.learned_positions and end > self.config.context:
+                raise ValueError("a chunk goes past the learned positions")
             if min(new) < 0 or max(new) >= self.config.vocab:
                 raise ValueError("a chunk names a token outside the vocabulary")
             spans += 0, first_token, len(new), end, start, first_page
@@ -110,40 +105,53 @@ class Engine:
         """Where the C kernels' wall time has gone so far."""
         return dict(zip(STAGES, self.forward.nanoseconds.tolist(), strict=True))
 
-    def _layer(self, index: int) -> Layer:
-        config, prefix = self.config, f"layers.{index}."
-        # In an int8 model, ratios overrule the flag.
-        is_overruled = config.qk_norm and not WEIGHT_FORMATS[config.weights].is_fitted
-        wide = bool(self._tensors["wide_layers"][index]) and not is_overruled
-        arithmetic = "wide" if wide else self.precision
-        norms = {name: self._tensors.vector(prefix + name) for name in layer_norms(config)}
-        ratios = None
-        if config.qk_norm and arithmetic == "int8":
-            ratios = np.tile(self._tensors[prefix + "ratios"], (config.kv_heads, 1))
-        elif config.qk_norm and arithmetic == "fast":
-            gains = balanced_gains(norms["q_norm"], norms["k_norm"], self._tensors[prefix + "ratios"])
-            norms["q_norm"], norms["k_norm"] = gains
-        rope, window = config.layer_ropes[index], config.layer_windows[index]
-        kinds = {"causal": True, "window": window >= 0, "softcap": config.score_softcap > 0}
+    def _layer(self, spec: LayerSpec, is_predicted_wide: bool) -> Layer:
+        config, mixer, parts = self.config, spec.mixer, self._tensors.bound(spec.number)
+        arithmetic = "wide" if is_predicted_wide or spec.needs & Need.WIDE_ATTENTION else self.precision
+        ratios = parts.pop("ratios", None)
+        if ratios is not None and arithmetic != "int8" and not is_predicted_wide:
+            parts["q_norm"], parts["k_norm"] = balanced_gains(parts["q_norm"], parts["k_norm"], ratios)
+        ratios = np.tile(ratios, (mixer.kv_heads, 1)) if ratios is not None and arithmetic == "int8" else None
+        kinds = {"causal": True, "window": mixer.window >= 0, "softcap": config.score_softcap > 0}
         precision = arithmetic if ratios is None else "q31"
-        request = tiers.Request("float32", precision, config.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
+        request = tiers.CallKind("float32", precision, mixer.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
+        experts = (
+            Expert(*(parts.pop(f"experts.{i}.{name}") for name in Expert._fields)) for i in range(spec.mlp.experts)
+        )
         return Layer(
-            **{name: self._tensors.matrix(prefix + name) for name in MATRICES},  # type: ignore[arg-type]
-            **norms,  # type: ignore[arg-type]
-            store=self.backend.store(StoreShape(config.kv_heads, config.head_dim, config.head_dim, arithmetic, ratios)),
+            store=self.backend.store(StoreShape(mixer.kv_heads, mixer.head_dim, mixer.head_dim, arithmetic, ratios)),
             options=Options(
-                score_scale(config, config.ropes[rope]),
+                score_scale(config, config.ropes[mixer.rope]),
                 config.score_softcap,
-                left=window,
+                left=mixer.window,
                 right=0,
                 scalar_sites=frozenset(self.tier.refusals(request)),
             ),
-            rope=rope,
+            rope=mixer.rope,
+            fine_inputs=is_predicted_wide or bool(spec.needs & Need.FINE_INPUTS),  # large biases multiply their noise
+            skips_input_norms=not spec.input_norm,
+            whole_qk_norm=mixer.qk_norm == "whole",
+            mlp_kind=spec.mlp.kind,
+            mlp_width=spec.mlp.width,
+            active_experts=spec.mlp.active,
+            softmax_of_all=config.softmax_of_all,
+            experts=tuple(experts),
+            **parts,
         )
 
 
+def _bytes_of(matrices: Iterable[Matrix | None]) -> int:
+    return sum(matrix.packed.codes.nbytes for matrix in matrices if matrix)
+
+
+def _read_bytes(layer: Layer) -> int:
+    active = (matrix for expert in layer.experts[: layer.active_experts] for matrix in expert)
+    return _bytes_of([layer.qkv, layer.out, layer.gate_up, layer.down, layer.router, *active])
+
+
 def embedding_scale(config: Config) -> Pair:
-    return scale_pair(square_root(Fraction(config.hidden)) if config.scale_embedding else 1)
+    root = square_root(Fraction(config.hidden)) if config.scale_embedding else 1
+    return scale_pair(root * Fraction(config.embedding_multiplier))
 
 
 def score_scale(config: Config, rope: Rope) -> float:

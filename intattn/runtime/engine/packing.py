@@ -1,38 +1,61 @@
 """A model's tensors as a tier reads them. Matrices are packed as they come, so that none is held twice."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ...backend import ROW_MULTIPLE, Array, Backend, Matrix, Packed, Vector, aligned_zeros, packed_width, padded_width
-from ..formats.model_file import ModelReader, whole_tensor
+from ...backend import (
+    ROW_MULTIPLE,
+    Array,
+    Backend,
+    Matrix,
+    Norm,
+    Packed,
+    Vector,
+    Words,
+    aligned_zeros,
+    padded_width,
+)
+from ..architectures.parts import Part
+from ..formats.model_reader import ModelReader, whole_tensor
+from ..formats.tensors import stored_shape
 
-# By matrix: its rows, its padded width, and the bits of a weight. In a pass's order, so that the CPU's prefetch runs on
-# into the next matrix.
-Shapes = dict[str, tuple[int, int, int]]
+TensorStream = Iterable[tuple[str, Array]] | ModelReader
 
 
 class PackedTensors:
-    def __init__(
-        self, backend: Backend, shapes: Shapes, tensors: Iterable[tuple[str, Array]] | ModelReader, threads: int
-    ) -> None:
-        self._backend, self._rooms = backend, _rooms(shapes)
+    def __init__(self, backend: Backend, parts: list[Part], tensors: TensorStream, threads: int) -> None:
+        self._backend, self._rooms = backend, _rooms([part for part in parts if part.kind == "matrix"])
         if isinstance(tensors, ModelReader):
             self._tensors = tensors.read(self._keep, threads)
         else:
             self._tensors = {name: self._keep(name, [tensor]) for name, tensor in tensors}
         self.weight_bytes = sum(room.codes.nbytes for room in self._rooms.values())
+        self._by_layer: dict[int | None, list[Part]] = defaultdict(list)
+        for part in parts:
+            self._by_layer[part.layer].append(part)
 
-    def __getitem__(self, name: str) -> Array:
-        return self._tensors[name]
+    def bound(self, layer: int | None) -> dict[str, Any]:
+        """A layer's parts by name, each with its bias."""
+        return {part.name: self._bound(part) for part in self._by_layer[layer] if part.kind != "bias"}
 
-    def vector(self, name: str) -> Vector:
-        return Vector(self[f"{name}.codes"], (2**30, int(self[f"{name}.exponent"][0]) - 30))
+    def _bound(self, part: Part) -> Any:
+        path, bias = part.path, self._vector(f"{part.path}_bias")
+        if part.kind in ("ratios", "flags"):
+            return self._tensors[path]
+        if part.kind in ("matrix", "table"):
+            scales = self._tensors[f"{path}.row_scales"], int(self._tensors[f"{path}.exponent"][0])
+            if part.kind == "table":
+                return Words(self._tensors[f"{path}.codes"], *scales)
+            return Matrix(self._rooms[path], *scales, bias, part.planes)
+        vector = self._vector(path)
+        return Norm(vector, bias) if vector and part.kind == "norm" else vector
 
-    def matrix(self, name: str) -> Matrix:
-        bias = self.vector(f"{name}_bias") if f"{name}_bias.codes" in self._tensors else None
-        return Matrix(self._rooms[name], self[f"{name}.row_scales"], int(self[f"{name}.exponent"][0]), bias)
+    def _vector(self, path: str) -> Vector | None:
+        codes = self._tensors.get(f"{path}.codes")
+        return None if codes is None else Vector(codes, (2**30, int(self._tensors[f"{path}.exponent"][0]) - 30))
 
     def _keep(self, name: str, pieces: Iterable[Array]) -> Any:
         """Threads may bring different tensors at once."""
@@ -46,10 +69,12 @@ class PackedTensors:
         return None
 
 
-def _rooms(shapes: Shapes) -> dict[str, Packed]:
-    sizes = {name: (padded_width(rows, ROW_MULTIPLE), packed_width(*row)) for name, (rows, *row) in shapes.items()}
-    runs = aligned_zeros([rows * row_bytes for rows, row_bytes in sizes.values()])
+def _rooms(matrices: list[Part]) -> dict[str, Packed]:
+    shapes = [(padded_width(rows, ROW_MULTIPLE), row_bytes) for rows, row_bytes in map(stored_shape, matrices)]
+    runs = aligned_zeros([rows * row_bytes for rows, row_bytes in shapes])
     return {
-        name: Packed(run.view(np.int8).reshape(sizes[name]), np.zeros(width // 16, np.int32), bits)
-        for (name, (_, width, bits)), run in zip(shapes.items(), runs, strict=True)
+        part.path: Packed(
+            run.view(np.int8).reshape(shape), np.zeros(padded_width(part.width, 64) // 16, np.int32), part.bits
+        )
+        for part, shape, run in zip(matrices, shapes, runs, strict=True)
     }

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from ...checks import integer
-from ..config import Rope
+from ..architectures.config import Rope
 
 ROPE_BITS = 30  # table entries are Q30
 
@@ -19,16 +19,19 @@ _CHUNK = 128  # positions computed and cached together
 _exact = Decimal.from_float
 
 
+@lru_cache(maxsize=16)
 def frequencies(rope: Rope, head_dim: int) -> list[int]:
     """Each channel pair's angle per position, in units of 2^-64 turn."""
     with localcontext(_CONTEXT):
         log_theta = _exact(rope.theta).ln()
-        turns = [(log_theta * (-2 * pair) / head_dim).exp() / _TURN for pair in range(head_dim // 2)]
-        scaled = [
-            turn * (1 - share + share / _exact(rope.factor))
-            for turn, share in zip(turns, _slowed_shares(rope, turns), strict=True)
-        ]
-        return [int((turn * 2**64).to_integral_value(ROUND_HALF_UP)) for turn in scaled]
+        pairs = 0 if rope.kind == "none" else rope.pairs or head_dim // 2
+        turns = [(log_theta * (-2 * pair) / (2 * pairs)).exp() / _TURN for pair in range(pairs)]
+        if rope.kind == "longrope":
+            scaled = [turn / _exact(factor) for turn, factor in zip(turns, rope.factors, strict=True)]
+        else:
+            shares = zip(turns, _slowed_shares(rope, turns), strict=True)
+            scaled = [turn * (1 - share + share / _exact(rope.factor)) for turn, share in shares]
+        return [int((turn * 2**64).to_integral_value(ROUND_HALF_UP)) for turn in scaled] + [0] * (head_dim // 2 - pairs)
 
 
 def _slowed_shares(rope: Rope, turns: list[Decimal]) -> list[Decimal]:
@@ -51,12 +54,14 @@ def _ramp(rise: Decimal, run: Decimal) -> Decimal:
 
 
 def attention_factor(rope: Rope) -> Fraction:
-    """YaRN's factor on cos and sin, else 1. The table leaves it out: scores are multiplied by its square."""
-    if rope.kind != "yarn":
+    """YaRN's or LongRoPE's factor on cos and sin, else 1. Scores take its square, and the table leaves it out."""
+    if rope.kind not in ("yarn", "longrope"):
         return Fraction(1)
     if rope.attention_factor:
         return Fraction(rope.attention_factor)
     with localcontext(_CONTEXT):
+        if rope.kind == "longrope":
+            return Fraction((1 + _exact(rope.factor).ln() / Decimal(rope.original_context).ln()).sqrt())
         growth = _exact(rope.factor).ln() / 10
         return Fraction((1 + growth * _exact(rope.mscale)) / (1 + growth * _exact(rope.mscale_all_dim)))
 

@@ -66,7 +66,7 @@ class Runner:
 
     def longer_context(self, context: int) -> str:
         """The end of a message about too many tokens: the remedy, if there is one."""
-        longest = self.engine.config.longest_context
+        longest = max(self.engine.config.longest_context, self.engine.config.long_context)
         return f" (context= or --context raises it, up to {longest})" if longest > context else ""
 
     def reserve(self, past: Past, length: int, *, insist: bool = True) -> Past:

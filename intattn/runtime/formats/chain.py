@@ -10,7 +10,7 @@ from blake3 import blake3
 from ...backend import Array
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import Identity
-from .versions import SETTING_FIELDS
+from ..tables.versions import SETTING_FIELDS
 
 _NUMBERS = ("max_tokens", "top_k", "seed", "temperature", "top_p", "min_p", "repetition_penalty")
 

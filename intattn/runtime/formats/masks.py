@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .limits import MAX_VOCAB
+from ..tables.limits import MAX_VOCAB
 
 _PIECE_BYTES = 4096  # which inflate to 4 MiB at most
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import AdapterName, Identity
-from .fields import NewerError, check_fields, lowest_version, stored_fields
+from ..tables.fields import NewerError, check_fields, lowest_version, stored_fields
+from ..tables.versions import PLAIN_PRECISION, RECEIPT_FIELDS, RECEIPT_VERSIONS, check_version
+from ..tables.weight_formats import PLAIN_WEIGHTS
 from .masks import Masks
-from .versions import PLAIN_PRECISION, RECEIPT_FIELDS, RECEIPT_VERSIONS, check_version
-from .weight_formats import PLAIN_WEIGHTS
 
 RECEIPT_FORMAT = "intattn receipt"
 

@@ -12,8 +12,8 @@ from blake3 import blake3
 from ...backend import EXPONENT_LIMIT, STEP_BIAS, Array, Stored, StoreShape, padded_width
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import Identity
-from .limits import MAX_LOGIT
-from .versions import SAVED_STATE_VERSIONS, check_version
+from ..tables.limits import MAX_LOGIT
+from ..tables.versions import SAVED_STATE_VERSIONS, check_version
 
 _MAGIC = b"IATTNSEQ"
 _HEADER = struct.Struct("<8sII32sQ")  # magic, format, arithmetic, model, tokens

@@ -12,7 +12,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...files import one_line
+from ...quoting import one_line
+from ..architectures.wrappers import is_wrapper
 from .classes import PIPELINE_PARTS, TokenizerClass, tokenizer_class
 
 SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -45,7 +46,7 @@ def find_amendments(
     spelled = "".join(templates.values())
     amendments = {
         "pipeline": kind.pipeline,
-        "added_tokens": _missing_tokens(settings, named, present, vocabulary, model_config.get("vocab_size"), older),
+        "added_tokens": _missing_tokens(settings, named, present, vocabulary, _vocab_size(model_config), older),
         "special_tokens": {
             name: token["content"]
             for name, token in named.items()
@@ -130,3 +131,7 @@ def amended_backend(tokenizer_json: str, amendments: Json) -> Any:
     except Exception as error:  # the library raises nothing more specific
         raise ValueError(f"tokenizer.json is not a valid tokenizer: {one_line(error)}") from None
     return backend
+
+
+def _vocab_size(model_config: Json) -> Any:
+    return (model_config["text_config"] if is_wrapper(model_config) else model_config).get("vocab_size")

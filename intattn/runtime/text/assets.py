@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...files import one_line, read_json_object, read_text
+from ...files import read_json_object, read_text
+from ...quoting import one_line
 from .amendments import SPECIAL_NAMES, check_amendments, find_amendments
 
 TEXT_FILES = (

@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
-from ...files import one_line
+from ...quoting import one_line
 from .budget import Budget
 from .call_forms import CallForm, form_of
 from .conversation import ROLES, Conversation

@@ -3,13 +3,16 @@
 import json
 from typing import Any, NamedTuple
 
-from ..encoder_config import ENCODER_FAMILIES
+from ..architectures.families import ENCODER_FAMILIES
 
 PIPELINE_PARTS = ("normalizer", "pre_tokenizer", "decoder")
 
 _FAMILY_CLASSES = {
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+    "internvl": "Qwen2Tokenizer",
+    "gpt2": "GPT2Tokenizer",
     "gemma2": "GemmaTokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
@@ -17,6 +20,19 @@ _FAMILY_CLASSES = {
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
+# transformers follows their tokenizer.json, whatever class they name.
+_TRUSTED = (
+    "mistral",
+    "ministral",
+    "mistral3",
+    "granite",
+    "granitemoe",
+    "olmo2",
+    "phi3",
+    "llava",
+    "llava_next",
+    "smolvlm",
+)
 _LIKE_BERT = tuple(f"{name}Tokenizer" for name in ("Bert", "ConvBert", "DistilBert", "Electra", "MobileBert"))
 _LIKE_BERT += ("SqueezeBertTokenizer",)
 _BERT_SETTINGS = {
@@ -27,6 +43,7 @@ _BERT_SETTINGS = {
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
 _QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -66,7 +83,7 @@ def tokenizer_class(file: dict[str, Any], settings: dict[str, Any], model_config
     byte_level = '"ByteLevel"' in json.dumps([file.get(part) for part in PIPELINE_PARTS])
     if family in ENCODER_FAMILIES:
         return TokenizerClass(_encoder_amendments(name, file, settings), {})
-    if family == "mistral" or file["model"].get("type", "BPE") != "BPE":  # transformers trusts Mistral's files
+    if family in _TRUSTED or file["model"].get("type", "BPE") != "BPE":
         return TokenizerClass({}, {})
     if name == "LlamaTokenizer" and not byte_level:
         pipeline, tokens = _llama_pipeline(settings), _LLAMA_TOKENS
@@ -74,6 +91,8 @@ def tokenizer_class(file: dict[str, Any], settings: dict[str, Any], model_config
         pipeline, tokens = _gemma_pipeline(file), _GEMMA_TOKENS
     elif name == "Qwen2Tokenizer" and byte_level:
         pipeline, tokens = _qwen_pipeline(settings), _QWEN_TOKENS
+    elif (name, family) == ("GPT2Tokenizer", "gpt2") and byte_level:
+        pipeline, tokens = _gpt2_pipeline(file, settings), _GPT2_TOKENS
     else:
         return TokenizerClass({}, {})
     return TokenizerClass(_changed(pipeline, file), tokens)
@@ -166,6 +185,13 @@ def _qwen_pipeline(settings: dict[str, Any]) -> dict[str, Any]:
     prefix_space = bool(settings.get("add_prefix_space"))
     to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False, "use_regex": False}
     return {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, to_bytes]}}
+
+
+def _gpt2_pipeline(file: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Early files leave out `use_regex`, which is then true."""
+    words = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
+    spelled = {"use_regex": True} if "use_regex" in (file.get("pre_tokenizer") or {}) else {}
+    return {"normalizer": None, "pre_tokenizer": words | spelled}
 
 
 def _effect(part: Any) -> Any:

@@ -90,7 +90,10 @@ def _checked_part(part: Any, where: str) -> dict[str, Any]:
     if not isinstance(part, dict):
         raise TypeError(f"{where} must be a dict with 'type' and 'text', not {type(part).__name__}")
     if part.get("type", "text") != "text":
-        raise ValueError(f"{where} has the type {part['type']!r:.40}, but only 'text' parts are supported")
+        raise ValueError(
+            f"{where} has the type {part['type']!r:.40}, but only 'text' parts are supported: "
+            "images and audio are not read"
+        )
     if not isinstance(part.get("text"), str):
         raise TypeError(f"{where}['text'] must be a str, not {type(part.get('text')).__name__}")
     return {"type": "text"} | part if "type" not in part else part

@@ -9,7 +9,7 @@ from .stops import StopFinder
 THINK, END_THINK = "<think>", "</think>"
 
 
-class Layout(NamedTuple):
+class ReplyLayout(NamedTuple):
     """What a reply may hold besides its answer."""
 
     may_think: bool = False
@@ -48,7 +48,7 @@ class _Until:
 
 
 class Splitter:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: ReplyLayout) -> None:
         self._layout = layout
         self._state = "thinking" if layout.is_thinking else "start" if layout.may_think else "answer start"
         self._held = ""  # while it is not known what the text is

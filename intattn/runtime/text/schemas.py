@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...files import json_object, one_line
-from ..formats.limits import MAX_CONSTRAINT_CHARACTERS
+from ...files import json_object
+from ...quoting import one_line
+from ..tables.limits import MAX_CONSTRAINT_CHARACTERS
 from .schema_numbers import is_fatal, number_fault, tighter_bounds
 
 # With flexible white space, small models pad for ever.

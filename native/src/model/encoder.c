@@ -1,5 +1,5 @@
 /* An encoder's pass: whole texts, end to end, through the decoder's products and attention. */
-#include "schedule.h"
+#include "pass.h"
 
 #define SHORT_TEXT 6 /* tokens, which are too few to average their noise */
 #define INPUT_LIMIT 104 /* with which byte_dot.h seldom needs a patch */
@@ -44,7 +44,7 @@ static row biased_output(const pass *p, int64_t token, int32_t *out, row stream)
     return int32_row(out, p->steps->add_bias(out, &y, stream));
 }
 
-static void set_hidden(pass *p, int64_t token, row x, const intattn_layer_norm *norm) {
+static void set_hidden(pass *p, int64_t token, row x, const intattn_norm *norm) {
     const intattn_encoder *e = p->encoder;
     p->job.hidden.scales[token] =
         p->steps->layer_norm(hidden_at(p, token), x, vector_row(norm->gain), vector_row(norm->bias), e->eps, e->hidden);
@@ -65,10 +65,6 @@ static void project(pass *p, token_function *make_input, int64_t width, const in
 
 /* ---- A layer, in order ---- */
 
-static row table_row(intattn_vector table, int64_t index, int64_t width) {
-    return int32_row(table.codes + index * width, table.scale);
-}
-
 static void embed_token(pass *p, int64_t token, int32_t *scratch) {
     const intattn_encoder *e = p->encoder;
     const intattn_token *of = &p->job.tokens[token];
@@ -81,14 +77,14 @@ static void embed_token(pass *p, int64_t token, int32_t *scratch) {
     set_hidden(p, token, x, &e->embedding_norm);
 }
 
-static void finish_layer(pass *p, int64_t token, int32_t *scratch) {
+static void add_mlp_output(pass *p, int64_t token, int32_t *scratch) {
     set_hidden(p, token, biased_output(p, token, scratch, hidden_row(p, token)), &p->unfinished->mlp_norm);
 }
 
 /* Finishing what came before here saves a parallel region. */
 static void enter_layer(pass *p, int64_t token, int32_t *scratch) {
     if (p->layer == p->encoder->layers) embed_token(p, token, scratch);
-    if (p->unfinished) finish_layer(p, token, scratch);
+    if (p->unfinished) add_mlp_output(p, token, scratch);
     set_input(p, token, hidden_row(p, token), p->encoder->hidden, scratch);
 }
 
@@ -125,25 +121,16 @@ static void place_block(void *context, int64_t block, int worker) {
 
 static intattn_status attend(pass *p) {
     const attention_buffers *a = &p->attention;
-    const int64_t heads = p->encoder->heads, head_bytes = a->store.head_dim * (int64_t)sizeof(int32_t);
-    const int64_t qkv_bytes = p->linear.output_stride * (int64_t)sizeof(int32_t);
-    intattn_request request = {.q = {p->linear.output, INTATTN_INT32, 0, head_bytes, qkv_bytes},
-                               .y = {a->output, INTATTN_INT32, 0, head_bytes, heads * head_bytes},
-                               .batch = 1,
-                               .heads = heads,
-                               .queries = p->crew.tokens,
-                               .spans = a->spans,
-                               .span_count = p->job.texts,
-                               .left = -1,
-                               .right = -1,
-                               .scale = p->encoder->score_scale,
-                               .scalar_sites = p->encoder->scalar_sites,
-                               .threads = p->crew.threads};
-    return run_attention(p->tier, (attention_call){.request = &request,
-                                                   .store = &a->store,
-                                                   .table = &a->table,
-                                                   .q_scales = a->query_scales,
-                                                   .y_scales = a->output_scales});
+    const intattn_request request = {.heads = p->encoder->heads,
+                                     .spans = a->spans,
+                                     .span_count = p->job.texts,
+                                     .left = -1,
+                                     .right = -1,
+                                     .scale = p->encoder->score_scale,
+                                     .scalar_sites = p->encoder->scalar_sites};
+    const attention_call call = {
+        .store = &a->store, .table = &a->table, .q_scales = a->query_scales, .y_scales = a->output_scales};
+    return attend_from_product(&p->crew, &p->linear, request, call, a->output);
 }
 
 static void join_heads(pass *p, int64_t token, int32_t *scratch) {
@@ -305,7 +292,7 @@ intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *enc
     if (!memory) return INTATTN_NO_MEMORY;
     intattn_status status = INTATTN_OK;
     for (int64_t index = job.first_layer; !status && index < job.end_layer; index++) status = run_layer(&p, index);
-    if (!status) for_each_token(&p.crew, finish_layer);
+    if (!status) for_each_token(&p.crew, add_mlp_output);
     if (!status && job.pooled.codes) {
         if (encoder->scorer.rows)
             score_texts(&p);

@@ -1,5 +1,5 @@
 /* Cuts an encoder's texts into passes. None of it decides a bit. */
-#include "schedule.h"
+#include "pass.h"
 
 #define PASS_TOKENS 128
 #define LEAST_PASS_TOKENS 32 /* the last passes shrink to this, so that the threads end together */

@@ -171,19 +171,31 @@ static void read_packed_codes(int32_t *out, const intattn_tier *tier, const inta
     }
 }
 
+/* In the first of two padded rows of scratch. */
+static row read_embedding(int32_t *scratch, const intattn_tier *tier, const intattn_network *network,
+                          const intattn_matrix *table, int64_t r) {
+    const int64_t padded = round_up(network->hidden, 64);
+    (table->bits < 8 ? read_packed_codes : read_codes)(scratch + padded, tier, table, r, padded);
+    tier->unrotate(scratch, network->hidden);
+    const scale row_scale = make_scale(table->row_scales[r], table->exponent - 6);
+    return int32_row(scratch, scale_mul(row_scale, network->embedding_scale));
+}
+
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds) {
-    const intattn_matrix *table = &network->embedding;
-    int64_t start = now_nanoseconds();
-    int64_t padded = round_up(network->hidden, 64);
-    int32_t *scratch = allocate(2 * padded * sizeof *scratch);
+    const int64_t start = now_nanoseconds(), width = network->hidden;
+    const row gain = vector_row(network->embedding_gain);
+    int32_t *scratch = allocate(2 * round_up(width, 64) * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
-        (table->bits < 8 ? read_packed_codes : read_codes)(scratch + padded, tier, table, tokens[i], padded);
-        tier->unrotate(scratch, network->hidden);
-        memcpy(hidden->codes + i * network->hidden, scratch, network->hidden * sizeof *scratch);
-        scale row_scale = make_scale(table->row_scales[tokens[i]], table->exponent - 6);
-        hidden->scales[i] = scale_mul(row_scale, network->embedding_scale);
+        int32_t *codes = hidden->codes + i * width;
+        row x = read_embedding(scratch, tier, network, &network->embedding, tokens[i]);
+        x.codes = memcpy(codes, scratch, width * sizeof *codes);
+        if (network->embedding_rest.rows) {
+            const row rest = read_embedding(scratch, tier, network, &network->embedding_rest, tokens[i]);
+            x.scale = tier->residual(codes, x, rest, width);
+        }
+        hidden->scales[i] = gain.codes ? tier->apply_gains(codes, x, gain, width) : x.scale;
     }
     release(scratch);
     nanoseconds[INTATTN_STAGE_EMBED] += now_nanoseconds() - start;

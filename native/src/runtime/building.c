@@ -16,7 +16,7 @@ typedef struct {
     const model_header *header;
     tensor_plan *plans, stray; /* the second takes the place of a tensor that the file gets wrong */
     arena weights, rest; /* weights stay together in a pass's order, so that prefetching runs on into the next */
-    char prefix[32];
+    char prefix[48];
     derived_numbers derived;
     int8_t wide_layers[MAX_LAYERS];
     int64_t token_bytes;
@@ -24,7 +24,7 @@ typedef struct {
 
 static tensor_plan *expect(builder *b, const char *name, const char *part, tensor_type type, int64_t rows,
                            int64_t width) {
-    char full_name[96];
+    char full_name[112];
     snprintf(full_name, sizeof full_name, "%s%s%s", b->prefix, name, part);
     const int64_t index = find_tensor(b->header, full_name);
     const tensor_entry *entry = index < 0 ? NULL : &b->header->tensors[index];
@@ -49,46 +49,106 @@ static void place_vector(builder *b, intattn_vector *vector, const char *name, i
     int32_t *codes = carve(&b->rest, width, sizeof *codes);
     vector->codes = send(expect(b, name, ".codes", TYPE_I32, width, 0), codes, -MAX_CODE, MAX_CODE);
     place_exponent(b, name, &vector->scale.exponent);
+    expect(b, name, ".exponent", TYPE_I32, 1, 0)->vector = vector;
 }
 
 static void settle_vector(intattn_vector *vector) { vector->scale = power_of_two(vector->scale.exponent); }
 
-static void place_matrix(builder *b, intattn_matrix *matrix, const char *name, int64_t rows, int64_t width, int bits) {
-    const int64_t padded = round_up(width, GROUP), row_bytes = padded * bits / 8;
+static void place_bias(builder *b, intattn_vector *bias, const char *owner, int64_t width) {
+    char name[32];
+    snprintf(name, sizeof name, "%s_bias", owner);
+    place_vector(b, bias, name, width);
+}
+
+static void place_norm(builder *b, intattn_norm *norm, const char *name) {
+    const model_config *c = &b->header->config;
+    place_vector(b, &norm->gain, name, c->hidden);
+    if (c->layer_norm) place_bias(b, &norm->bias, name, c->hidden);
+}
+
+typedef struct {
+    int bits;
+    bool is_fine, has_bias;
+} matrix_form;
+
+static void place_matrix(builder *b, intattn_matrix *matrix, const char *name, int64_t outputs, int64_t width,
+                         matrix_form form) {
+    const int bits = form.bits;
+    const int64_t rows = outputs << form.is_fine, padded = round_up(width, GROUP), row_bytes = padded * bits / 8;
     tensor_plan *plan =
         expect(b, name, bits < 8 ? ".indices" : ".codes", bits < 8 ? TYPE_U8 : TYPE_I8, rows, row_bytes);
     matrix->rows = rows;
+    matrix->outputs = outputs;
     matrix->bits = plan->bits = bits;
     matrix->panels = plan->destination = carve(&b->weights, padded_rows(rows) * row_bytes, 1);
     matrix->energies = plan->energies = carve(&b->rest, padded / BLOCK, sizeof *plan->energies);
     int32_t *row_scales = carve(&b->rest, padded_rows(rows), sizeof *row_scales);
     matrix->row_scales = send(expect(b, name, ".row_scales", TYPE_I32, rows, 0), row_scales, 1, MAX_CODE);
     place_exponent(b, name, &matrix->exponent);
+    if (form.has_bias) place_bias(b, &matrix->bias, name, outputs);
 }
 
-static void place_layer(builder *b, intattn_layer *layer, intattn_store *shape) {
+static matrix_form form_in(const model_config *c, int64_t layer, bool has_bias) {
+    return (matrix_form){c->weights.layer_bits, c->layer_needs[layer] & NEED_FINE_WEIGHTS, has_bias};
+}
+
+static void place_attention(builder *b, int index) {
     const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
     const int64_t query_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
-    place_matrix(b, &layer->qkv, "qkv", query_width + 2 * kv_width, c->hidden, c->weights.layer_bits);
-    place_matrix(b, &layer->out, "out", c->hidden, query_width, c->weights.layer_bits);
-    place_matrix(b, &layer->gate_up, "gate_up", 2 * c->mlp, c->hidden, c->weights.layer_bits);
-    place_matrix(b, &layer->down, "down", c->hidden, c->mlp, c->weights.layer_bits);
-    if (c->qkv_bias) place_vector(b, &layer->qkv.bias, "qkv_bias", layer->qkv.rows);
-    if (c->out_bias) place_vector(b, &layer->out.bias, "out_bias", layer->out.rows);
-    if (c->mlp_bias) place_vector(b, &layer->gate_up.bias, "gate_up_bias", layer->gate_up.rows);
-    if (c->mlp_bias) place_vector(b, &layer->down.bias, "down_bias", layer->down.rows);
-    place_vector(b, &layer->attention_norm, "attention_norm", c->hidden);
-    place_vector(b, &layer->mlp_norm, "mlp_norm", c->hidden);
+    place_matrix(b, &layer->qkv, "qkv", query_width + 2 * kv_width, c->hidden, form_in(c, index, c->qkv_bias));
+    place_matrix(b, &layer->out, "out", c->hidden, query_width, form_in(c, index, c->out_bias));
+    if (c->qk_norm || c->whole_qk_norm) {
+        place_vector(b, &layer->q_norm, "q_norm", c->qk_norm ? c->head_dim : query_width);
+        place_vector(b, &layer->k_norm, "k_norm", c->qk_norm ? c->head_dim : kv_width);
+    }
+    if (c->qk_norm) {
+        int64_t *ratios = carve(&b->rest, kv_width, sizeof *ratios);
+        b->model->store_shapes[index].ratios =
+            send(expect(b, "ratios", "", TYPE_I64, c->head_dim, 0), ratios, 0, MAX_RATIO);
+    }
+}
+
+static void place_dense_mlp(builder *b, int index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    const matrix_form form = form_in(c, index, c->mlp_bias);
+    layer->mlp_kind = c->plain_mlp ? INTATTN_MLP_PLAIN : INTATTN_MLP_GATED;
+    layer->mlp_width = c->mlp;
+    place_matrix(b, &layer->gate_up, "gate_up", c->plain_mlp ? c->mlp : 2 * c->mlp, c->hidden, form);
+    place_matrix(b, &layer->down, "down", c->hidden, c->mlp, form);
+    if (c->plain_mlp) place_vector(b, &layer->up_gain, "up_gain", c->mlp);
+}
+
+static void place_experts(builder *b, int index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    intattn_expert *experts = b->model->experts + index * c->experts;
+    const matrix_form form = form_in(c, index, false);
+    layer->mlp_kind = INTATTN_MLP_EXPERTS;
+    layer->mlp_width = c->expert_mlp;
+    layer->experts = experts;
+    layer->active_experts = c->active_experts;
+    place_matrix(b, &layer->router, "router", c->experts, c->hidden, (matrix_form){.bits = 8, .is_fine = form.is_fine});
+    for (int i = 0; i < c->experts; i++) {
+        snprintf(b->prefix, sizeof b->prefix, "layers.%d.experts.%d.", index, i);
+        place_matrix(b, &experts[i].gate_up, "gate_up", 2 * c->expert_mlp, c->hidden, form);
+        place_matrix(b, &experts[i].down, "down", c->hidden, c->expert_mlp, form);
+    }
+}
+
+static void place_layer(builder *b, int index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    snprintf(b->prefix, sizeof b->prefix, "layers.%d.", index);
+    place_norm(b, &layer->attention_norm, "attention_norm");
+    place_norm(b, &layer->mlp_norm, "mlp_norm");
     if (c->output_norms) {
         place_vector(b, &layer->attention_output_norm, "attention_output_norm", c->hidden);
         place_vector(b, &layer->mlp_output_norm, "mlp_output_norm", c->hidden);
     }
-    if (c->qk_norm) {
-        place_vector(b, &layer->q_norm, "q_norm", c->head_dim);
-        place_vector(b, &layer->k_norm, "k_norm", c->head_dim);
-        int64_t *ratios = carve(&b->rest, kv_width, sizeof *ratios);
-        shape->ratios = send(expect(b, "ratios", "", TYPE_I64, c->head_dim, 0), ratios, 0, MAX_RATIO);
-    }
+    place_attention(b, index);
+    (c->experts && !c->is_dense[index] ? place_experts : place_dense_mlp)(b, index);
 }
 
 /* Of a tensor whose length the config leaves open. */
@@ -109,7 +169,8 @@ static void place_all_derived(builder *b) {
     intattn_model *model = b->model;
     derived_numbers *d = &b->derived;
     b->token_bytes = length_of(b, "derived.token_bytes");
-    place_derived(b, "longest_context", TYPE_I64, 1, &d->longest_context, c->context, MAX_CONTEXT);
+    place_derived(b, "longest_context", TYPE_I64, 1, &d->longest_context, c->context,
+                  c->learned_positions ? c->context : MAX_CONTEXT);
     place_derived(b, "scales", TYPE_I32, 4, d->scales, INT32_MIN, INT32_MAX);
     place_derived(b, "score_scales", TYPE_I64, c->ropes, d->score_scales, 0, bits_of(&largest_score_scale));
     place_derived(b, "softcaps", TYPE_I64, 2, d->softcaps, 0, bits_of(&largest_softcap));
@@ -122,16 +183,18 @@ static void place_all_derived(builder *b) {
 static bool lay_out(builder *b) {
     const model_config *c = &b->header->config;
     intattn_network *network = &b->model->network;
-    place_matrix(b, &network->embedding, "embedding", c->vocab, c->hidden, c->weights.table_bits);
-    if (!c->tied_head) place_matrix(b, &network->head, "head", c->vocab, c->hidden, c->weights.table_bits);
-    place_vector(b, &network->final_norm, "final_norm", c->hidden);
+    const matrix_form table = {.bits = c->weights.table_bits};
+    place_matrix(b, &network->embedding, "embedding", c->vocab, c->hidden, table);
+    if (c->fine_embedding)
+        place_matrix(b, &network->embedding_rest, "embedding_rest", c->vocab, c->hidden, (matrix_form){.bits = 8});
+    if (!c->tied_head) place_matrix(b, &network->head, "head", c->vocab, c->hidden, table);
+    if (c->even_embedding) place_vector(b, &network->embedding_gain, "embedding_gain", c->hidden);
+    if (c->learned_positions) place_vector(b, &network->positions, "positions", c->context * c->hidden);
+    place_norm(b, &network->final_norm, "final_norm");
     send(expect(b, "wide_layers", "", TYPE_I8, c->layers, 0), b->wide_layers, 0, 1);
     expect(b, "text", "", TYPE_U8, length_of(b, "text"), 0);
     place_all_derived(b);
-    for (int i = 0; i < c->layers; i++) {
-        snprintf(b->prefix, sizeof b->prefix, "layers.%d.", i);
-        place_layer(b, &b->model->layers[i], &b->model->store_shapes[i]);
-    }
+    for (int i = 0; i < c->layers; i++) place_layer(b, i);
     b->prefix[0] = '\0';
     for (int64_t i = 0; i < b->header->tensor_count; i++) {
         if (!b->plans[i].is_expected) return false;
@@ -148,10 +211,11 @@ static bool derived_are_valid(const builder *b) {
     for (int64_t i = 1; i < 2 * b->header->config.vocab; i++) {
         if (ends[i] < ends[i - 1]) return false;
     }
-    _Static_assert(MAX_HIDDEN < 1 << 14, "the embedding's scale is below 2^7");
-    const scale eps = b->derived.scales[0]; /* a double from 0 to 1; the other is from 1 to the root of MAX_HIDDEN */
+    _Static_assert(MAX_HIDDEN < 1 << 14, "the embedding's scale is below 2^17");
+    const scale eps =
+        b->derived.scales[0]; /* a double from 0 to 1; the other is from 2^-10 to 2^10 times the root of MAX_HIDDEN */
     const bool is_zero = !eps.mantissa && !eps.exponent;
-    return (is_zero || is_scale_within(eps, -1104, -30)) && is_scale_within(b->derived.scales[1], -30, -24);
+    return (is_zero || is_scale_within(eps, -1104, -30)) && is_scale_within(b->derived.scales[1], -40, -14);
 }
 
 static int64_t pair_peak(const int32_t *pair, int64_t half) { return max64(magnitude(pair[0]), magnitude(pair[half])); }
@@ -174,12 +238,9 @@ static void balance_gains(intattn_layer *layer, const int64_t *ratios, int64_t h
 static void settle_layer(const builder *b, int64_t index) {
     const model_config *c = &b->header->config;
     intattn_layer *layer = &b->model->layers[index];
-    intattn_vector *vectors[] = {&layer->attention_norm, &layer->attention_output_norm,
-                                 &layer->q_norm,         &layer->k_norm,
-                                 &layer->mlp_norm,       &layer->mlp_output_norm,
-                                 &layer->qkv.bias,       &layer->out.bias,
-                                 &layer->gate_up.bias,   &layer->down.bias};
-    for (size_t i = 0; i < sizeof vectors / sizeof *vectors; i++) settle_vector(vectors[i]);
+    layer->skips_input_norms = c->no_input_norms;
+    layer->whole_qk_norm = c->whole_qk_norm;
+    layer->softmax_of_all = c->softmax_of_all;
     layer->rope = c->layer_ropes[index];
     layer->window = c->layer_windows[index];
     layer->score_scale = b->derived.score_scales[layer->rope];
@@ -188,9 +249,13 @@ static void settle_layer(const builder *b, int64_t index) {
     intattn_store *shape = &b->model->store_shapes[index];
     shape->kv_heads = c->kv_heads;
     shape->head_dim = shape->v_head_dim = c->head_dim;
-    const bool wide = b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
+    const bool was_predicted =
+        b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
+    const bool wide = was_predicted || c->layer_needs[index] & NEED_WIDE_ATTENTION;
+    layer->fine_inputs = was_predicted || c->layer_needs[index] & NEED_FINE_INPUTS || index == c->layers - 1;
     shape->wide = wide ? INTATTN_ARITHMETIC_WIDE : b->model->network.precision;
-    if (c->qk_norm && arithmetic_of(shape) == INTATTN_ARITHMETIC_FAST) balance_gains(layer, shape->ratios, c->head_dim);
+    if (c->qk_norm && arithmetic_of(shape) != INTATTN_ARITHMETIC_INT8 && !was_predicted)
+        balance_gains(layer, shape->ratios, c->head_dim);
     if (arithmetic_of(shape) != INTATTN_ARITHMETIC_INT8) shape->ratios = NULL;
     int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
     for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
@@ -201,8 +266,8 @@ static void settle(const builder *b) {
     intattn_model *model = b->model;
     intattn_network *network = &model->network;
     network->hidden = c->hidden;
-    network->mlp = c->mlp;
     network->heads = c->heads;
+    network->head_dim = c->head_dim;
     network->layer_count = c->layers;
     network->gelu = c->gelu;
     network->precision = b->header->is_fast ? INTATTN_ARITHMETIC_FAST : INTATTN_ARITHMETIC_INT8;
@@ -210,10 +275,11 @@ static void settle(const builder *b) {
     network->embedding_scale = b->derived.scales[1];
     network->logit_softcap = b->derived.softcaps[1];
     if (c->tied_head) network->head = network->embedding;
-    settle_vector(&network->final_norm);
+    for (int64_t i = 0; i < b->header->tensor_count; i++) {
+        if (b->plans[i].vector) settle_vector(b->plans[i].vector);
+    }
     for (int64_t i = 0; i < c->layers; i++) settle_layer(b, i);
     model->ropes = c->ropes;
-    model->head_dim = c->head_dim;
 
     intattn_model_facts *facts = &model->facts;
     memcpy(facts->digest, b->header->digest, HASH_DIGITS);
@@ -256,7 +322,9 @@ intattn_status build_model(intattn_model *model, const model_source *source, con
     builder b = {.model = model, .header = header, .plans = calloc((size_t)header->tensor_count + 1, sizeof *b.plans)};
     model->layers = calloc((size_t)header->config.layers, sizeof *model->layers);
     model->store_shapes = calloc((size_t)header->config.layers, sizeof *model->store_shapes);
-    intattn_status status = b.plans && model->layers && model->store_shapes ? build(&b, source) : INTATTN_NO_MEMORY;
+    model->experts = calloc((size_t)(header->config.layers * header->config.experts) + 1, sizeof *model->experts);
+    const bool has_memory = b.plans && model->layers && model->store_shapes && model->experts;
+    intattn_status status = has_memory ? build(&b, source) : INTATTN_NO_MEMORY;
     free(b.plans);
     return status;
 }

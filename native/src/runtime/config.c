@@ -14,21 +14,39 @@ static bool read_sizes(slice json, model_config *c) {
            c->heads % c->kv_heads == 0 && c->heads * c->head_dim <= MAX_QUERY_WIDTH;
 }
 
-static bool read_either(slice json, const char *name, const char *no, const char *yes, bool *is_yes) {
-    slice value = json_field(json, name);
-    *is_yes = slice_is(value, yes);
-    return *is_yes || slice_is(value, no);
+static bool read_flag(slice value, bool *flag) {
+    *flag = slice_is(value, "true");
+    return *flag || !value.start || slice_is(value, "false");
 }
 
-static bool read_flag(slice json, const char *name, bool *flag) {
-    return read_either(json, name, "false", "true", flag);
-}
-
+/* `lowest_version` has found that each is of its kind, and that those of the first version are there. */
 static bool read_choices(slice json, model_config *c) {
-    return read_either(json, "activation", "\"silu\"", "\"gelu_tanh\"", &c->gelu) &&
-           read_flag(json, "tied_head", &c->tied_head) && read_flag(json, "qkv_bias", &c->qkv_bias) &&
-           read_flag(json, "out_bias", &c->out_bias) && read_flag(json, "mlp_bias", &c->mlp_bias) &&
-           read_flag(json, "qk_norm", &c->qk_norm) && read_flag(json, "output_norms", &c->output_norms);
+    c->gelu = slice_is(json_field(json, "activation"), "\"gelu_tanh\"");
+    bool are_flags = true;
+#define READ_FLAG(name) are_flags &= read_flag(json_field(json, #name), &c->name);
+    CONFIG_FLAGS(READ_FLAG)
+    return are_flags;
+}
+
+static bool read_experts(slice json, model_config *c) {
+    const slice dense = json_field(json, "dense_layers");
+    int64_t layers[MAX_LAYERS];
+    const int64_t count = dense.start ? json_integers(dense, 0, c->layers - 1, layers, MAX_LAYERS) : 0;
+    for (int64_t i = 0; i < count; i++) c->is_dense[layers[i]] = true;
+    if (!json_field(json, "experts").start) return count >= 0;
+    return count >= 0 && read_size(json, "experts", min64(MAX_EXPERTS, MAX_ALL_EXPERTS / c->layers), &c->experts) &&
+           read_size(json, "active_experts", c->experts, &c->active_experts) &&
+           read_size(json, "expert_mlp", MAX_MLP, &c->expert_mlp);
+}
+
+static bool read_needs(slice json, model_config *c) {
+    const slice needs = json_field(json, "layer_needs");
+    return !needs.start || json_integers(needs, 0, ALL_NEEDS, c->layer_needs, MAX_LAYERS) == c->layers;
+}
+
+static bool is_runnable(const model_config *c) {
+#define CLASHES(first, second) || (c->first && c->second)
+    return !(false EXCLUSIVE_FIELDS(CLASHES)) && !(c->learned_positions && c->context > MAX_POSITIONS);
 }
 
 static bool read_layers(slice json, model_config *c) {
@@ -50,5 +68,6 @@ static const weight_format *format_of(slice json) {
 bool read_config(slice json, model_config *config) {
     config->stop_tokens = json_field(json, "stop_tokens");
     config->weights = *format_of(json);
-    return config->weights.name && read_sizes(json, config) && read_choices(json, config) && read_layers(json, config);
+    return config->weights.name && read_sizes(json, config) && read_choices(json, config) &&
+           read_layers(json, config) && read_experts(json, config) && read_needs(json, config) && is_runnable(config);
 }

@@ -1,4 +1,4 @@
-/* Written by native/tools/make_formats.py, from the tables in intattn/runtime/formats/. */
+/* Written by native/tools/make_formats.py, from the tables in intattn/runtime/tables/. */
 /* clang-format off */
 #pragma once
 #include "fields.h"
@@ -13,6 +13,9 @@
 #define MAX_QUERY_WIDTH 65536
 #define MAX_CONTEXT 2147483647
 #define MAX_ROPES 2
+#define MAX_POSITIONS 32768
+#define MAX_EXPERTS 1024
+#define MAX_ALL_EXPERTS 16384
 #define MAX_MODEL_SOFTCAP 10000
 #define MAX_HEADER_BYTES 16777216
 #define MAX_CODE 1073741824
@@ -26,6 +29,7 @@
 #define PLAIN_WEIGHTS "int8"
 static const weight_format WEIGHT_FORMATS[] = {
     {"int8", 8, 8, 0},
+    {"even8", 8, 8, 0},
     {"fit8", 8, 8, 1},
     {"fit6", 6, 6, 1},
     {"fit4", 4, 6, 1},
@@ -43,53 +47,75 @@ static const stored_choice MODEL_FILE_CONFIG_ROPES_KIND[] = {
     {"linear", 1},
     {"llama3", 1},
     {"yarn", 1},
+    {"longrope", 3},
+    {"none", 3},
     {0}};
 static const stored_field MODEL_FILE_CONFIG_ROPES[] = {
     {"attention_factor", "-0123456789", 1, 0, 0},
     {"factor", "-0123456789", 1, 0, 0},
+    {"factors", "[", 3, 0, 0},
     {"fast_turns", "-0123456789", 1, 0, 0},
     {"kind", "\"", 1, 0, MODEL_FILE_CONFIG_ROPES_KIND},
+    {"long_context", "-0123456789", 3, 0, 0},
     {"mscale", "-0123456789", 1, 0, 0},
     {"mscale_all_dim", "-0123456789", 1, 0, 0},
     {"original_context", "-0123456789", 1, 0, 0},
+    {"pairs", "-0123456789", 3, 0, 0},
     {"slow_turns", "-0123456789", 1, 0, 0},
     {"theta", "-0123456789", 1, 0, 0},
     {"truncate", "tf", 1, 0, 0},
     {0}};
 static const stored_choice MODEL_FILE_CONFIG_WEIGHTS[] = {
     {"int8", 0},
+    {"even8", 3},
     {"fit8", 2},
     {"fit6", 2},
     {"fit4", 2},
     {0}};
 static const stored_field MODEL_FILE_CONFIG[] = {
     {"activation", "\"", 1, 0, MODEL_FILE_CONFIG_ACTIVATION},
+    {"active_experts", "-0123456789", 3, 0, 0},
     {"context", "-0123456789", 1, 0, 0},
+    {"dense_layers", "[", 3, 0, 0},
+    {"embedding_multiplier", "-0123456789", 3, 0, 0},
+    {"even_embedding", "tf", 3, 0, 0},
+    {"expert_mlp", "-0123456789", 3, 0, 0},
+    {"experts", "-0123456789", 3, 0, 0},
     {"family", "\"", 1, 0, 0},
+    {"fine_embedding", "tf", 3, 0, 0},
     {"gain_offset", "tf", 1, 0, 0},
     {"head_dim", "-0123456789", 1, 0, 0},
     {"heads", "-0123456789", 1, 0, 0},
     {"hidden", "-0123456789", 1, 0, 0},
     {"kv_heads", "-0123456789", 1, 0, 0},
+    {"layer_needs", "[", 3, 0, 0},
+    {"layer_norm", "tf", 3, 0, 0},
     {"layer_ropes", "[", 1, 0, 0},
     {"layer_windows", "[", 1, 0, 0},
     {"layers", "-0123456789", 1, 0, 0},
+    {"learned_positions", "tf", 3, 0, 0},
+    {"logit_divisor", "-0123456789", 3, 0, 0},
     {"logit_softcap", "-0123456789", 1, 0, 0},
     {"mlp", "-0123456789", 1, 0, 0},
     {"mlp_bias", "tf", 1, 0, 0},
+    {"no_input_norms", "tf", 3, 0, 0},
     {"norm_eps", "-0123456789", 1, 0, 0},
     {"out_bias", "tf", 1, 0, 0},
     {"output_norms", "tf", 1, 0, 0},
+    {"plain_mlp", "tf", 3, 0, 0},
     {"qk_norm", "tf", 1, 0, 0},
     {"qkv_bias", "tf", 1, 0, 0},
+    {"residual_multiplier", "-0123456789", 3, 0, 0},
     {"ropes", "[", 1, MODEL_FILE_CONFIG_ROPES, 0},
     {"scale_embedding", "tf", 1, 0, 0},
     {"score_divisor", "-0123456789", 1, 0, 0},
     {"score_softcap", "-0123456789", 1, 0, 0},
+    {"softmax_of_all", "tf", 3, 0, 0},
     {"stop_tokens", "[", 1, 0, 0},
     {"tied_head", "tf", 1, 0, 0},
     {"vocab", "-0123456789", 1, 0, 0},
     {"weights", "\"", 2, 0, MODEL_FILE_CONFIG_WEIGHTS},
+    {"whole_qk_norm", "tf", 3, 0, 0},
     {0}};
 static const stored_choice MODEL_FILE_PRECISION[] = {
     {"int8", 0},
@@ -115,6 +141,33 @@ static const stored_field MODEL_FILE_FIELDS[] = {
     {"revision", "\"n", 1, 0, 0},
     {"text_amendments", "{", 2, MODEL_FILE_TEXT_AMENDMENTS, 0},
     {0}};
+#define CONFIG_FLAGS(X) \
+    X(tied_head) \
+    X(qkv_bias) \
+    X(out_bias) \
+    X(mlp_bias) \
+    X(qk_norm) \
+    X(output_norms) \
+    X(gain_offset) \
+    X(scale_embedding) \
+    X(layer_norm) \
+    X(no_input_norms) \
+    X(whole_qk_norm) \
+    X(plain_mlp) \
+    X(learned_positions) \
+    X(softmax_of_all) \
+    X(even_embedding) \
+    X(fine_embedding)
+#define EXCLUSIVE_FIELDS(X) \
+    X(experts, mlp_bias) \
+    X(experts, plain_mlp) \
+    X(whole_qk_norm, qk_norm) \
+    X(layer_norm, no_input_norms) \
+    X(layer_norm, output_norms)
+#define NEED_FINE_INPUTS 1
+#define NEED_WIDE_ATTENTION 2
+#define NEED_FINE_WEIGHTS 4
+#define ALL_NEEDS 7
 #define DEFAULT_SETTINGS \
     .max_tokens = 256, .top_p = 1.0, .repetition_penalty = 1.0
 #define INTEGER_SETTINGS(X) \

@@ -1,7 +1,7 @@
 #include "header.h"
 
 #define MAX_FILE_BYTES (1ll << 48) /* so that no sum or product of sizes overflows */
-#define MAX_TENSORS (64 * MAX_LAYERS)
+#define MAX_TENSORS (64 * MAX_LAYERS + 6 * MAX_ALL_EXPERTS)
 
 static const char SIGNATURE[] = "{\"__metadata__\":{\"intattn\":";
 enum { SIGNATURE_BYTES = sizeof SIGNATURE - 1 };

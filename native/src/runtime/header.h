@@ -11,8 +11,12 @@ typedef struct {
 
 typedef struct {
     int64_t vocab, hidden, mlp, layers, heads, kv_heads, head_dim, context, ropes;
-    int64_t layer_ropes[MAX_LAYERS], layer_windows[MAX_LAYERS];
-    bool gelu, tied_head, qkv_bias, out_bias, mlp_bias, qk_norm, output_norms;
+    int64_t layer_ropes[MAX_LAYERS], layer_windows[MAX_LAYERS], layer_needs[MAX_LAYERS];
+    int64_t experts, active_experts, expert_mlp;
+    bool is_dense[MAX_LAYERS];
+#define DECLARE_FLAG(name) bool name;
+    CONFIG_FLAGS(DECLARE_FLAG)
+    bool gelu;
     weight_format weights;
     slice stop_tokens; /* an array, unchecked */
 } model_config;

@@ -55,6 +55,7 @@ intattn_status intattn_model_open(const char *path, const intattn_model_options 
 void intattn_model_close(intattn_model *model) {
     if (!model) return;
     free(model->layers);
+    free(model->experts);
     free(model->store_shapes);
     free(model->stop_tokens);
     free(model->memory);

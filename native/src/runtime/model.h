@@ -9,7 +9,8 @@ struct intattn_model {
     /* Without their stores: each sequence has copies of these, with its own. */
     intattn_layer *layers;
     intattn_store *store_shapes;
-    int64_t ropes, head_dim;
+    intattn_expert *experts; /* [layers, experts] */
+    int64_t ropes;
     const uint64_t *frequencies; /* [ropes, head_dim / 2], in 2^-64 turns a position */
     const int32_t *token_ends; /* [2, vocab] in `token_bytes`: within a text, and opening one */
     const char *token_bytes;
@@ -25,6 +26,7 @@ typedef struct {
     int64_t low, high; /* of its values, unless they are bytes */
     int32_t *energies; /* of a matrix, which is packed into its destination */
     int bits;
+    intattn_vector *vector; /* whose exponent it is */
     char hash[HASH_DIGITS + 1];
 } tensor_plan;
 

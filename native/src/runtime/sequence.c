@@ -58,7 +58,7 @@ static void carve_pass(arena *memory, running_pass *pass, const intattn_model *m
     const int64_t count = pass->hidden.tokens;
     pass->hidden.codes = carve(memory, count * model->network.hidden, sizeof *pass->hidden.codes);
     pass->hidden.scales = carve(memory, count, sizeof *pass->hidden.scales);
-    pass->turns = carve(memory, model->ropes * count * model->head_dim, sizeof *pass->turns);
+    pass->turns = carve(memory, model->ropes * count * model->network.head_dim, sizeof *pass->turns);
 }
 
 static intattn_status begin_pass(intattn_sequence *s, running_pass *pass, int64_t start, int64_t count) {

@@ -6,10 +6,10 @@ import pytest
 import intattn
 from intattn.runtime.accuracy import evaluate
 from intattn.runtime.accuracy.float_model import FloatModel
-from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.engine.engine import Engine
 from intattn.runtime.engine.runner import Runner
-from intattn.runtime.loading import load_parts
+from intattn.runtime.loading.loader import open_model
+from intattn.runtime.sources.checkpoint import Checkpoint
 from intattn.runtime.text.assets import TextAssets
 from intattn.runtime.text.tokenizer import Tokenizer
 from tests.checkpoints import BOS, byte_tokenizer, save_llama, token_ids
@@ -39,7 +39,7 @@ def test_figures_equal_those_from_whole_logits(tmp_path):
 
 def test_perplexity_is_that_of_the_models_own_scores(tiny):
     model, windows = intattn.load(tiny), [token_ids(300), token_ids(9, seed=1)]
-    runner = Runner(load_parts(tiny, revision=None, tier=None, threads=1).engine)
+    runner = Runner(open_model(tiny, revision=None, tier=None, threads=1).engine)
     result = evaluate.evaluate(runner, FloatModel(Checkpoint.open(tiny)), windows)
     assert result.perplexity == np.exp(-np.concatenate([model.score(ids) for ids in windows]).mean())
 

@@ -1,10 +1,22 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
 from intattn.runtime.accuracy.float_model import FloatModel
-from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.runtime.sources.checkpoint import Checkpoint
 from intattn.runtime.text.tokenizer import Tokenizer
-from tests.checkpoints import FAMILIES, ODD_WIDTHS, ROPES, save_checkpoint, save_llama, token_ids, transformers_logits
+from tests.checkpoints import (
+    FIRST_FAMILIES,
+    LATER_FAMILIES,
+    ODD_WIDTHS,
+    ROPES,
+    SLIDING_FAMILIES,
+    save_checkpoint,
+    save_llama,
+    token_ids,
+    transformers_logits,
+)
 
 IDS = token_ids(150)  # more than one block of queries
 YARN = {"rope_type": "yarn", **ROPES["yarn"]}
@@ -18,13 +30,12 @@ def assert_matches_transformers(source, ids=IDS, tolerance=2e-4):
     np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("rope", ROPES)
+@pytest.mark.parametrize(("family", "rope"), [*product(FIRST_FAMILIES, ROPES), *product(LATER_FAMILIES, ["default"])])
 def test_every_family_and_rope_kind(tmp_path, family, rope):
     assert_matches_transformers(save_checkpoint(tmp_path, family, rope=rope))
 
 
-@pytest.mark.parametrize("family", FAMILIES[1:])
+@pytest.mark.parametrize("family", SLIDING_FAMILIES)
 def test_past_the_sliding_window(tmp_path, family):
     assert_matches_transformers(save_checkpoint(tmp_path, family, window=17))
     assert 16 in Checkpoint.open(tmp_path).config.layer_windows

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.config import Config, Rope
+from intattn.runtime.architectures.config import Config, Rope
 from intattn.runtime.formats.tensors import schema
 from tests.runtime.converted import engine_logits
 

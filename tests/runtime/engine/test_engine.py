@@ -6,12 +6,21 @@ import numpy as np
 import pytest
 
 from intattn import available_tiers, rows, tiers
-from intattn.runtime.checkpoint.reader import Checkpoint
-from tests.checkpoints import FAMILIES, ODD_WIDTHS, save_checkpoint, save_llama, token_ids, transformers_logits
-from tests.runtime.converted import engine_logits, mean_kl, tensors_of
+from intattn.runtime.sources.checkpoint import Checkpoint
+from tests.checkpoints import (
+    FAMILIES,
+    LONGROPE,
+    ODD_WIDTHS,
+    SLIDING_FAMILIES,
+    save_checkpoint,
+    save_llama,
+    token_ids,
+    transformers_logits,
+)
+from tests.runtime.converted import converted, engine_logits, mean_kl, tensors_of
 
 WINDOW = 24
-CASES = {family: {"family": family, "window": None if family == "llama" else WINDOW} for family in FAMILIES}
+CASES = {family: {"family": family, "window": WINDOW if family in SLIDING_FAMILIES else None} for family in FAMILIES}
 CASES |= {
     "qwen2, K biases in the hundreds": {"family": "qwen2", "large_biases": (300.0, 0.0)},
     "qwen2, Q and K biases in the hundreds": {"family": "qwen2", "large_biases": (300.0, 300.0)},
@@ -23,6 +32,23 @@ CASES |= {
     "llama, wide heads": {"family": "llama", "hidden_size": 64, "head_dim": 32},
     "llama, linear rope": {"family": "llama", "rope": "linear"},
     "llama, llama3 rope": {"family": "llama", "rope": "llama3"},
+    "granite, every bias": {"family": "granite", "attention_bias": True, "mlp_bias": True, "tied": True},
+    "olmo2, odd widths": {"family": "olmo2", "attention_bias": True, **ODD_WIDTHS},
+    "phi3, partial LongRoPE": {"family": "phi3", "rope": LONGROPE, "original_max_position_embeddings": 200},
+    "gpt2, odd widths and tied": {
+        "family": "gpt2",
+        "hidden_size": 90,
+        "num_attention_heads": 3,
+        "n_inner": 101,
+        "tied": True,
+    },
+    "granitemoe, odd widths": {"family": "granitemoe", "dtype": "bfloat16", **ODD_WIDTHS},
+    "qwen3_moe, shares of the chosen": {
+        "family": "qwen3_moe",
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [],
+    },
     "qwen3, yarn and biases": {"family": "qwen3", "rope": "yarn", "attention_bias": True, "head_dim": 128},
 }
 IDS = token_ids(130)
@@ -34,16 +60,12 @@ def case(request, tmp_path_factory):
     # Untied unless a case says so: a seeded tied model is all but sure of repeating its input, which hides any KL.
     settings = {"tied": False, "tokenizer": False} | CASES[request.param]
     folder = save_checkpoint(tmp_path_factory.mktemp("family"), **settings)
-    checkpoint = Checkpoint.open(folder)
-    tensors = tensors_of(checkpoint)
-    return folder, lambda ids=IDS, **how: engine_logits(checkpoint.config, tensors, ids, **how)
+    config, tensors = converted(Checkpoint.open(folder))
+    return folder, lambda ids=IDS, **how: engine_logits(config, tensors, ids, **how)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_close_to_transformers(case, precision, request):
-    if "Q and K biases" in request.node.name:
-        reason = "a Q bias of 300 multiplies the int8 K projection's rounding: see docs/accuracy.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_close_to_transformers(case, precision):
     folder, logits = case
     expected, got = transformers_logits(folder, IDS), logits(precision=precision)
     assert mean_kl(expected, got) < 0.005

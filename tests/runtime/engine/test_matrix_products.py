@@ -9,13 +9,12 @@ import pytest
 
 import intattn
 from intattn.backend import CODEBOOKS, pack_rows
-from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.engine.engine import Engine
 from intattn.runtime.engine.pages import Past, as_tokens
 from intattn.runtime.engine.runner import Pass, Runner
-from intattn.runtime.formats.tensors import matrix_bits, matrix_shapes
+from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import ODD_WIDTHS, save_llama, token_ids
-from tests.runtime.converted import tensors_of
+from tests.runtime.converted import matrices, tensors_of
 
 pytestmark = pytest.mark.skipif("amx" not in intattn.available_tiers(), reason="needs a CPU with AMX")
 
@@ -41,8 +40,8 @@ assert takes_small_stack() == (sys.argv[2] == "refused")
 def test_every_cut_gives_the_scalar_tier_s_bits(tmp_path, weights, mlp):
     source = Checkpoint.open(save_llama(tmp_path, num_hidden_layers=2, **ODD_WIDTHS | {"intermediate_size": mlp}))
     config, tensors, rng = replace(source.config, weights=weights), tensors_of(source), np.random.default_rng(0)
-    for name, shape in matrix_shapes(config).items():
-        if (bits := matrix_bits(config, name)) < 8:
+    for name, (shape, bits) in matrices(config).items():
+        if bits < 8:
             del tensors[f"{name}.codes"]
             tensors[f"{name}.indices"] = pack_rows(rng.choice(np.array(CODEBOOKS[bits].codes, np.int8), shape), bits)
     runners = [Runner(Engine(config, tensors.items(), *how)) for how in (("scalar", 2), ("amx", 1), ("amx", 3))]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from intattn import available_tiers, tiers
-from intattn.runtime.checkpoint.reader import Checkpoint
 from intattn.runtime.engine.engine import Engine
 from intattn.runtime.engine.pages import Past, as_tokens
 from intattn.runtime.engine.runner import Pass, Runner
+from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import ODD_WIDTHS, save_llama, token_ids
 from tests.runtime.converted import engine_logits, tensors_of
 from tests.runtime.generating import opened, passes

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from intattn.runtime.config import Rope
+from intattn.runtime.architectures.config import Rope
 from intattn.runtime.engine.rope import RopeTable, attention_factor, cos_sin, frequencies
 
 YARN = Rope(1e6, "yarn", 4, 32768, 1, 32)

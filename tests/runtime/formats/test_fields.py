@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import intattn
-from intattn.runtime.config import Config, Rope
-from intattn.runtime.encoder_config import EncoderConfig
-from intattn.runtime.formats import receipt, versions
-from intattn.runtime.formats.fields import NewerError
+from intattn.runtime.architectures.config import Config, Rope
+from intattn.runtime.architectures.encoder_config import EncoderConfig
+from intattn.runtime.formats import receipt
+from intattn.runtime.tables import versions
+from intattn.runtime.tables.fields import NewerError
 
 STORED = Path(__file__).parents[2] / "release/fixtures/second"
 RECEIPTS = [

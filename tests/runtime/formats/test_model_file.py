@@ -9,15 +9,15 @@ import pytest
 from safetensors import safe_open
 
 import intattn
-from intattn.files import replacing
-from intattn.runtime.checkpoint.reader import Checkpoint
-from intattn.runtime.config import Config
-from intattn.runtime.formats import model_file
-from intattn.runtime.formats.model_file import ModelReader, model_digest, write_model
+from intattn.runtime.architectures.config import Config
+from intattn.runtime.formats import model_layout, model_writer
+from intattn.runtime.formats.model_reader import ModelReader
 from intattn.runtime.identity import AdapterName
+from intattn.runtime.sources.checkpoint import Checkpoint
 from intattn.runtime.text.assets import TextAssets
+from intattn.writing import replacing
 from tests.checkpoints import save_llama
-from tests.runtime.converted import tensors_of
+from tests.runtime.converted import digest_of, tensors_of, write_model
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_round_trip(parts, path):
     with path.open("rb") as file:
         reader = ModelReader(file, str(path), Config)
         np.testing.assert_equal(reader.read(joined, 1), parts["tensors"])
-    assert (reader.name, reader.revision, reader.digest) == ("modèle \udcff", "abc", model_digest(**parts))
+    assert (reader.name, reader.revision, reader.digest) == ("modèle \udcff", "abc", digest_of(**parts))
     assert (reader.config, reader.text) == (parts["config"], parts["text"])
 
 
@@ -75,7 +75,7 @@ def test_bytes_do_not_depend_on_the_order_of_tensors(parts):
 def test_the_digest_covers_config_text_and_every_tensor(parts):
     changes = [{}, {"config": dataclasses.replace(parts["config"], norm_eps=0.5)}, {"text": TextAssets()}]
     changes += [{"tensors": parts["tensors"] | {name: tensor ^ 1}} for name, tensor in parts["tensors"].items()]
-    assert len({model_digest(**parts | change) for change in changes}) == len(changes)
+    assert len({digest_of(**parts | change) for change in changes}) == len(changes)
 
 
 def test_a_flipped_bit_anywhere_is_refused(parts, path):
@@ -107,14 +107,14 @@ def test_other_kinds_of_file(tiny, path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("_lowest_version", lambda fields: 4, "format version 4, but this intattn reads 1 to 3"),
+        ("file_version", lambda fields: 4, "format version 4, but this intattn reads 1 to 3"),
         ("ARITHMETIC_VERSION", 2, "arithmetic version 2, but this intattn reads 1"),
-        ("_lowest_version", lambda fields: 2, "not those of format version 2"),
+        ("file_version", lambda fields: 2, "not those of format version 2"),
     ],
 )
 def test_other_versions_are_refused_by_name(parts, path, monkeypatch, name, value, cause):
     with monkeypatch.context() as patch:
-        patch.setattr(model_file, name, value)
+        patch.setattr(model_writer, name, value)
         data = encoded(parts)
     assert cause in refusal(path, data)
 
@@ -126,7 +126,7 @@ def test_an_adapter_s_name_takes_version_2_and_leaves_the_digest(parts, path):
         assert json.loads(file.metadata()["intattn"])["format"] == 2
     with path.open("rb") as file:
         assert ModelReader(file, str(path), Config).adapter == ("tuned", "abc")
-    assert digest == model_digest(**parts) == intattn.load(path).digest
+    assert digest == digest_of(**parts) == intattn.load(path).digest
 
 
 @pytest.mark.parametrize(
@@ -147,9 +147,9 @@ def test_a_right_checksum_does_not_excuse_a_value_out_of_range(parts, path, name
 
 
 def test_a_right_checksum_does_not_excuse_tensors_that_the_config_does_not_imply(parts, path, monkeypatch):
-    actual = model_file.schema(parts["config"])
+    actual = model_layout.schema(parts["config"])
     with monkeypatch.context() as patch:
-        patch.setattr(model_file, "schema", lambda config: actual)
+        patch.setattr(model_layout, "schema", lambda config: actual)
         data = encoded(parts, config=dataclasses.replace(parts["config"], vocab=2**20, hidden=8192))
     assert "its config implies" in refusal(path, data)
 

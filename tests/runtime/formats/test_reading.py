@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.checkpoint.reader import Checkpoint
-from intattn.runtime.config import Config
-from intattn.runtime.formats import model_file
-from intattn.runtime.formats.model_file import ModelReader, write_model
+from intattn.runtime.architectures.config import Config
+from intattn.runtime.formats import model_reader
+from intattn.runtime.formats.model_reader import ModelReader
+from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import save_llama, token_ids
 from tests.platforms import needs_posix
-from tests.runtime.converted import engine_logits, tensors_of
+from tests.runtime.converted import engine_logits, tensors_of, write_model
 from tests.runtime.formats.test_model_file import joined
 
 any_threads = pytest.mark.parametrize("threads", [1, 3])
@@ -24,7 +24,7 @@ any_threads = pytest.mark.parametrize("threads", [1, 3])
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(model_file, "PIECE_BYTES", 4096)
+    monkeypatch.setattr(model_reader, "PIECE_BYTES", 4096)
 
 
 @pytest.fixture(scope="module")

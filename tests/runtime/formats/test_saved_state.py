@@ -4,7 +4,7 @@ import pytest
 from blake3 import blake3
 
 import intattn
-from tests.checkpoints import FAMILIES, ODD_WIDTHS, VOCAB, save_checkpoint, save_llama, token_ids
+from tests.checkpoints import ODD_WIDTHS, SLIDING_FAMILIES, VOCAB, save_checkpoint, save_llama, token_ids
 from tests.runtime.generating import opened, same
 
 IDS = token_ids(21)
@@ -40,14 +40,14 @@ def test_bytes_are_the_same_on_every_tier_and_restore_on_any(tiny, precision):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"family": family, "window": 8} for family in FAMILIES[1:]]
+    [{"family": family, "window": 8} for family in SLIDING_FAMILIES]
     + [ODD_WIDTHS | {"family": family} for family in ("llama", "qwen3")]
     + [ODD_WIDTHS | {"family": "qwen2", "large_biases": (300.0, 300.0)}],
 )
 def test_every_kind_of_store_is_saved_and_forked(tmp_path, settings):
     folder = save_checkpoint(tmp_path, **settings)
     for precision in ("int8", "fast"):
-        model = intattn.load(folder, precision=precision)
+        model = intattn.load(folder, weights="int8", precision=precision)
         kinds = {precision, "wide"} if "large_biases" in settings else {precision}
         assert {store.shape.arithmetic for store in model._engine.stores} == kinds
         assert same(model.restore(saved(model)).fork().feed([5]), model.logits([*IDS, 5])[-1])

@@ -3,20 +3,20 @@ import random
 import pytest
 
 from intattn.runtime.text.call_forms import LLAMA, MISTRAL, MISTRAL_NAMED, TAGGED, Call
-from intattn.runtime.text.parts import Layout, Splitter
+from intattn.runtime.text.parts import ReplyLayout, Splitter
 
 ADD, NOW = Call("add", {"a": "</tool_call> é"}), Call("now", {})
 ONE = TAGGED.write([NOW])
 
 
 def layout(form=TAGGED, **more):
-    return Layout(form=form, tools=("add", "now"), **{"may_think": True} | more)
+    return ReplyLayout(form=form, tools=("add", "now"), **{"may_think": True} | more)
 
 
 @pytest.mark.parametrize(
     ("given", "text", "reasoning", "answer", "calls"),
     [
-        (Layout(), f" <think>a</think> {ONE} ", "", f" <think>a</think> {ONE} ", []),
+        (ReplyLayout(), f" <think>a</think> {ONE} ", "", f" <think>a</think> {ONE} ", []),
         (layout(), " plain <tool text \n", "", " plain <tool text \n", []),
         (layout(), "", "", "", []),
         (layout(), " <thi", "", " <thi", []),

@@ -8,10 +8,11 @@ import pytest
 
 import intattn
 from intattn.cli import main
-from intattn.runtime.checkpoint.reader import Checkpoint
+from intattn.runtime.architectures.wrappers import WRAPPERS
+from intattn.runtime.sources.checkpoint import Checkpoint
 from intattn.runtime.text.assets import TextAssets
 from intattn.runtime.text.tokenizer import Tokenizer
-from tests.checkpoints import BOS, EOS, TURN, VOCAB, byte_tokenizer, edit_json, save_llama
+from tests.checkpoints import BOS, EOS, LATER_FAMILIES, TURN, VOCAB, byte_tokenizer, edit_json, save_llama
 from tests.runtime.generating import scripted
 from tests.runtime.text.layouts import AMENDED, COMPLETE, listed, save_layout, save_text, special
 from tests.runtime.text.styles import said, tokenizer_of, with_template
@@ -160,3 +161,17 @@ def test_malformed_amendments_are_refused(amendments):
 def test_bad_input_names_the_cause(call, argument, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call(argument)
+
+
+@pytest.mark.parametrize("family", [*LATER_FAMILIES, *WRAPPERS])
+def test_each_later_family_follows_a_class_where_transformers_does(tmp_path, auto_tokenizer, family):
+    layouts = [AMENDED["legacy"], AMENDED["qwen"]]
+    if family == "gpt2":
+        layouts.append(
+            (byte_tokenizer(), {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "unk_token": None})
+        )
+    for index, (backend, settings) in enumerate(layouts):
+        folder = save_text(tmp_path / str(index), backend, **settings | {"family": family})
+        if family in WRAPPERS:
+            edit_json(folder / "config.json", text_config={"vocab_size": VOCAB})
+        assert_alike(tokenizer_of(folder), auto_tokenizer(folder), seeded_texts()[:40])

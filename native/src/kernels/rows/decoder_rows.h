@@ -58,6 +58,11 @@ static int multiply(int32_t *x, const int32_t *factors, int64_t width) {
     return shift;
 }
 
+static scale apply_gains(int32_t *out, row x, row gain, int64_t width) {
+    memmove(out, x.codes, width * sizeof *out);
+    return scale_shift(scale_mul(x.scale, gain.scale), multiply(out, gain.codes, width));
+}
+
 static uint64_t sum_of_squares(const int32_t *x, int64_t width, int drop) {
     uint64_t sum = 0;
     for (int64_t i = 0; i < width; i++) {

@@ -1,1 +1,0 @@
-"""From a float checkpoint, wherever it is kept, to integer tensors."""

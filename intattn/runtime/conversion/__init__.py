@@ -1,0 +1,1 @@
+"""From float weights to integer tensors, with no floating-point arithmetic."""

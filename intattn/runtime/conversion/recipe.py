@@ -1,0 +1,105 @@
+"""From a source of float weights to a model's config and tensors, in any format."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+from ... import tiers
+from ..architectures.config import Config, Need
+from ..architectures.encoder_config import AnyConfig, EncoderConfig
+from ..architectures.families import FAMILIES
+from ..formats.tensors import Tensors, bounded
+from ..sources.weights import Source
+from ..tables.versions import FAST_PRECISION, PLAIN_PRECISION
+from ..tables.weight_formats import EVEN_WEIGHTS, PLAIN_WEIGHTS, WEIGHT_FORMATS
+from ..text.assets import TextAssets
+from ..text.encoder_text import EncoderText
+from .assembly import Assembler
+from .encoder_fit import encoder_tensors
+from .even import even_tensors
+from .fit import fitted_tensors
+from .outliers import is_poor_at_int8
+from .plain import plain_tensors
+from .trial import Trial
+from .trial_text import opening_tokens, trial_samples
+from .value_biases import WithoutValueBiases, has_large_value_biases
+
+Advance = Callable[[int, int], None]  # takes the work done, and its total
+
+
+class Conversion(NamedTuple):
+    config: AnyConfig
+    tensors: Callable[[], Iterator[Tensors]]  # converts as it goes, a layer at a time
+
+
+def _predates_even8(config: AnyConfig) -> bool:
+    """A file may name a family that only a later release can convert."""
+    return isinstance(config, EncoderConfig) or (config.family in FAMILIES and FAMILIES[config.family].predates_even8)
+
+
+def default_precision(config: AnyConfig) -> str:
+    return PLAIN_PRECISION if _predates_even8(config) else FAST_PRECISION
+
+
+class Recipe:
+    """`name` is the model's, for messages."""
+
+    def __init__(
+        self, source: Source, name: str, text: TextAssets, tier: str | None = None, threads: int | None = None
+    ) -> None:
+        self._source, self._name, self._text = source, name, text
+        self._assembler = Assembler(source, tiers.backend(tiers.select(tier).name), tiers.thread_count(threads))
+
+    def default_weights(self) -> str:
+        config = self._source.config
+        is_poor = has_large_value_biases if isinstance(config, EncoderConfig) else is_poor_at_int8
+        return PLAIN_WEIGHTS if _predates_even8(config) and not is_poor(self._assembler) else EVEN_WEIGHTS
+
+    def conversion(self, weights: str, advance: Advance = lambda done, total: None) -> Conversion:
+        """It makes any trial at once."""
+        config = replace(self._source.config, weights=weights)
+        make = self._encoder if isinstance(config, EncoderConfig) else self._decoder
+        config, tensors = make(config, advance)
+        return Conversion(config, lambda: (bounded(part, self._name) for part in tensors()))
+
+    def _encoder(self, config: EncoderConfig, advance: Advance) -> Conversion:
+        frame, assembler = EncoderText(self._text, config).frame, self._assembler
+        if config.weights == EVEN_WEIGHTS:
+            assembler = Assembler(WithoutValueBiases(self._source, config), assembler.backend, assembler.threads)
+        return Conversion(config, lambda: encoder_tensors(assembler, frame, advance))
+
+    def _decoder(self, config: Config, advance: Advance) -> Conversion:
+        assembler, method, steps = self._assembler, WEIGHT_FORMATS[config.weights].method, config.layers + 1
+        if method == "rounded":
+            return Conversion(config, lambda: _counted(plain_tensors(assembler), advance, 0, steps))
+        if method == "balanced":
+            findings = self._trial(config).run(_ticker(advance, _TRIAL_SHARE, (_TRIAL_SHARE + 1) * steps))
+            done, total = _TRIAL_SHARE * steps, (_TRIAL_SHARE + 1) * steps
+            return Conversion(
+                findings.config, lambda: _counted(even_tensors(assembler, findings), advance, done, total)
+            )
+        if not _predates_even8(config):
+            found = self._trial(config).run(lambda: None).config
+            needs = tuple(int(need & ~Need.FINE_WEIGHTS) for need in map(Need, found.layer_needs))
+            config = replace(config, layer_needs=needs if any(needs) else (), even_embedding=found.even_embedding)
+        opening = opening_tokens(self._text)
+        return Conversion(config, lambda: fitted_tensors(assembler, config, self._name, opening, advance))
+
+    def _trial(self, config: Config) -> Trial:
+        even = replace(config, weights=EVEN_WEIGHTS, even_embedding=config.tied_head)
+        return Trial(self._assembler, even, self._name, trial_samples(config, self._text), default_precision(config))
+
+
+_TRIAL_SHARE = 4  # a layer's trial takes about this many times as long as its last rounding
+
+
+def _ticker(advance: Advance, size: int, total: int) -> Callable[[], None]:
+    done = count(size, size)
+    return lambda: advance(min(next(done), total), total)
+
+
+def _counted(parts: Iterator[Tensors], advance: Advance, before: int, total: int) -> Iterator[Tensors]:
+    for done, part in enumerate(parts, before + 1):
+        yield part
+        advance(done, total)

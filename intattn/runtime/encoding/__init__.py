@@ -1,1 +1,0 @@
-"""Encoders: from a checkpoint to integers, and from texts to their vectors or scores."""

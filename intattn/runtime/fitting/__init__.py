@@ -1,1 +1,0 @@
-"""Fitted weights: codes chosen so that their errors cancel on text that the model samples itself."""

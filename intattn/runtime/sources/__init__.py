@@ -1,0 +1,1 @@
+"""Where float weights come from: the hub, checkpoints and adapters."""

@@ -1,0 +1,78 @@
+"""Float tensors in safetensors files, read one at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...floats import bfloat16
+from ...quoting import one_line
+from ..architectures.names import Place
+from ..architectures.parts import Shape
+
+_DTYPES = ("F32", "F16", "BF16")
+
+
+@contextmanager
+def _mapped(path: Path) -> Iterator[Any]:
+    """A file is mapped only while one tensor is read, so that its pages do not stay resident."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as shard:
+            yield shard
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or corrupted: {one_line(error)}") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {one_line(error)}") from None
+
+
+def _header(shard: Any, name: str) -> tuple[str, Shape]:
+    part = shard.get_slice(name)
+    return part.get_dtype(), tuple(part.get_shape())
+
+
+class Shards:
+    """Iterates over the tensors' names. `owner` is the model or adapter, as messages name it."""
+
+    def __init__(self, owner: str, paths: Iterable[Path]) -> None:
+        self._owner = owner
+        self._paths: dict[str, Path] = {}
+        self._headers: dict[str, tuple[str, Shape]] = {}
+        for path in paths:
+            with _mapped(path) as shard:
+                for name in shard.keys():  # noqa: SIM118  (not a dict)
+                    if name in self._paths:
+                        raise ValueError(f"{owner} has {name!r:.120} in both {self._paths[name].name} and {path.name}")
+                    self._paths[name] = path
+                    self._headers[name] = _header(shard, name)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def check(self, name: str, expected: Shape, implied_by: str = "config.json implies") -> None:
+        dtype, shape = self._headers[name]
+        if dtype not in _DTYPES:
+            raise ValueError(f"{self._owner}: {name} has unsupported dtype {dtype}; supported: {', '.join(_DTYPES)}")
+        if shape != expected:
+            raise ValueError(f"{self._owner}: {name} has shape {shape}, but {implied_by} {expected}")
+
+    def read_place(self, place: Place) -> np.ndarray:
+        """As [outputs, inputs]."""
+        if place.is_transposed:
+            return np.ascontiguousarray(self.read(place.name).T[place.rows])
+        return self.read(place.name, place.rows if place.expert is None else (place.expert, place.rows))
+
+    def read(self, name: str, index: slice | tuple[int, slice] = slice(None)) -> np.ndarray:
+        """A new array in the stored dtype."""
+        with _mapped(self._paths[name]) as shard:
+            if _header(shard, name) != self._headers[name]:
+                raise ValueError(f"{self._paths[name]} changed while it was read")
+            if self._headers[name][0] == "BF16":
+                bfloat16()  # teaches numpy the name
+            return shard.get_slice(name)[index]
