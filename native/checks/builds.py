@@ -1,5 +1,6 @@
 """The builds of the plain library that the legs run."""
 
+import atexit
 import importlib.util
 import os
 import platform
@@ -20,6 +21,7 @@ _EVERY_WIDTH = ("amx", "avx2", "sse2", "scalar") if HOST == "x86_64" else ("neon
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
 _TOOLCHAINS = {"Windows": "mingw.cmake", "WASI": "wasi.cmake"}
 _TARGETS = {"Windows": "x86_64-w64-mingw32", "WASI": "wasm32-wasi"}
+_WINE_IDLE_SECONDS = 900
 _ONE_AT_A_TIME = threading.RLock()
 
 
@@ -178,8 +180,14 @@ def _found(program: str) -> str:
 def _wine() -> tuple[str, ...]:
     if HOST != "x86_64":
         raise Skipped("wine needs an x86-64 CPU")
-    settings = f"WINEPREFIX={WORK / 'wine'}", "WINEDEBUG=-all", "WINEDLLOVERRIDES=mscoree,mshtml,winemenubuilder.exe="
-    wine = "env", "-u", "DISPLAY", *settings, _found("wine")
+    (prefix := WORK / "wine").mkdir(parents=True, exist_ok=True)
+    settings = f"WINEPREFIX={prefix}", "WINEDEBUG=-all", "WINEDLLOVERRIDES=mscoree,mshtml,winemenubuilder.exe="
+    wine, server = (("env", "-u", "DISPLAY", *settings, _found(program)) for program in ("wine", "wineserver"))
+    # Left alone, the server exits whenever it is idle, and resets the connection of a program that starts just then.
+    can_run(*server, "--kill")  # one that a killed run has left
+    run(*server, "--wait")
+    run("sh", "-c", f'"$@" --persistent={_WINE_IDLE_SECONDS} >{os.devnull}', "sh", *server)
+    atexit.register(can_run, *server, "--kill")
     run("sh", "-c", f'"$@" wineboot >{os.devnull}', "sh", *wine)
     return wine
 
