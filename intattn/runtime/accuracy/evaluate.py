@@ -57,7 +57,7 @@ def perplexity_alone(runner: Runner, windows: Sequence[list[int]], progress: Cal
     total, done, loss = sum(map(len, windows)), 0, 0.0
     for ids in windows:
         rows = zip(runner.logit_rows(runner.checked_ids(ids[:-1], "the text")), ids[1:], strict=True)
-        loss -= sum(log_probability(runner.engine.backend, row, following) for row, following in rows)
+        loss -= sum(log_probability(runner.backend, row, following) for row, following in rows)
         progress(done := done + len(ids), total)
     return Perplexity(total, len(windows), _perplexity(loss, total - len(windows)))
 
@@ -73,7 +73,7 @@ def evaluate(
     progress: Callable[[int, int], None] | None = None,
 ) -> Accuracy:
     """Each window starts from an empty context."""
-    rows = min(max(_LOGITS_HELD // runner.engine.config.vocab, 1), _MAX_ROWS)
+    rows = min(max(_LOGITS_HELD // runner.config.vocab, 1), _MAX_ROWS)
     total = sum(map(len, windows))
     done = agreed = 0
     loss = float_loss = 0.0  # the first adds multiples of LOGIT_SCALE, so it is exact in any order
@@ -90,7 +90,7 @@ def evaluate(
             agreed += int((floats.argmax(axis=1) == integers.argmax(axis=1)).sum())
             start = index * rows
             for row, following in enumerate(ids[start + 1 : start + 1 + rows]):
-                loss -= log_probability(runner.engine.backend, integers[row], following)
+                loss -= log_probability(runner.backend, integers[row], following)
                 float_loss -= p[row, following]
             done += len(floats)
             if progress:

@@ -120,7 +120,7 @@ class Follower:
         if len(logits) != self._vocab:  # one tokenizer, but other padding
             logits = np.concatenate([logits, np.full(self._vocab, _IMPOSSIBLE, np.int32)])[: self._vocab]
         token = self._sampler.token_after(drafts, logits)
-        confidence = bisect.bisect(_LOG_BOUNDS, log_probability(self._runner.engine.backend, logits, token))
+        confidence = bisect.bisect(_LOG_BOUNDS, log_probability(self._runner.backend, logits, token))
         guess = Guess(token, self._chances[confidence][looked_up is not None and looked_up.token == token])
         self._untested.append((len(self._tokens) + len(drafts), guess))
         return guess
@@ -136,5 +136,5 @@ class Follower:
             return self._runner.pages.recall(self._readable(self._tokens[:-1])) if self._uses_prefix_cache else Past()
 
     def _readable(self, tokens: Tokens) -> Tokens:
-        last = self._runner.engine.config.vocab - 1
+        last = self._runner.config.vocab - 1
         return tokens if last >= self._vocab - 1 else as_tokens(min(token, last) for token in tokens)

@@ -58,7 +58,7 @@ class ReplyJob(Job):
     def speculate(self, draft: Runner | None, prefix_cache: bool) -> None:
         self._lookup = Lookup(self._tokens)
         if draft is not None:
-            vocab = self._runner.engine.config.vocab
+            vocab = self._runner.config.vocab
             self._follower = Follower(draft, self._tokens, self.transcript.sampler, vocab, prefix_cache)
 
     def stop_speculating(self) -> None:

@@ -51,7 +51,7 @@ class Intake:
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, identity: Identity, draft: Runner | None = None) -> None:
         self.runner, self.tokenizer, self.identity = runner, tokenizer, identity
-        self.config = runner.engine.config
+        self.config = runner.config
         self.speculator = Speculator(runner, draft)
         self.compiler = Compiler(tokenizer, self.config.vocab, self.config.stop_tokens)
         self.has_text = tokenizer.assets.tokenizer_json is not None
@@ -60,7 +60,7 @@ class Intake:
         return self.compiler.vocabulary.bytes_of(token) if self.has_text else b""
 
     def scores(self, top: int) -> Scores:
-        return Scores(self.runner.engine.backend, self.token_bytes, top)
+        return Scores(self.runner.backend, self.token_bytes, top)
 
     def ids_of(self, text_or_ids: Any, name: str) -> Any:
         """Text as `encode` gives it. Anything else is the caller's to check."""
@@ -87,7 +87,7 @@ class Intake:
         asked, context, tools = self._new_settings(given), self.runner.context, options.toolset()
         prompt = self._prompt(self.encode_chat(messages, options, tools, limit=context), context)
         turn_ends = self.tokenizer.turn_end_tokens if given.get("stop_tokens") is None else ()
-        reachable = tuple(token for token in turn_ends if token < self.runner.engine.config.vocab)
+        reachable = tuple(token for token in turn_ends if token < self.config.vocab)
         settings, masks = self._with_tools(asked, tools) if tools and tools.functions else asked, None
         if settings.constraint:  # the masks allow every stop token, so the receipt must name them all
             settings = replace(settings, stop_tokens=tuple(sorted({*settings.stop_tokens, *reachable})))
@@ -97,7 +97,7 @@ class Intake:
 
     def from_receipt(self, receipt: Receipt) -> Request:
         """Under the receipt's own context and rules of text, whatever this model was loaded with. It has no masks."""
-        context = self.runner.engine.config.checked_context(receipt.context)
+        context = self.config.checked_context(receipt.context)
         return Request(
             self._prompt(receipt.prompt, context), self._settings(receipt.settings), context, receipt.reading
         )
@@ -157,8 +157,7 @@ class Intake:
         return settings if settings.schema is None else replace(settings, schema=exact_schema(settings.schema))
 
     def _settings(self, given: dict[str, Any]) -> Settings:
-        config = self.runner.engine.config
-        settings = Settings.checked(given, vocab=config.vocab, stop_tokens=config.stop_tokens)
+        settings = Settings.checked(given, vocab=self.config.vocab, stop_tokens=self.config.stop_tokens)
         if settings.stop and not self.has_text:
             raise ValueError("stop strings need a tokenizer, and this model has none")
         if settings.constraint and not self.has_text:

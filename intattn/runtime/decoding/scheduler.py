@@ -209,7 +209,7 @@ class Batch:
             self._is_crowded, youngest = True, holders[-1]
             if job.past is None:
                 return None
-            if isinstance(youngest, ReplyJob) and youngest.is_ahead:  # it first gives the tokens in its hand
+            if youngest.is_ahead:  # it first gives the tokens in its hand
                 youngest.stop_speculating()
                 return None
             youngest.set_aside()

@@ -24,7 +24,7 @@ class Work:
         ends_only = not drafts and not any(job.reads_every_row for job in feeds)
         self._pass = Pass(runner, list(feeds.values()), ends_only=ends_only, drafts=drafts or 0) if feeds else None
         # Counted even with no pass, so that a step never does more or less because of earlier drafts.
-        self._layers_left = runner.engine.config.layers
+        self._layers_left = runner.config.layers
         self._rows: list[int] = []  # whose logits are wanted
         fed = zip(self._fed, self._pasts, strict=True)
         self._counts = [job.rows_to_choose_from(past) for job, past in fed]

@@ -22,7 +22,8 @@ _SLICE_NANOSECONDS = 250_000_000  # neither Ctrl-C nor another thread gets a tur
 class Runner:
     def __init__(self, engine: Engine, context: int | None = None, memory: int | None = None) -> None:
         self.engine, self.pages = engine, Pages(engine, memory)
-        self.context = engine.config.checked_context(context)
+        self.config, self.backend = engine.config, engine.backend
+        self.context = self.config.checked_context(context)
         self.chunk_tokens = TOKENS_A_THREAD * min(max(engine.threads, _OWNERS[0]), _OWNERS[1])
         self.lock = fork_safe_lock()  # over the engine and the pages
         self.pace = _SLICE_NANOSECONDS  # of one token through one layer, as last seen
@@ -45,7 +46,7 @@ class Runner:
 
     def checked_ids(self, ids: Any, name: str, *, after: int = 0, context: int | None = None) -> Tokens:
         """A private copy of token ids that are to follow `after` others, within this context or the runner's."""
-        vocab, context = self.engine.config.vocab, context or self.context
+        vocab, context = self.config.vocab, context or self.context
         is_one_int = type(ids) is list and len(ids) == 1 and type(ids[0]) is int  # as a decoding loop passes
         if is_one_int and 0 <= ids[0] < vocab and after < context:
             return as_tokens(ids)
@@ -66,7 +67,7 @@ class Runner:
 
     def longer_context(self, context: int) -> str:
         """The end of a message about too many tokens: the remedy, if there is one."""
-        longest = max(self.engine.config.longest_context, self.engine.config.long_context)
+        longest = max(self.config.longest_context, self.config.long_context)
         return f" (context= or --context raises it, up to {longest})" if longest > context else ""
 
     def reserve(self, past: Past, length: int, *, insist: bool = True) -> Past:
