@@ -42,7 +42,7 @@ class Assembler:
         *,
         is_wide: bool = False,
     ) -> Tensors:
-        """Of all the parts but flags. With `is_wide`, QK-norm gains stay as they are, with no ratios."""
+        """Flags are all zeros. With `is_wide`, QK-norm gains stay as they are, with no ratios."""
         tensors: Tensors = {}
         vectors: dict[str, Reals] = {}
         for part in parts:
@@ -57,9 +57,11 @@ class Assembler:
             elif part.kind == "ratios":
                 q, k = (part._replace(name=name).path for name in ("q_norm", "k_norm"))
                 vectors[q], vectors[k], tensors[part.path] = split_gains(vectors[q], vectors[k])
+            elif part.kind == "flags":
+                tensors[part.path] = np.zeros(part.rows, np.int8)
             elif part.kind == "rows" or not self._is_decoder:
                 tensors |= self._float_vector(part)
-            elif part.kind != "flags":
+            else:
                 reals = self.floats.reals(part)
                 vectors[part.path] = divisor.divided(reals) if divisor else reals
         for path, values in vectors.items():

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from ..architectures.parts import parts_of
 from ..formats.tensors import Tensors
 from .assembly import Assembler
@@ -13,6 +11,5 @@ from .trial import Findings
 def even_tensors(assembler: Assembler, findings: Findings) -> Iterator[Tensors]:
     """Those of each layer, and then the rest."""
     config, balances = findings
-    for layer in range(config.layers):
+    for layer in (*range(config.layers), None):
         yield assembler.tensors(parts_of(config, layer), balances[layer])
-    yield assembler.tensors(parts_of(config, None), balances[None]) | {"wide_layers": np.zeros(config.layers, np.int8)}

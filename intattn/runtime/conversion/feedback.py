@@ -7,7 +7,7 @@ import numpy as np
 
 from ...backend import CODEBOOKS, FRACTION_BITS, GROUP, Array, Backend, pack_rows
 from .balance import REACH, SPREAD, Balance, squares_by_column
-from .rounding import Quantised
+from .rounding import Quantised, row_runs
 
 MAX_SPAN = 8192  # columns whose errors may cancel. Wider matrices are cut, so that the cost of a weight has a bound
 DAMPING = Fraction(1, 10)  # of the mean variance: it guards the directions that the samples happen to lack
@@ -32,14 +32,8 @@ class MatrixFitter:
         backend, codebook = self._backend, CODEBOOKS[bits]
         feedback = None if inputs is None else self._factors(inputs, balance, first_tokens)
         parts = []
-        for start in range(0, len(weights), _RUN):
-            plain, scales = backend.normalise_rows(
-                weights[start : start + _RUN],
-                balance.factors,
-                codebook.spread,
-                codebook.reach,
-                self._threads,
-            )
+        for run in row_runs(weights, _RUN):
+            plain, scales = backend.normalise_rows(run, balance.factors, codebook.spread, codebook.reach, self._threads)
             if feedback is None:
                 codes = codebook.nearest[(plain >> FRACTION_BITS - 1) + 256]
             else:

@@ -30,8 +30,8 @@ class Quantised(NamedTuple):
         return cls(*map(np.concatenate, zip(*runs, strict=True)))
 
 
-def row_runs(rows: Array) -> Iterator[Array]:
-    return (rows[start : start + _RUN] for start in range(0, len(rows), _RUN))
+def row_runs(rows: Array, size: int = _RUN) -> Iterator[Array]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 def plain_rows(backend: Backend, weights: Array, threads: int) -> Quantised:

@@ -78,7 +78,7 @@ class Trial:
         tensors = Assembler(source, self._assembler.backend, self._assembler.threads).tensors(
             parts_of(config, None), {}
         )
-        return self._engine(config, None, tensors | {"wide_layers": np.zeros(config.layers, np.int8)})
+        return self._engine(config, None, tensors)
 
     def _inputs(self, layer: int, hidden: Rows) -> Inputs:
         """Those of its products, in the int8 format."""

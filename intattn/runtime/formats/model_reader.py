@@ -57,9 +57,14 @@ def is_model_file(path: Path) -> bool:
         return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
 
 
+def read_header(path: Path, kind: type[AnyConfig] | None = None) -> "ModelReader":
+    """Its file is closed again, so it gives no tensors."""
+    with opened_file(path, kind) as reader:
+        return reader
+
+
 def holds_encoder(path: Path) -> bool:
-    with opened_file(path, None) as reader:
-        return isinstance(reader.config, EncoderConfig)
+    return isinstance(read_header(path).config, EncoderConfig)
 
 
 def whole_tensor(name: str, pieces: Iterable[np.ndarray]) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import BinaryIO, TypeVar
 from ...writing import replacing
 from ..architectures.config import Config
 from ..architectures.encoder_config import AnyConfig
-from ..formats.model_reader import opened_file
+from ..formats.model_reader import ModelReader, read_header
 from ..sources.files import fingerprint
 from ..sources.hub import Folder
 from ..sources.lora import LocatedAdapter
@@ -59,20 +59,19 @@ class ConversionCache:
         is_long = isinstance(config, Config) and not config.is_conversion_for(None)
         return self._path(adapter, key, None if is_default else config.weights, is_long)
 
-    def read(self, adapter: LocatedAdapter, key: str, read: Callable[[Path], Result]) -> Result | None:
-        """None if the entry is missing or damaged."""
+    def read(self, adapter: LocatedAdapter, key: str, read: Callable[[Path, ModelReader], Result]) -> Result | None:
+        """`read` gets the entry and its header. None if it is missing or damaged."""
         for path in self._present(adapter, key):
             try:
-                with opened_file(path, self._kind) as reader:
-                    config = reader.config
-                if self._serves(config):
-                    return read(path)
+                header = read_header(path, self._kind)
+                if self._serves(header.config):
+                    return read(path, header)
             except ValueError as error:
                 self._damaged.add(path)
                 _warn_caller(f"converting again, since the cached {error}")
         return None
 
-    def read_commit(self, adapter: LocatedAdapter, read: Callable[[Path], Result]) -> Result | None:
+    def read_commit(self, adapter: LocatedAdapter, read: Callable[[Path, ModelReader], Result]) -> Result | None:
         """A hub commit's entry is found without any of its files. A folder's is not."""
         if self._checkpoint.commit is None:
             return None

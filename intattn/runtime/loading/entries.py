@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...fixed import ARITHMETIC_VERSION
-from ..formats.model_reader import ModelReader, opened_file
+from ..formats.model_reader import ModelReader, read_header
 
 CONVERTER_VERSION = 4  # raised when the same files convert otherwise, or are refused
 
@@ -35,8 +35,8 @@ def entry_name(label: str, origin: str, key: str, variants: list[str]) -> str:
 
 def _header(path: Path) -> ModelReader | None:
     """None if it is damaged, or a later release's."""
-    with suppress(ValueError), opened_file(path, None) as reader:
-        return reader
+    with suppress(ValueError):
+        return read_header(path)
     return None
 
 

@@ -18,7 +18,7 @@ from ..engine.encoder_engine import EncoderEngine
 from ..engine.engine import Engine
 from ..engine.packing import TensorStream
 from ..formats.model_layout import hashes_of, model_digest
-from ..formats.model_reader import opened_file
+from ..formats.model_reader import ModelReader, opened_file, read_header
 from ..identity import AdapterName, Identity, digest_at
 from ..model import Model
 from ..sources.hub import locate
@@ -123,19 +123,18 @@ def through_file(
 ) -> Result:
     """Reads the model's own file or its entry in the cache, which it makes if need be. One serves every precision."""
     if path := converted_file(model, choices.revision):
-        with opened_file(path, kind) as reader:
-            choices.check_file(path, reader)
+        header = read_header(path, kind)
+        choices.check_file(path, header)
         return read(
-            Found(path, choices.precision or reader.precision, {"file": os.fspath(model)} if kind is Config else {})
+            Found(path, choices.precision or header.precision, {"file": os.fspath(model)} if kind is Config else {})
         )
     adapter = locate_adapter(choices.adapter)
     folder = locate(os.fspath(model), choices.revision)
 
-    def read_entry(entry: Path) -> Result:
-        with opened_file(entry, kind) as reader:
-            # A folder has many spellings, and the entry holds the first that was used.
-            merged = reader.adapter and reader.adapter._replace(name=(adapter or folder).name)
-        precision = choices.precision or default_precision(reader.config)
+    def read_entry(entry: Path, header: ModelReader) -> Result:
+        # A folder has many spellings, and the entry holds the first that was used.
+        merged = header.adapter and header.adapter._replace(name=(adapter or folder).name)
+        precision = choices.precision or default_precision(header.config)
         result = read(Found(entry, precision, {"name": folder.name, "adapter": merged}))
         remove_replaced(entry)
         return result
@@ -150,7 +149,7 @@ def through_file(
             entry = cache.entry(source.adapter_folder, source.fingerprint, conversion.config, converter.makes_default)
             if not write_entry(entry, lambda file: converter.write(file, conversion, PLAIN_PRECISION)):
                 return uncached(converter, conversion)
-        result = read_entry(entry)
+        result = read_entry(entry, read_header(entry, kind))
     cache.note_adapter(source.has_own_adapter)
     return result
 

@@ -9,6 +9,7 @@ import numpy as np
 from ...files import read_json_object
 from ..architectures.config import Config
 from ..architectures.families import FAMILIES
+from ..architectures.family import Settings
 from ..architectures.reading import read_config
 from ..architectures.wrappers import is_wrapper, wrapped
 from ..identity import AdapterName
@@ -30,9 +31,9 @@ from .weights import StoredWeights, WeightSource
 _GENERATION = "generation_config.json"
 
 
-def declared_config(folder: Folder, context: int | None = None) -> Config:
+def _declared_config(folder: Folder, settings: Settings, context: int | None) -> Config:
     """What the config files say. It fetches nothing large, so an unsupported model is refused at little cost."""
-    settings, generation = read_settings(folder), folder.find(_GENERATION)
+    generation = folder.find(_GENERATION)
     try:
         config = read_config(settings, read_json_object(generation) if generation else None, context)
     except ValueError as error:
@@ -47,7 +48,8 @@ class Checkpoint:
     def __init__(self, folder: Folder, adapter: LocatedAdapter = None, context: int | None = None) -> None:
         self.name, self.revision = folder.name, folder.commit
         self.has_own_adapter: bool | None = None  # known only once it was looked for, and found fit to use
-        config, settings = declared_config(folder, context), read_settings(folder)
+        settings = read_settings(folder)
+        config = _declared_config(folder, settings, context)
         self.is_text_half = is_wrapper(settings)
         names = wrapped(FAMILIES[config.family].names) if self.is_text_half else FAMILIES[config.family].names
         self._text_files = text_files(folder)
@@ -55,7 +57,7 @@ class Checkpoint:
         # Before the base weights are fetched.
         self._adapter = Adapter(chosen, config, names, is_wrapped=self.is_text_half) if chosen else None
         self.adapter = AdapterName(chosen.name, chosen.commit) if chosen else None
-        files = shard_names(folder)
+        files = shard_names(folder, settings)
         self._stored = StoredWeights(self.name, config, names, open_shards(folder, files))
         if settings.get("auto_map") and (unused := self._stored.unused()):
             raise ValueError(

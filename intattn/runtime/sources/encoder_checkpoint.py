@@ -56,7 +56,7 @@ class EncoderCheckpoint:
         self._text_files = text_files(body)
         if "tokenizer.json" not in self._text_files:
             raise ValueError(f"model {self.name!r} has no tokenizer.json; transformers' save_pretrained writes one")
-        files = shard_names(body)
+        files = shard_names(body, settings)
         shards = open_shards(body, files)
         self._stored = StoredWeights(self.name, self.config, ENCODER_FAMILIES[self.config.family].names, shards)
         heads = sorted(name for name in shards if not name.startswith(_BODY_PARTS))

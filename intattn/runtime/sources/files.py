@@ -66,10 +66,9 @@ def required_file(folder: Folder, filename: str) -> Path:
     raise ValueError(f"model {folder.name!r} has no {filename}{note}")
 
 
-def shard_names(folder: Folder) -> list[str]:
-    config = required_file(folder, CONFIG)
+def shard_names(folder: Folder, settings: Settings) -> list[str]:
     index: Path | None
-    if (named := read_json_object(config).get("transformers_weights")) is None:
+    if (named := settings.get("transformers_weights")) is None:
         # What is at hand is looked at first, so that a cached model needs no request for the other layout.
         index = None if folder.at_hand(_WHOLE) else folder.find(_INDEX)
     elif _is_beside(named, ".safetensors"):
@@ -77,6 +76,7 @@ def shard_names(folder: Folder) -> list[str]:
     elif _is_beside(named, ".safetensors.index.json"):
         index = required_file(folder, named)
     else:
+        config = required_file(folder, CONFIG)
         raise ValueError(f"{config}: transformers_weights is {named!r:.80}, not a safetensors file or index beside it")
     if index is None:
         return [_WHOLE]

@@ -40,16 +40,17 @@ static void *send(tensor_plan *plan, void *destination, int64_t low, int64_t hig
     return plan->destination = destination;
 }
 
-static void place_exponent(builder *b, const char *name, int32_t *exponent) {
-    send(expect(b, name, ".exponent", TYPE_I32, 1, 0), exponent, -EXPONENT_LIMIT, EXPONENT_LIMIT);
+static tensor_plan *place_exponent(builder *b, const char *name, int32_t *exponent) {
+    tensor_plan *plan = expect(b, name, ".exponent", TYPE_I32, 1, 0);
+    send(plan, exponent, -EXPONENT_LIMIT, EXPONENT_LIMIT);
+    return plan;
 }
 
 /* Its scale's exponent is the stored one, until `settle_vector`. */
 static void place_vector(builder *b, intattn_vector *vector, const char *name, int64_t width) {
     int32_t *codes = carve(&b->rest, width, sizeof *codes);
     vector->codes = send(expect(b, name, ".codes", TYPE_I32, width, 0), codes, -MAX_CODE, MAX_CODE);
-    place_exponent(b, name, &vector->scale.exponent);
-    expect(b, name, ".exponent", TYPE_I32, 1, 0)->vector = vector;
+    place_exponent(b, name, &vector->scale.exponent)->vector = vector;
 }
 
 static void settle_vector(intattn_vector *vector) { vector->scale = power_of_two(vector->scale.exponent); }
