@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import floats, tiers
-from .backend import Array, Layout, Options, Spans, StoreShape, arithmetic_of, padded_width
+from .backend import Array, Layout, Options, Spans, StoreShape, arithmetic_of, padded_width, window_start
 from .checks import integer
 from .options import MAX_KEYS, check_heads, make_options
 from .tiers.registry import MAX_HEAD_DIM
@@ -14,6 +14,7 @@ from .tiers.selection import check_page_size
 
 MAX_SLOTS = 2**31
 _PAGE_SIZE = 16  # of a KVCache
+_FREE_REWIND = 256  # tokens that a KVCache keeps beyond its window
 
 
 class _Slots:
@@ -114,7 +115,7 @@ class PagePool:
     def grow(self, pages: int) -> None:
         """Raises the number of pages to `pages`, keeping what they hold."""
         if integer(pages, "pages", 0, MAX_SLOTS // self._page_size) > self.pages:
-            self._store.grow(pages * self._page_size)
+            self._store.resize(pages * self._page_size)
             self._written = np.pad(self._written, [(0, pages - self.pages), (0, 0)])
 
     def write(self, k: Any, v: Any, slot_mapping: Any) -> None:
@@ -133,8 +134,7 @@ class PagePool:
     def copy_page(self, source: int, target: int) -> None:
         """For a shared page that one of its sequences is about to write to."""
         source, target = integer(source, "source", 0, self.pages - 1), integer(target, "target", 0, self.pages - 1)
-        offsets = np.arange(self._page_size)
-        self._store.copy(source * len(offsets) + offsets, target * len(offsets) + offsets)
+        self._store.copy_pages(np.array([source]), np.array([target]), self._page_size)
         self._written[target] = self._written[source]
 
     def attend(
@@ -151,7 +151,8 @@ class PagePool:
     ) -> Array:
         """Causal attention for many sequences. q is [tokens, heads, dim]: each sequence's newest tokens in turn.
 
-        `query_lens` says how many that is, one each by default. A block table's entries past its length are ignored.
+        `query_lens` says how many that is, one each by default. A block table's entries past its length are ignored,
+        and so are those before the band of 64 tokens in which a window starts, whose pages may thus be freed.
         """
         q, heads = self._slots.checked_query(q, token_axis=0)
         lengths = floats.as_integers(seq_lens, "seq_lens")
@@ -168,24 +169,27 @@ class PagePool:
         sized = hasattr(block_tables, "__len__") and getattr(block_tables, "ndim", 1) > 0
         if not sized or len(block_tables) != len(lengths):
             raise ValueError(f"block_tables must hold one table for each of the {len(lengths)} sequences")
-        tables = [self._checked_table(table, length) for table, length in zip(block_tables, keys, strict=True)]
-        layout = causal_layout(queries, keys, tables, self._page_size)
         options = self._slots.options(q, heads, scale, softcap, left_window_size, sinks)
+        tables = [
+            self._checked_table(table, window_start(length - count, options.left), length)
+            for table, count, length in zip(block_tables, queries, keys, strict=True)
+        ]
+        layout = causal_layout(queries, keys, tables, self._page_size)
         return self._store.attend(q, layout, options, self._slots.threads)
 
-    def _checked_table(self, table: Any, length: int) -> Array:
+    def _checked_table(self, table: Any, start: int, length: int) -> Array:
         table, needed = floats.as_integers(table, "block_tables"), -(-length // self._page_size)
         if table.ndim != 1 or len(table) < needed:
             raise ValueError(f"block_tables: {length} tokens need a list of {needed} pages, not shape {table.shape}")
-        table = table[:needed]
-        _check_range(table, self.pages, "block_tables", "pages")
-        if np.count_nonzero(self._written.take(table, 0).ravel()[:length]) < length:
+        table, (skipped, within) = table[:needed], divmod(start, self._page_size)
+        _check_range(table[skipped:], self.pages, "block_tables", "pages")
+        if not self._written.take(table[skipped:], 0).ravel()[within : within + length - start].all():
             raise ValueError(f"seq_lens holds {length}, which reaches slots that were never written")
         return table
 
 
 class KVCache:
-    """One sequence's keys and values, growing as needed."""
+    """One sequence's keys and values, growing as needed. With a `window`, it frees the keys that have left that."""
 
     def __init__(
         self,
@@ -194,11 +198,15 @@ class KVCache:
         *,
         v_head_dim: int | None = None,
         precision: str = "auto",
+        window: int | None = None,
         tier: str | None = None,
         threads: int | None = None,
     ) -> None:
         self._slots = _Slots(kv_heads, head_dim, v_head_dim, _PAGE_SIZE, precision, None, tier, threads)
+        self._window = -1 if window is None else integer(window, "window", 0, MAX_KEYS)
         self._length = self._capacity = 0
+        self._first = 0  # the token in slot 0
+        self._oldest = 0  # that it promises to have. It may have more, but no call should depend on that
 
     def __len__(self) -> int:
         return self._length
@@ -206,26 +214,62 @@ class KVCache:
     def append(self, k: Any, v: Any) -> None:
         """k and v are [kv_heads, tokens, dim]."""
         k, v = self._slots.checked(k, v, token_axis=1)
-        end = integer(self._length + len(k), "the cache's length", 0, MAX_KEYS)
-        if end > self._capacity:
-            capacity = max(padded_width(end, _PAGE_SIZE), 2 * self._capacity)
-            self._slots.store.grow(capacity)
-            self._capacity = capacity
-        self._slots.store.write(k, v, np.arange(self._length, end), self._slots.threads)
+        end = self._length + len(k)
+        if self._window >= 0:
+            self._oldest = max(self._oldest, window_start(self._length - _FREE_REWIND, self._window))
+            self._slide(end)
+        if (slots := integer(end - self._first, "the cache's length", 0, MAX_KEYS)) > self._capacity:
+            self._resize(max(padded_width(slots, _PAGE_SIZE), 2 * self._capacity))
+        self._slots.store.write(k, v, np.arange(slots - len(k), slots), self._slots.threads)
         self._length = end
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first `length` tokens."""
-        self._length = integer(length, "length", 0, self._length)
+        if length := integer(length, "length", 0, self._length):
+            self._check_kept(length, self._window, f"truncate({length}) needs")
+        else:
+            self._first = self._oldest = 0
+        self._length = length
 
     def attend(
         self, q: Any, *, scale: float | None = None, softcap: float = 0.0, left_window_size: int = -1, sinks: Any = None
     ) -> Array:
-        """Causal attention of the newest tokens' queries, [heads, tokens, dim]. Any before the first key give zeros."""
+        """Causal attention of the newest tokens' queries, [heads, tokens, dim]. Any before the first key give zeros.
+
+        By default a query sees all that the cache's own window allows.
+        """
         slots = self._slots
         q, heads = slots.checked_query(q, token_axis=1)
         options = slots.options(q, heads, scale, softcap, left_window_size, sinks)
-        return slots.store.attend_newest(q, self._length, options, slots.threads)
+        if self._window >= 0:
+            if options.left > self._window:
+                raise ValueError(f"left_window_size ({options.left}) is more than the cache's window, {self._window}")
+            if options.left < 0:
+                options = slots.options(q, heads, scale, softcap, self._window, sinks)
+            self._check_kept(self._length - q.shape[1], options.left, f"the first of q's {q.shape[1]} tokens needs")
+        return slots.store.attend_newest(q, self._length - self._first, options, slots.threads)
+
+    def _check_kept(self, position: int, window: int, subject: str) -> None:
+        if window_start(position, window) < self._oldest:
+            raise ValueError(
+                f"{subject} keys from before token {self._oldest}, which the window has freed: "
+                "truncate(0), and append the tokens again"
+            )
+
+    def _slide(self, end: int) -> None:
+        """Once half of it is free. So moving costs no more than appending did, and overwrites nothing that it needs."""
+        freed, kept = (self._oldest - self._first) // _PAGE_SIZE, -((self._oldest - self._length) // _PAGE_SIZE)
+        if freed < max(kept, 1):
+            return
+        self._slots.store.copy_pages(np.arange(freed, freed + kept), np.arange(kept), _PAGE_SIZE)
+        self._first = self._oldest
+        if 8 * (end - self._first) < self._capacity:  # after a long prompt
+            self._resize(padded_width(2 * (end - self._first), _PAGE_SIZE))
+
+    def _resize(self, capacity: int) -> None:
+        self._capacity = min(self._capacity, capacity)
+        self._slots.store.resize(capacity)
+        self._capacity = capacity
 
 
 def causal_layout(query_lens: list[int], seq_lens: list[int], tables: list[Array], page_size: int) -> Layout:

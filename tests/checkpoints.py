@@ -56,6 +56,9 @@ _SHAPE = {
 ODD_WIDTHS = {"hidden_size": 90, "intermediate_size": 101, "num_attention_heads": 3, "num_key_value_heads": 1}
 ODD_WIDTHS |= {"head_dim": 22, "vocab_size": 263}
 _MULTIPLIERS = dict(embedding_multiplier=3.0, residual_multiplier=0.7, attention_multiplier=0.11, logits_scaling=1.5)
+_DELTA_NETS = dict(head_dim=32, full_attention_interval=2, linear_num_key_heads=2, linear_num_value_heads=4)
+_DELTA_NETS |= dict(linear_key_head_dim=32, linear_value_head_dim=16)
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 # Caps low enough to bend the scores and logits of these small models.
 _FAMILY_SETTINGS = {
     "qwen3": {"head_dim": 32},
@@ -70,6 +73,13 @@ _FAMILY_SETTINGS = {
     "ministral": {"head_dim": 32},
     "phi3": {"original_max_position_embeddings": 512},
     "gpt2": {"n_inner": 192},
+    "lfm2": {"full_attn_idxs": [1], "block_multiple_of": 48},
+    "qwen3_5_text": _DELTA_NETS,
+    "qwen3_5_moe_text": _DELTA_NETS
+    | dict(num_experts=9, num_experts_per_tok=8, moe_intermediate_size=40, shared_expert_intermediate_size=40),
+    "gemma4_text": dict(num_hidden_layers=4, layer_types=[_SLIDING, _FULL] * 2, num_kv_shared_layers=2)
+    | dict(head_dim=32, global_head_dim=64, sliding_window=24, use_double_wide_mlp=True, final_logit_softcapping=10.0)
+    | dict(hidden_size_per_layer_input=24, vocab_size_per_layer_input=VOCAB),
 }
 
 
@@ -109,13 +119,18 @@ def save_tokenizer(folder, *, template=CHAT_TEMPLATE, template_file=False):
 def _seeded_tensor(name, shape, rng, family):
     """Unit-sized activations, uneven gains, and logits with a spread of about two nats."""
     values = rng.standard_normal(shape)
+    if name.endswith("A_log"):  # from heads that forget within a token to ones that hardly do
+        return rng.permutation(np.linspace(-11, 2, shape[0]))
+    if name.endswith("layer_scalar"):
+        return 2 ** (0.4 * values)
     if ("norm" in name or ".ln_" in name) and not name.endswith("bias"):
         gains = 2 ** (0.4 * values)
-        if "k_norm" in name:
+        if "k_norm" in name or "k_layernorm" in name:
             gains[rng.choice(shape[0], 2, replace=False)] *= 4
+            gains *= shape[0] ** -0.5 if family == "gemma4_text" else 1  # it divides its scores by nothing
         # Branches that join the residual at full size would make the model chaotic.
-        gain_offset = family.startswith("gemma")
-        joins_residual = (gain_offset or family == "olmo2") and ("post_attention" in name or "post_feedforward" in name)
+        gain_offset = DESCRIBED[family].fixed.get("gain_offset", False) and "linear_attn" not in name
+        joins_residual = family.startswith(("gemma", "olmo2")) and ".post_" in name
         return gains * (0.5 if joins_residual else 1) - gain_offset
     if name.endswith("bias"):
         return 0.3 * values
@@ -123,7 +138,8 @@ def _seeded_tensor(name, shape, rng, family):
         is_unnormed = family == "olmo2" and "embed_tokens" in name  # its layers read the embedding as it is
         return values if is_unnormed else 2 * values / shape[1] ** 0.5
     branch = 0.4 if family.startswith(("granite", "gpt2")) else 0.1  # their embeddings are larger
-    damping = branch if any(last in name for last in ("o_proj", "down_proj", "c_proj", "output_linear")) else 1
+    lasts = "o_proj", "down_proj", "c_proj", "output_linear", "out_proj", "w2"
+    damping = branch if any(last in name for last in lasts) else 1
     return damping * values / shape[0 if family == "gpt2" else -1] ** 0.5
 
 
@@ -157,7 +173,9 @@ def save_checkpoint(
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     parameters = {"rope_theta": 1e6 if family.startswith("qwen") else 1e4}
     parameters |= {"rope_type": rope, **ROPES[rope]} if isinstance(rope, str) else rope
-    if family == "gemma3_text":
+    if family == "gemma4_text" and rope == "default":
+        parameters |= {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+    if family in ("gemma3_text", "gemma4_text"):
         parameters = {"full_attention": parameters, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}}
     settings = _SHAPE | _FAMILY_SETTINGS.get(family, {}) | _window_settings(family, window) | settings
     settings |= {} if family == "gpt2" else {"rope_parameters": parameters}
@@ -165,7 +183,8 @@ def save_checkpoint(
     model = transformers.AutoModelForCausalLM.from_config(config)
     rng = np.random.default_rng(seed)
     with torch.no_grad():
-        for name, parameter in sorted(model.named_parameters()):
+        scalars = [item for item in model.named_buffers() if item[0].endswith("layer_scalar")]
+        for name, parameter in sorted([*model.named_parameters(), *scalars]):
             values = _seeded_tensor(name, tuple(parameter.shape), rng, family)
             parameter.copy_(torch.from_numpy(values))
         for layer in model.model.layers[::2] if large_biases else ():
@@ -233,9 +252,9 @@ def save_adapter(folder, base, modules=("q_proj", "v_proj"), *, ranks=None, seed
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     config = read_config(json.loads((Path(base) / "config.json").read_text()) | {"tie_word_embeddings": False})
     rng, tensors = np.random.default_rng(seed), {}
-    for key, (module, _, shape, _, _, is_transposed) in stored_places(config).items():
+    for module, _, shape, _, _, is_transposed, _ in stored_places(config).values():
         if module.endswith(tuple(modules)) and len(shape) == 2:
-            rank, embedding = (ranks or {}).get(module, settings["r"]), key[0] == "embedding"
+            rank, embedding = (ranks or {}).get(module, settings["r"]), "embed_tokens" in module
             outputs, inputs = shape[::-1] if embedding or is_transposed else shape
             for factor, size in (("A", (rank, inputs)), ("B", (outputs, rank))):
                 name = f"lora_embedding_{factor}" if embedding else f"lora_{factor}.weight"

@@ -211,3 +211,53 @@ def test_refusals_change_nothing(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(pool)
     assert_same(pool.attend(Q, [[0]], [2], query_lens=[2]), contiguous(Q, K, V, precision="int8"))
+
+
+@pytest.mark.parametrize("precision", ["auto", "int8", "wide", "fast"])
+@pytest.mark.parametrize("tier", [TIERS[0], "numba"])
+def test_a_cache_with_a_window_gives_the_bits_of_one_that_keeps_all(precision, tier):
+    rng = np.random.default_rng(0)
+    windowed = KVCache(1, 20, precision=precision, window=70, tier=tier)
+    whole = KVCache(1, 20, precision=precision)
+    for count in (600, 1, 1, 300, 17, 1, 500, 1, 2):
+        q, k, v = rng.standard_normal((3, 1, count, 20), np.float32)
+        k[0, ::50, 3] *= 300  # which the residuals of some precisions are for
+        for cache in (windowed, whole):
+            cache.append(k, v)
+        for left in (-1, 5):
+            expected = whole.attend(q[:, -2:], left_window_size=70 if left < 0 else left)
+            np.testing.assert_array_equal(windowed.attend(q[:, -2:], left_window_size=left), expected)
+        for cache in (windowed, whole):
+            cache.truncate(len(cache) - count // 3)
+
+
+def test_a_window_bounds_a_caches_memory_and_what_it_can_go_back_to():
+    cache, x = KVCache(1, 16, window=100), np.ones((1, 20_000, 16), np.float32)
+    cache.append(x, x)
+    for _ in range(2000):
+        cache.append(x[:, :40], x[:, :40])
+        assert cache._capacity < 4000
+    for call in (lambda: cache.truncate(len(cache) - 400), lambda: cache.attend(x[:, :400])):
+        with pytest.raises(ValueError, match=r"which the window has freed: truncate\(0\)"):
+            call()
+    with pytest.raises(ValueError, match="more than the cache's window, 100"):
+        cache.attend(x[:, :1], left_window_size=101)
+    cache.truncate(100_000 - 256)
+    cache.truncate(0)
+    cache.append(x[:, :3], 2 * x[:, :3])
+    np.testing.assert_allclose(cache.attend(x[:, :3]), 2, rtol=0.02)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fast"])
+@pytest.mark.parametrize("tier", TIERS)
+def test_pages_before_a_windows_band_may_be_freed(tier, precision):
+    pool, (q, k, v) = (
+        PagePool(1, 16, pages=13, precision=precision, tier=tier),
+        np.random.default_rng(0).standard_normal((3, 200, 1, 16), np.float32),
+    )
+    pool.write(k, v, range(200))
+    options = {"query_lens": [2], "left_window_size": 20}  # from key 178 on, in the band that starts with page 8
+    expected = pool.attend(q[:2], [range(13)], [200], **options)
+    np.testing.assert_array_equal(pool.attend(q[:2], [[-1] * 8 + [*range(8, 13)]], [200], **options), expected)
+    with pytest.raises(ValueError, match="holds -1"):
+        pool.attend(q[:2], [[-1] * 9 + [*range(9, 13)]], [200], **options)

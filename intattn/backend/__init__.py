@@ -3,9 +3,22 @@
 from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
 from .encoder import EncoderLayer, EncoderNetwork, Texts, Words
 from .memory import aligned_zeros, empty_result, empty_rows, padded_width
-from .network import MLP_KINDS, ROW_MULTIPLE, STAGES, Expert, Layer, Matrix, Network, Norm, Packed, Placement
+from .network import (
+    MLP_KINDS,
+    ROW_MULTIPLE,
+    STAGES,
+    Expert,
+    GroupPlaces,
+    Layer,
+    Matrix,
+    Network,
+    Norm,
+    Packed,
+    Placement,
+)
 from .protocol import Backend, EncoderForward, Forward
-from .store import ARITHMETICS, Kept, Store, Stored, StoreShape, arithmetic_of
+from .state import INPUT_BITS, STATE_REACH, Segment, StateParts, StateShape
+from .store import ARITHMETICS, BAND, Kept, Store, Stored, StoreShape, arithmetic_of, window_start
 from .types import (
     BAD_KEY,
     BAD_VALUE,
@@ -36,10 +49,12 @@ __all__ = [
     "ARITHMETICS",
     "BAD_KEY",
     "BAD_VALUE",
+    "BAND",
     "CODEBOOKS",
     "EXPONENT_LIMIT",
     "FRACTION_BITS",
     "GROUP",
+    "INPUT_BITS",
     "INPUT_EXPONENT_LIMIT",
     "KEY_NOT_FINITE",
     "MLP_KINDS",
@@ -50,6 +65,7 @@ __all__ = [
     "SCORE_OUT_OF_RANGE",
     "SITES",
     "STAGES",
+    "STATE_REACH",
     "STEP_BIAS",
     "VALUE_NOT_FINITE",
     "Array",
@@ -62,6 +78,7 @@ __all__ = [
     "EncoderNetwork",
     "Expert",
     "Forward",
+    "GroupPlaces",
     "Kept",
     "Layer",
     "Layout",
@@ -73,8 +90,11 @@ __all__ = [
     "Pair",
     "Placement",
     "Rows",
+    "Segment",
     "Span",
     "Spans",
+    "StateParts",
+    "StateShape",
     "Store",
     "StoreShape",
     "Stored",
@@ -89,4 +109,5 @@ __all__ = [
     "pack_rows",
     "packed_width",
     "padded_width",
+    "window_start",
 ]

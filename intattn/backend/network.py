@@ -1,12 +1,14 @@
 """A decoder as a tier runs it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .state import Segment, StateShape
 from .store import Store
 from .types import Array, Layout, Options, Pair, Span, Vector
 
-STAGES = ("embed", "norm", "linear", "rope", "attention", "join", "gate", "head")
+STAGES = ("embed", "norm", "linear", "rope", "attention", "filter", "recurrence", "join", "gate", "head")
 MLP_KINDS = ("gated", "plain", "experts")  # in the order of intattn_mlp_kind
 ROW_MULTIPLE = 32  # of a packed matrix: see native/src/layout.h
 
@@ -47,22 +49,35 @@ class Expert(NamedTuple):
 class Layer:
     """Its tensors have the names of their parts, and so do the fields of `intattn_layer`."""
 
-    store: Store
-    options: Options
-    rope: int  # which of a Placement's turns it uses
     attention_norm: Norm
     qkv: Matrix
     out: Matrix
     mlp_norm: Norm
     mlp_width: int
+    mixer_kind: int = 0  # an intattn_mixer_kind
+    store: Store | None = None  # attention's
+    options: Options = Options(0.0)  # noqa: RUF009 (a tuple)
+    rope: int = 0  # the channels of the ropes before its own
+    is_gated: bool = False  # a gate's logits follow the queries
+    borrows_keys: bool = False  # an earlier layer fills its store
+    ends_suffice: bool = False  # no later layer keeps anything of a token
+    state: StateShape | None = None  # a convolution's or a delta net's
+    state_offset: int = 0  # in words
     fine_inputs: bool = False
     skips_input_norms: bool = False  # it applies only their gains
     whole_qk_norm: bool = False  # over all heads at once
     mlp_kind: str = "gated"  # one of MLP_KINDS
     active_experts: int = 0
     softmax_of_all: bool = False
+    shared_expert: bool = False  # the last is always one of the active
     q_norm: Vector | None = None
     k_norm: Vector | None = None
+    v_norm: Vector | None = None
+    filter: Vector | None = None  # [taps, channels], the oldest token's first
+    filter_bias: Vector | None = None
+    step_offsets: Vector | None = None
+    rate_logs: Vector | None = None
+    mixed_gain: Vector | None = None  # on the input of `out`
     attention_output_norm: Vector | None = None
     gate_up: Matrix | None = None
     up_gain: Vector | None = None
@@ -70,6 +85,14 @@ class Layer:
     router: Matrix | None = None
     experts: tuple[Expert, ...] = ()
     mlp_output_norm: Vector | None = None
+    own_table: Matrix | None = None  # its own embedding
+    own_projection_gain: Vector | None = None
+    own_projection: Matrix | None = None
+    own_gate_gain: Vector | None = None
+    own_gate: Matrix | None = None
+    own_out: Matrix | None = None
+    own_output_norm: Vector | None = None
+    layer_gain: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +101,6 @@ class Network:
 
     hidden: int
     heads: int
-    head_dim: int
     layers: tuple[Layer, ...]
     embedding_scale: Pair
     eps: float
@@ -89,21 +111,30 @@ class Network:
     embedding_rest: Matrix | None = None  # what rounding left of each row
     embedding_gain: Vector | None = None
     positions: Vector | None = None  # rows of `hidden`, end to end
+    own_norm: Vector | None = None
     final_norm: Norm | None = None
     head: Matrix | None = None
+
+
+class GroupPlaces(NamedTuple):
+    """Where one kind of layer has its keys and values. A kind that the model lacks has no pages."""
+
+    spans: list[int]  # the fields of each Span in turn
+    pages: Array  # int64
+
+    def layout(self, page_size: int) -> Layout:
+        width = len(Span._fields)
+        spans = [tuple(self.spans[first : first + width]) for first in range(0, len(self.spans), width)]
+        return Layout(spans, self.pages, page_size)
 
 
 class Placement(NamedTuple):
     """Where the tokens of one forward pass belong."""
 
-    turns: Array  # int32 [ropes * tokens, head_dim]
-    spans: list[int]  # the fields of each Span in turn
-    pages: Array  # int64
+    tokens: list[int]
+    turns: Array  # int32: [tokens, head_dim] for each rope in turn
     page_size: int
-    ends_only: bool = False  # the last layer may leave out every row but each span's last
-
-    @property
-    def layout(self) -> Layout:
-        width = len(Span._fields)
-        spans = [tuple(self.spans[first : first + width]) for first in range(0, len(self.spans), width)]
-        return Layout(spans, self.pages, self.page_size)
+    full: GroupPlaces  # its spans have the true positions
+    sliding: GroupPlaces | None = None  # its spans leave out some whole bands of keys that no query sees
+    segments: Sequence[Segment] = ()
+    ends_only: bool = False  # once all keys are stored, the pass may leave out every row but each span's last

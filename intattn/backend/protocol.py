@@ -17,7 +17,7 @@ class Forward(Protocol):
     ) -> None:
         """Learned positions join before layer 0.
 
-        For one layer, `taps` may be int32 [tokens, ...]: it gets the four products' input codes, side by side. With
+        For one layer, `taps` may be int32 [tokens, ...]: it gets its products' input codes, side by side. With
         experts, the last are those of each active one, by rising number, and those numbers follow.
         """
 
@@ -25,7 +25,7 @@ class Forward(Protocol):
     def head_inputs(self, hidden: Rows) -> Array:
         """int32 [tokens, hidden]: the codes that `logits` gives the head."""
 
-    def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
+    def decode(self, placement: Placement, threads: int) -> Array:
         """The other three in turn, through every layer."""
 
 

@@ -6,6 +6,12 @@ from .memory import padded_width
 from .types import Array, Layout, Options
 
 ARITHMETICS = ("int8", "wide", "fast")  # in the order of intattn_arithmetic
+BAND = 64  # keys whose fast weights share a scale
+
+
+def window_start(position: int, window: int) -> int:
+    """The first key that a query there needs kept: the start of a band. Leaving out whole bands changes no bit."""
+    return 0 if window < 0 else max(position - window, 0) // BAND * BAND
 
 
 def arithmetic_of(precision: str) -> str:
@@ -47,13 +53,15 @@ class Store(Protocol):
 
     shape: StoreShape
 
-    def grow(self, slots: int) -> None: ...
+    def resize(self, slots: int) -> None:
+        """Keeps what the first slots hold."""
+
     def write(self, k: Array, v: Array, slots: Array, threads: int) -> None: ...
     def attend(self, q: Array, layout: Layout, options: Options, threads: int) -> Array: ...
     def attend_newest(self, q: Array, keys: int, options: Options, threads: int) -> Array:
         """For the one sequence in the first `keys` slots. Here q and the result are [heads, tokens, dim]."""
 
-    def copy(self, source: Array, target: Array) -> None: ...
+    def copy_pages(self, source: Array, target: Array, page_size: int) -> None: ...
     def export(self, slots: Array) -> Stored:
         """For a model's saved state, whose stores have no residuals."""
 

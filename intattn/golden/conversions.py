@@ -12,7 +12,6 @@ from ..runtime.conversion.outliers import excesses
 from ..runtime.conversion.plain import plain_tensors
 from ..runtime.conversion.value_biases import WithoutValueBiases, bias_energy
 from ..runtime.engine.engine import Engine
-from ..runtime.engine.pages import pages_for
 from ..runtime.loading.loader import from_source
 from .encoders import FormulaEncoder
 from .formula import Formula
@@ -102,6 +101,5 @@ def routing(tier: str, threads: int) -> Iterator[Array]:
         source = TiedRouter(active)
         parts = plain_tensors(Assembler(source, tiers.backend(tier), threads))
         engine = Engine(source.config, (item for part in parts for item in part.items()), tier, threads, "fast")
-        engine.grow(pages_for(tokens))
         ids = Formula("routed").integers(tokens, 0, source.config.vocab - 1).tolist()
-        yield engine.forward.decode(ids, engine.placement([(ids, 0, np.arange(engine.pages, dtype=np.int64))]), threads)
+        yield engine.forward.decode(engine.fixed_placement([(ids, 0)], tokens), threads)

@@ -12,13 +12,26 @@ from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
 from ..runtime.architectures.families import ENCODER_FAMILIES
-from . import attention, conversions, encoders, fast_attention, fast_rows, lanes, models, sites
+from . import attention, conversions, encoders, fast_attention, fast_rows, lanes, mixers, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
-_LATER_FAMILIES = ("smollm3", "granite", "olmo2", "phi3", "ministral", "gpt2", "granitemoe", "qwen3_moe")
+_LATER_FAMILIES = (
+    "smollm3",
+    "granite",
+    "olmo2",
+    "phi3",
+    "ministral",
+    "gpt2",
+    "granitemoe",
+    "qwen3_moe",
+    "lfm2",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "gemma4_text",
+)
 
 _FIRST_SECTIONS: dict[str, Section] = {
     "rows.tables": sites.tables,
@@ -53,7 +66,14 @@ _ADDED2_SECTIONS: dict[str, Section] = {
     **{f"model.fast.{family}": partial(models.fast_model, family) for family in _FAST_FAMILIES},
     **{f"encoder.fast.{family}": partial(encoders.fast_encoder, family) for family in ENCODER_FAMILIES},
     **{f"model.{family}": partial(conversions.default_model, family) for family in _LATER_FAMILIES},
-    **{f"model.int8.{family}": partial(conversions.plain_model, family) for family in ("olmo2", "gpt2", "qwen3_moe")},
+    **{
+        f"model.int8.{family}": partial(conversions.plain_model, family)
+        for family in ("olmo2", "gpt2", "qwen3_moe", "gemma4_text")
+    },
+    "model.windows": models.freed_windows,
+    "mixers.convolution": mixers.convolutions,
+    "mixers.delta_net": mixers.delta_nets,
+    "mixers.output_gate": mixers.output_gates,
     "experts.routing": conversions.routing,
     "weights.even8": conversions.needs,
     "weights.default": conversions.defaults,

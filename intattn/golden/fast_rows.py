@@ -14,6 +14,7 @@ from ..backend import (
     Backend,
     EncoderLayer,
     EncoderNetwork,
+    GroupPlaces,
     Layer,
     Matrix,
     Network,
@@ -96,7 +97,7 @@ def decoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     backend = tiers.backend(tier)
     parts, hidden, mlp, dim = _Parts(case, backend), case.hidden, case.mlp, 18
     store = backend.store(StoreShape(1, dim, dim, "wide" if case.wide else "fast"))
-    store.grow(16)
+    store.resize(16)
     gemma_norms = {"q_norm": dim, "k_norm": dim, "attention_output_norm": hidden, "mlp_output_norm": hidden}
     layer = Layer(
         attention_norm=Norm(parts.ones()),
@@ -114,13 +115,13 @@ def decoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     if case.activation == "gelu_tanh":
         layer = replace(layer, **{name: parts.vector(width) for name, width in gemma_norms.items()})  # type: ignore[arg-type]
     embedding = parts.matrix(1, hidden, biased=False)
-    network = Network(hidden, 2, dim, (layer,), (_TOP, -30), case.eps, case.activation, 0, "fast", embedding)
+    network = Network(hidden, 2, (layer,), (_TOP, -30), case.eps, case.activation, 0, "fast", embedding)
     forward = backend.forward(network)
     stream, taps = parts.stream(), np.zeros((_TOKENS, 2 * hidden + 2 * dim + mlp), np.int32)
     stream.scales[3, 0] += 12345678  # as an embedding's, which is on no grid
     stream.scales[9, 1] = 100  # so large that the layer adds nothing to it
     turns = parts.formula.integers((_TOKENS, dim), -_TOP, _TOP, np.int32)
-    placement = Placement(turns, [0, 0, _TOKENS, _TOKENS, 0, 0], np.zeros(1, np.int64), 16)
+    placement = Placement([0] * _TOKENS, turns, 16, GroupPlaces([0, 0, _TOKENS, _TOKENS, 0, 0], np.zeros(1, np.int64)))
     forward.run(stream, placement, 0, 1, threads, taps)
     yield from (taps, *stream)
 

@@ -31,6 +31,15 @@ _ODD_WIDTHS = dict(hidden_size=90, intermediate_size=101, num_attention_heads=3,
 _SMALL = dict(hidden_size=64, intermediate_size=96, num_attention_heads=2, num_key_value_heads=1)
 _MULTIPLIERS = dict(embedding_multiplier=12, residual_multiplier=0.22, attention_multiplier=0.05, logits_scaling=6)
 _LONGROPE = dict(type="longrope", factor=32, short_factor=[1, 1.1, 1.2, 1.3], long_factor=[1, 4, 16, 32.5])
+_DELTA_NETS = _SMALL | dict(
+    full_attention_interval=2, linear_num_key_heads=1, linear_key_head_dim=16, linear_num_value_heads=2,
+    linear_value_head_dim=32,
+)  # fmt: skip
+_GEMMA4 = _SMALL | dict(
+    num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=3, head_dim=16,
+    global_head_dim=32, num_kv_shared_layers=2, use_double_wide_mlp=True, hidden_size_per_layer_input=10,
+    vocab_size_per_layer_input=150, final_logit_softcapping=10,
+)  # fmt: skip
 _SETTINGS: dict[str, dict[str, Any]] = {
     "llama": dict(rope_scaling=_LLAMA3, attention_bias=True, mlp_bias=True),
     "mistral": _ODD_WIDTHS,
@@ -46,8 +55,18 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "gpt2": dict(hidden_size=66, n_inner=101, num_attention_heads=3),
     "granitemoe": _SMALL | _MULTIPLIERS | dict(intermediate_size=40, num_local_experts=5, num_experts_per_tok=3),
     "qwen3_moe": _SMALL | dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=72, mlp_only_layers=[1]),
+    "lfm2": _ODD_WIDTHS | dict(full_attn_idxs=[0], conv_bias=True, block_multiple_of=7),
+    "qwen3_5_text": _DELTA_NETS | dict(rope_scaling=_YARN, attention_bias=True),
+    "qwen3_5_moe_text": _DELTA_NETS
+    | dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=40, shared_expert_intermediate_size=40),
+    "gemma4_text": _GEMMA4,
 }
 _DTYPES = {"mistral": np.dtype(np.float16), "qwen2": np.dtype(np.float32)}
+_EXPONENTS = dict.fromkeys(("out", "conv_out", "delta_out", "down"), -4) | {
+    "filter": 0,
+    "layer_gain": 1,
+    "rate_logs": 3,
+}
 _REAL_PROMPT = "The capital of France is"
 
 
@@ -61,7 +80,7 @@ class FormulaWeights:
 
     def tensor(self, role: str, layer: int | None = None) -> Array:
         family, shape = self.config.family, self._shapes[role, layer]
-        exponents = {"out": -4, "down": -4} | ({"k_bias": 8} if (family, layer) == ("qwen2", 0) else {})
+        exponents = _EXPONENTS | ({"k_bias": 8} if (family, layer) == ("qwen2", 0) else {})
         exponent = 0 if role.endswith("norm") else exponents.get(role.rpartition(".")[2], -2)
         return Formula(f"{family} {role} {layer}").reals(shape, exponent, _DTYPES.get(family, bfloat16()))
 
@@ -108,6 +127,18 @@ def long_pass(tier: str, threads: int) -> Iterator[Array]:
     source = FormulaWeights("llama", hidden_size=32, intermediate_size=800)
     model = from_source(source, name="llama", weights="int8", tier=tier, threads=threads)
     yield from (model.logits(list(range(tokens))) for tokens in (8, 9))
+
+
+def freed_windows(tier: str, threads: int) -> Iterator[Array | bytes]:
+    """Past the first bands of keys, which then leave its passes and its saved state."""
+    source = FormulaWeights("mistral", num_hidden_layers=1, num_attention_heads=1, hidden_size=16, intermediate_size=16)
+    tokens = Formula("windows").integers(152, 0, source.config.vocab - 1).tolist()
+    for precision in ("int8", "fast"):
+        model = from_source(source, name="windows", weights="int8", precision=precision, tier=tier, threads=threads)
+        sequence = model.sequence()
+        yield from (sequence.feed(part) for part in (tokens[:100], tokens[100:150]))
+        yield (state := sequence.save())
+        yield model.restore(state).feed(tokens[150:])
 
 
 def fitted_model(weights: Weights, family: str, tier: str, threads: int) -> Iterator[Array | bytes]:

@@ -117,7 +117,7 @@ class KeptCodes:
         batch, room = self._slots.shape
         if length > room or not room:
             pages = (length + length // 4) // _PAGE_SIZE + 1
-            self._store.grow(batch * pages * _PAGE_SIZE)
+            self._store.resize(batch * pages * _PAGE_SIZE)
             self._pages = np.arange(pages * batch, dtype=np.int64).reshape(pages, batch).T.flatten()
             self._slots = (self._pages[:, None] * _PAGE_SIZE + np.arange(_PAGE_SIZE)).reshape(batch, -1)
 

@@ -128,7 +128,7 @@ class ReferenceBackend:
 
         def serve(arithmetic: str, detailed: bool) -> None:
             store = new_store(StoreShape(kv_heads, head_dim, v.shape[3], arithmetic, residuals=detailed))
-            store.grow(batch * keys)
+            store.resize(batch * keys)
             for entry in range(batch):
                 store.write(k[entry].swapaxes(0, 1), v[entry].swapaxes(0, 1), entry * keys + np.arange(keys), 1)
             store.attend_floats(q, y, layout, options, scores, choice)

@@ -6,9 +6,16 @@ from typing import Any
 import numba
 import numpy as np
 
+from ..backend import Vector
+
 Array = np.ndarray
 Pair = tuple[int, int]
 Row = tuple[Array, Pair]
+
+
+def vector_row(vector: Vector | None) -> Row:
+    assert vector is not None
+    return vector.codes.astype(np.int64), vector.scale
 
 
 def kernel(function: Callable[..., Any]) -> Any:

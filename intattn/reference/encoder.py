@@ -4,8 +4,8 @@ import numpy as np
 
 from ..backend import Array, EncoderLayer, EncoderNetwork, Layout, Matrix, Norm, Rows, StoreShape, Texts
 from ..fixed import scale_pair
-from .base import Row, land, make_scale, power_of_two, to_q16
-from .decoder import row_at, stack, vector_row
+from .base import Row, land, make_scale, power_of_two, to_q16, vector_row
+from .decoder import row_at, stack
 from .encoder_rows import NO_GRID, coarsened, grid_of
 from .fast_store import new_store
 from .linear import fine_limit
@@ -83,7 +83,7 @@ class ReferenceEncoder:
     def _attend(self, qkv: list[Row], queries: int) -> list[Row]:
         heads, dim, keys = self._network.heads, self._network.hidden // self._network.heads, len(qkv)
         store = new_store(StoreShape(heads, dim, dim, self._network.precision))
-        store.grow(keys)
+        store.resize(keys)
         parts = [(codes.reshape(3, heads, dim), scale) for codes, scale in qkv]
         for slot, ((_, k, v), scale) in enumerate(parts):
             for head in range(heads):

@@ -3,11 +3,10 @@
 import numpy as np
 
 from .. import fixed
-from ..backend import EXPONENT_LIMIT
+from ..backend import BAND, EXPONENT_LIMIT
 from .base import Array, Pair, bit_length, floor_shift, kernel, land, peak_of, rescale
 from .rotate import flip, hadamard, hadamard_stages, head_block, padded
 
-BAND = 64  # keys whose weights share a scale
 LOGIT_BITS = 6
 LANDED_BITS = 12
 RESIDUAL_BITS = 12  # a residual counts 2^-12 of a step, since the codes can be a few steps off

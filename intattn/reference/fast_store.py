@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .. import backend, floats
-from ..backend import EXPONENT_LIMIT, STEP_BIAS, Array, Options, Pair, StoreShape
+from ..backend import BAND, EXPONENT_LIMIT, STEP_BIAS, Array, Options, Pair, StoreShape
 from . import attention as row
 from . import fast, precision, residuals
 from .base import Row, peak_of, power_of_two
@@ -105,7 +105,7 @@ class FastStore(ReferenceStore):
                 raise ValueError(backend.SCORE_OUT_OF_RANGE)
             logits, sinks = fast.shortened(logits - best), sinks - best
         elif doubt == "spikes":
-            bands = sight.keys // fast.BAND
+            bands = sight.keys // BAND
             doubted = bands <= bands[self._details.peaks[at] >= precision.SPIKE].max()
             logits[doubted] = fast.shortened(settled(self._finely(q, query, at), sight, options, False))[doubted]
         if doubt and choice:

@@ -102,8 +102,8 @@ def _softmax_terms(raw: Array, sight: Sight, head: int, options: Options, wide: 
     return gaps, row.denominator(gaps, np.array(sink_gaps, np.int64), wide)
 
 
-def _grown(array: Array, slots: int) -> Array:
-    return np.pad(array, [(0, max(slots - len(array), 0))] + [(0, 0)] * (array.ndim - 1))
+def _resized(array: Array, slots: int) -> Array:
+    return np.pad(array[:slots], [(0, max(slots - len(array), 0))] + [(0, 0)] * (array.ndim - 1))
 
 
 class ReferenceStore:
@@ -118,14 +118,15 @@ class ReferenceStore:
         )
         self._details = Details(self._data.keys.astype(np.int16), self._data.key_steps.copy())
 
-    def grow(self, slots: int) -> None:
-        self._data = Stored(*(_grown(array, slots) for array in self._data))
+    def resize(self, slots: int) -> None:
+        self._data = Stored(*(_resized(array, slots) for array in self._data))
         if self.shape.residuals:
-            self._details = Details(*(_grown(array, slots) for array in self._details))
+            self._details = Details(*(_resized(array, slots) for array in self._details))
 
-    def copy(self, source: Array, target: Array) -> None:
+    def copy_pages(self, source: Array, target: Array, page_size: int) -> None:
         for array in (*self._data, *self._details) if self.shape.residuals else self._data:
-            array[target] = array[source]
+            pages = array.reshape(-1, page_size, *array.shape[1:])
+            pages[target] = pages[source]
 
     def export(self, slots: Array) -> Stored:
         return Stored(*(array[slots] for array in self._data))

@@ -68,14 +68,26 @@ def rmsnorm(x: Array, scale: Pair, gain: Array, gain_scale: Pair, eps: Pair) -> 
 
 
 @kernel
-def swiglu(gate: Array, gate_scale: Pair, up: Array, up_scale: Pair, table: Array) -> tuple[Array, Pair]:
-    lift = max(30 - bit_length(peak_of(gate)), 0)
+def times_shares(x: Array, gate: Array, gate_scale: Pair, table: Array) -> tuple[Array, int]:
+    """x times the share that the table gives each of the gate's values, and how far x was first shifted left."""
+    lift = max(30 - bit_length(peak_of(x)), 0)
     distance = np.abs(to_q16(gate, gate_scale, 1 << 20))
     passed = np.empty(len(gate), np.int64)
     for i in range(len(gate)):
         step, within = distance[i] >> 11, distance[i] & 2047
         share = (table[step] << 11) - (table[step] - table[step + 1]) * within  # Q27, for a negative input
-        passed[i] = rnd_shift((gate[i] << lift) * (share if gate[i] < 0 else (1 << 27) - share), 27)
+        passed[i] = rnd_shift((x[i] << lift) * (share if gate[i] < 0 else (1 << 27) - share), 27)
+    return passed, lift
+
+
+def sigmoid_gate(x: Array, scale: Pair, gate: Array, gate_scale: Pair) -> tuple[Array, Pair]:
+    passed, lift = times_shares(x, gate, gate_scale, GATE_TABLES["silu"])
+    return passed, (scale[0], scale[1] - lift)
+
+
+@kernel
+def swiglu(gate: Array, gate_scale: Pair, up: Array, up_scale: Pair, table: Array) -> tuple[Array, Pair]:
+    passed, lift = times_shares(gate, gate, gate_scale, table)
     out, shift = _product(passed, up)
     mantissa, exponent = scale_mul(gate_scale, up_scale)
     return out, (mantissa, exponent + shift - lift)

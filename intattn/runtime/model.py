@@ -20,7 +20,7 @@ from .decoding.sequence import Sequence, SequenceState, restored
 from .decoding.stream import Stream
 from .decoding.verify import verify
 from .engine.engine import LOGIT_SCALE, Engine
-from .engine.pages import Past
+from .engine.past import Past
 from .engine.runner import Runner
 from .formats.receipt import read as read_receipt
 from .formats.saved_state import Owner
@@ -58,7 +58,7 @@ class Model(Loaded):
         if draft is not None and shares_memory:
             self._runner.share_memory(draft._runner)
         self._intake = Intake(self._runner, self._tokenizer, identity, draft._runner if draft else None)
-        self._owner = Owner(identity, engine.config.vocab, [store.shape for store in engine.stores])
+        self._owner = Owner.of(identity, engine.config.vocab, engine.layers)
 
     @property
     def adapter(self) -> AdapterName | None:

@@ -10,6 +10,7 @@ from .binding import check, ffi, hidden_fields, lib, part_fields, pointer, recor
 from .native_store import NativeStore
 
 _PLACEMENT, _SPANS, _NUMBERS = map(ffi.typeof, ("intattn_placement *", "intattn_span *", "int64_t[]"))
+_SEGMENTS = ffi.typeof("intattn_segment[]")
 
 
 def _hidden(hidden: Rows) -> Any:
@@ -21,7 +22,7 @@ class NativeForward:
         self.nanoseconds = np.zeros(len(STAGES), np.int64)
         self._tier, self._network, self._clocks = tier, network, pointer(self.nanoseconds)
         self._kept: list[Any] = []
-        self._stores = [cast(NativeStore, layer.store) for layer in network.layers]
+        self._stores = [cast(NativeStore | None, layer.store) for layer in network.layers]
         self._vocab = network.head.outputs if network.head else 0
         self._layers = ffi.new("intattn_layer[]", [self._layer(layer) for layer in network.layers])
         fields = record_fields(network, self._kept) | {
@@ -40,28 +41,34 @@ class NativeForward:
         options, fields = layer.options, record_fields(layer, self._kept)
         fields |= {"score_scale": options.scale, "softcap": options.softcap, "window": options.left}
         fields |= {"scalar_sites": site_bits(options.scalar_sites), "mlp_kind": MLP_KINDS.index(layer.mlp_kind)}
+        fields["state"] = layer.state or ()
         if layer.experts:
             fields["experts"] = ffi.new("intattn_expert[]", list(part_fields(layer.experts, self._kept)))
             self._kept.append(fields["experts"])
         return fields
 
     def _follow_stores(self) -> None:
-        """A store that grows moves."""
+        """A store that is resized moves."""
         epoch = NativeStore.epoch
-        self._memories = [store.memory for store in self._stores]
+        self._memories = [store.memory if store else None for store in self._stores]
         for layer, memory in zip(self._layers, self._memories, strict=True):
-            layer.store = ffi.cast("intattn_store *", memory.struct)  # its first field
+            layer.store = ffi.cast("intattn_store *", memory.struct if memory else 0)  # its first field
         self._epoch = epoch
 
     def _placement(self, placement: Placement) -> Any:
         if self._epoch is not NativeStore.epoch:
             self._follow_stores()
-        turns, spans, pages, page_size, ends_only = placement
-        # The struct holds bare addresses. Calls do not overlap, so the spans of the last one are enough to keep.
-        self._spans = ffi.new(_NUMBERS, spans)
-        span_count = len(spans) // len(Span._fields)
-        table = pointer(pages), len(pages), page_size
-        return ffi.new(_PLACEMENT, (pointer(turns), ffi.cast(_SPANS, self._spans), span_count, table, ends_only))
+        tokens, turns, page_size, full, sliding, segments, ends_only = placement
+        # The struct holds bare addresses. Calls do not overlap, so the arrays of the last one are enough to keep.
+        kept = self._placed = [ffi.new(_NUMBERS, tokens), ffi.NULL]
+        groups = []
+        for spans, pages in (full, sliding) if sliding else (full,):
+            kept.append(ffi.new(_NUMBERS, spans))
+            groups.append((ffi.cast(_SPANS, kept[-1]), (pointer(pages), len(pages), page_size)))
+        if segments:
+            kept[1] = ffi.new(_SEGMENTS, [(end, pointer(source), pointer(target)) for end, source, target in segments])
+        span_count = len(full.spans) // len(Span._fields)
+        return ffi.new(_PLACEMENT, (kept[0], pointer(turns), span_count, groups, kept[1], ends_only))
 
     def embed(self, tokens: list[int]) -> Rows:
         hidden = empty_rows(len(tokens), self._network.hidden)
@@ -84,15 +91,8 @@ class NativeForward:
         lib.intattn_head_inputs(self._tier, self._struct, _hidden(hidden), pointer(out))
         return out
 
-    def decode(self, tokens: list[int], placement: Placement, threads: int) -> Array:
-        out = np.empty((len(tokens), self._vocab), np.int32)
-        arguments = (
-            ffi.new(_NUMBERS, tokens),
-            len(tokens),
-            self._placement(placement),
-            pointer(out),
-            threads,
-            self._clocks,
-        )
+    def decode(self, placement: Placement, threads: int) -> Array:
+        out = np.empty((len(placement.tokens), self._vocab), np.int32)
+        arguments = len(out), self._placement(placement), pointer(out), threads, self._clocks
         check(lib.intattn_decode(self._tier, self._struct, *arguments))
         return out

@@ -13,7 +13,7 @@ _QUAD_BYTES = np.array([0, 2, 1, 3])  # where each depth of a quad lies; its own
 
 
 class Memory(NamedTuple):
-    """Replaced whole when the store grows, so a call in another thread keeps the arrays that it reads."""
+    """Replaced whole when the store is resized, so a call in another thread keeps the arrays that it reads."""
 
     keys: Array  # uint8 [heads, slots / 16, planes, dim / 4, 16 keys, 4 channels]
     values: Array  # uint8 [heads, slots / 16, planes, dim / 16, 4 quads, 16 channels, 4 keys]
@@ -62,13 +62,13 @@ class NativeStore:
         residuals = tuple(map(pointer, arrays[4:])) if keeps_residuals else ()
         return Memory._make([*arrays, ffi.new("intattn_cache *", (store, residuals))])
 
-    def grow(self, slots: int) -> None:
-        if slots <= self.memory.key_steps.shape[1]:
+    def resize(self, slots: int) -> None:
+        if slots == self.memory.key_steps.shape[1]:
             return
-        larger = self._allocate(slots)
-        for old, new in zip(self.memory[:-1], larger[:-1], strict=True):
-            new[:, : old.shape[1]] = old
-        NativeStore.epoch, self.memory = object(), larger
+        resized = self._allocate(slots)
+        for old, new in zip(self.memory[:-1], resized[:-1], strict=True):
+            new[:, : old.shape[1]] = old[:, : new.shape[1]]
+        NativeStore.epoch, self.memory = object(), resized
 
     def write(self, k: Array, v: Array, slots: Array, threads: int) -> None:
         memory, k, v = self.memory, readable(k), readable(v)
@@ -94,11 +94,13 @@ class NativeStore:
         form = attend_form(dtype, q.strides, shape, token_axis, options[:4], options.scalar_sites, threads)
         return np.empty(shape, dtype), form
 
-    def copy(self, source: Array, target: Array) -> None:
-        memory, (group, key), (to_group, to_key) = self.memory, np.divmod(source, 16), np.divmod(target, 16)
-        self.restore(target, self.export(source))
-        memory.residuals[:, to_group, :, to_key] = memory.residuals[:, group, :, key]
-        memory.peaks[:, target] = memory.peaks[:, source]
+    def copy_pages(self, source: Array, target: Array, page_size: int) -> None:
+        memory = self.memory
+        slots = memory.key_steps.shape[1]
+        for array in (memory.keys, memory.values, memory.key_steps, memory.value_steps, memory.residuals, memory.peaks):
+            if array.size:
+                pages = array.reshape(len(array), slots // page_size, -1)
+                pages[:, target] = pages[:, source]
 
     def export(self, slots: Array) -> Stored:
         memory, (group, key) = self.memory, np.divmod(slots, 16)

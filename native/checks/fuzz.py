@@ -17,14 +17,16 @@ from intattn.runtime.architectures.config import Weights
 READERS = ("model", "state")
 SHORT_RUN = ("-seed=1", "-runs=20000")
 _TINY = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_attention_heads=2, num_key_value_heads=1, head_dim=6)
-_TINY |= dict(n_inner=8, moe_intermediate_size=8)
+_TINY |= dict(n_inner=8, moe_intermediate_size=8, shared_expert_intermediate_size=8)
+_TINY |= dict(linear_num_value_heads=1, linear_value_head_dim=16, global_head_dim=8, vocab_size_per_layer_input=9)
 # Between them: biases, a wide layer, ratios, softcaps, windows, two RoPEs, each kind of norm and MLP, each width of
 # weight and each precision.
 _SEEDS: tuple[tuple[str, Weights, str], ...] = (
     ("llama", "fit6", "int8"), ("qwen2", "int8", "int8"), ("qwen3", "int8", "int8"), ("gemma2", "fit4", "int8"),
     ("gemma3_text", "fit8", "int8"), ("qwen2", "int8", "fast"), ("qwen3", "int8", "fast"), ("gemma2", "fit4", "fast"),
     ("olmo2", "even8", "fast"), ("granitemoe", "even8", "fast"), ("qwen3_moe", "fit4", "int8"),
-    ("gpt2", "even8", "fast"),
+    ("gpt2", "even8", "fast"), ("lfm2", "even8", "fast"), ("qwen3_5_moe_text", "fit4", "fast"),
+    ("gemma4_text", "fit4", "int8"),
 )  # fmt: skip
 _ZEROS = b"0" * 64  # every SHA-256, inside fuzz.c
 _RUNS_A_MODEL = "intattn_sampler_next"

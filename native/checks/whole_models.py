@@ -14,7 +14,8 @@ from intattn.runtime.loading.files import export_to_file
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _FAST_FAMILIES = ("qwen2", "gemma3_text")  # a wide layer beside a fast one; and gains that C must balance
-_EVEN_FAMILIES = ("olmo2", "phi3", "gpt2", "granitemoe", "qwen3_moe")  # between them, every later kind of layer
+# Between them, every later kind of layer.
+_EVEN_FAMILIES = ("olmo2", "phi3", "gpt2", "granitemoe", "qwen3_moe", "lfm2", "qwen3_5_moe_text", "gemma4_text")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REPLY_TOKENS, _SEED = 24, 2**63 + 7
 _PYTHONS_TURN = threading.Lock()

@@ -107,6 +107,14 @@ typedef struct {
 
 typedef enum { INTATTN_MLP_GATED, INTATTN_MLP_PLAIN, INTATTN_MLP_EXPERTS } intattn_mlp_kind;
 
+typedef enum { INTATTN_MIXER_ATTENTION, INTATTN_MIXER_CONVOLUTION, INTATTN_MIXER_DELTA_NET } intattn_mixer_kind;
+
+/* What a convolution or a delta net keeps of a sequence: see native/src/model/state_layout.h. The first has no heads.
+ */
+typedef struct {
+    int64_t taps, channels, key_heads, key_dim, heads, dim;
+} intattn_state_shape;
+
 /* What a layer lacks is zeroed. */
 typedef struct {
     int32_t fine_inputs;
@@ -114,13 +122,25 @@ typedef struct {
     intattn_norm attention_norm, mlp_norm;
     intattn_vector attention_output_norm, mlp_output_norm;
 
+    intattn_mixer_kind mixer_kind;
     intattn_matrix qkv, out;
-    intattn_vector q_norm, k_norm;
+    intattn_vector mixed_gain; /* on the input of `out` */
+
+    intattn_vector q_norm, k_norm, v_norm;
     int32_t whole_qk_norm; /* over all heads at once */
+    int32_t is_gated; /* a gate's logits follow the queries */
+    int32_t borrows_keys; /* an earlier layer fills its store */
+    int32_t ends_suffice; /* no later layer keeps anything of a token */
     const intattn_store *store;
     double score_scale, softcap;
-    int64_t window, rope;
+    int64_t window;
+    int64_t rope; /* the channels of the ropes before its own */
     uint32_t scalar_sites;
+
+    intattn_state_shape state;
+    int64_t state_offset; /* in words */
+    intattn_vector filter, filter_bias; /* [taps, channels], the oldest token's first; and [channels] */
+    intattn_vector step_offsets, rate_logs;
 
     intattn_mlp_kind mlp_kind;
     int64_t mlp_width;
@@ -129,13 +149,18 @@ typedef struct {
     const intattn_expert *experts; /* one for each of the router's outputs */
     int64_t active_experts;
     int32_t softmax_of_all;
+    int32_t shared_expert; /* the last is always one of the active */
+
+    intattn_matrix own_table, own_projection, own_gate, own_out; /* its own embedding */
+    intattn_vector own_projection_gain, own_gate_gain, own_output_norm, layer_gain;
 } intattn_layer;
 
 typedef struct {
-    int64_t hidden, heads, head_dim, layer_count;
+    int64_t hidden, heads, layer_count;
     intattn_matrix embedding, embedding_rest, head; /* the second has what rounding left of the first */
     intattn_scale embedding_scale, eps;
     intattn_vector embedding_gain, positions; /* the second has rows of `hidden`, end to end */
+    intattn_vector own_norm;
     intattn_norm final_norm;
     const intattn_layer *layers;
     int32_t gelu;
@@ -155,18 +180,37 @@ typedef enum {
     INTATTN_STAGE_LINEAR,
     INTATTN_STAGE_ROPE,
     INTATTN_STAGE_ATTENTION,
+    INTATTN_STAGE_FILTER,
+    INTATTN_STAGE_RECURRENCE,
     INTATTN_STAGE_JOIN,
     INTATTN_STAGE_GATE,
     INTATTN_STAGE_HEAD,
     INTATTN_STAGES
 } intattn_stage;
 
+/* Where one kind of layer has its keys and values. A kind that the model lacks has no pages. */
+typedef struct {
+    const intattn_span *spans;
+    intattn_page_table table;
+} intattn_cache_group;
+
+/* The tokens of a span up to `end` take the state of its convolutions and delta nets from `from` to `to`, which may be
+ * the same. The span's next segment starts there. */
+typedef struct {
+    int64_t end;
+    const int32_t *from;
+    int32_t *to;
+} intattn_segment;
+
 /* Where the tokens of one pass belong. */
 typedef struct {
-    const int32_t *turns; /* [ropes, tokens, head_dim] */
-    const intattn_span *spans;
+    const int64_t *tokens;
+    const int32_t *turns; /* [tokens, head_dim] for each rope in turn */
     int64_t span_count;
-    intattn_page_table table;
+    /* For layers with no window, whose spans have the true positions. Then for the others, whose spans leave out some
+     * whole bands of keys that no query sees. */
+    intattn_cache_group groups[2];
+    const intattn_segment *segments; /* in order; null for a model with no state */
     int32_t ends_only; /* after the last layer, only each span's last row of the hidden state need be right */
 } intattn_placement;
 
@@ -199,7 +243,7 @@ intattn_status intattn_round_weights(const intattn_tier *tier, const int16_t *we
                                      const int16_t *factor, const int8_t *nearest, int8_t *codes, int32_t threads);
 
 /* These three add the wall time of each stage to nanoseconds[INTATTN_STAGES]. `taps` is null, or for a run of one layer
- * has a row for each token, which gets the inputs of the four products, side by side and before their rotation.
+ * has a row for each token, which gets the inputs of the layer's products, side by side and before their rotation.
  * With experts, the last are those of each active one, by rising number, and those numbers follow. */
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
                              const intattn_hidden *hidden, int64_t *nanoseconds);
@@ -209,8 +253,8 @@ intattn_status intattn_run_layers(const intattn_tier *tier, const intattn_networ
 intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
                               int32_t *logits, int32_t threads, int64_t *nanoseconds);
 /* Those three in turn, through every layer. */
-intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,
-                              int64_t count, const intattn_placement *placement, int32_t *logits, int32_t threads,
+intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, int64_t count,
+                              const intattn_placement *placement, int32_t *logits, int32_t threads,
                               int64_t *nanoseconds);
 /* The codes that intattn_logits gives the head, before their rotation. */
 void intattn_head_inputs(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,

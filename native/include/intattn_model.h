@@ -71,7 +71,7 @@ intattn_status intattn_sequence_feed_all_logits(intattn_sequence *sequence, cons
 intattn_status intattn_sequence_begin(intattn_sequence *sequence, const int32_t *tokens, int64_t count);
 /* Runs up to that many layers on up to that many tokens, where 0 is no limit. */
 intattn_status intattn_sequence_step(intattn_sequence *sequence, int64_t layers, int64_t tokens, int *done);
-/* Keeps the first `length` tokens. */
+/* Keeps the first `length` tokens. What a window or a state has forgotten of them, the next use computes again. */
 intattn_status intattn_sequence_rewind(intattn_sequence *sequence, int64_t length);
 
 /* A saved state is the same bytes on every machine, and the same as Python's. */

@@ -2,6 +2,7 @@
  * prefix that no host has. `make legs` finds any that is missing here. */
 #pragma once
 
+#define add_own_embedding intattn__add_own_embedding
 #define allocate intattn__allocate
 #define arena_allocate intattn__arena_allocate
 #define arena_allocate_zeroed intattn__arena_allocate_zeroed
@@ -9,20 +10,27 @@
 #define attend_tensors intattn__attend_tensors
 #define blake3 intattn__blake3
 #define build_model intattn__build_model
+#define caches_serve intattn__caches_serve
 #define carve_experts intattn__carve_experts
+#define carve_recurrent intattn__carve_recurrent
 #define carve_schedule intattn__carve_schedule
+#define catch_up intattn__catch_up
 #define current_worker intattn__current_worker
 #define encode_texts intattn__encode_texts
+#define fall_back intattn__fall_back
 #define feed_forward intattn__feed_forward
 #define fill_input intattn__fill_input
 #define fill_store intattn__fill_store
+#define find_segments intattn__find_segments
 #define find_tensor intattn__find_tensor
 #define finish_layer intattn__finish_layer
 #define first_link intattn__first_link
 #define for_each_run intattn__for_each_run
 #define for_each_token intattn__for_each_token
 #define forget_workers intattn__forget_workers
+#define free_caches intattn__free_caches
 #define free_header intattn__free_header
+#define grow_caches intattn__grow_caches
 #define json_field intattn__json_field
 #define json_has_only intattn__json_has_only
 #define json_inside intattn__json_inside
@@ -30,9 +38,13 @@
 #define json_integers intattn__json_integers
 #define json_next_item intattn__json_next_item
 #define json_next_member intattn__json_next_member
+#define keep_snapshot intattn__keep_snapshot
 #define lowest_version intattn__lowest_version
+#define matrix_row intattn__matrix_row
 #define may_use_amx intattn__may_use_amx
 #define mix intattn__mix
+#define mix_by_convolution intattn__mix_by_convolution
+#define mix_by_delta_net intattn__mix_by_delta_net
 #define monitor_destroy intattn__monitor_destroy
 #define monitor_enter intattn__monitor_enter
 #define monitor_init intattn__monitor_init
@@ -45,6 +57,7 @@
 #define open_binary intattn__open_binary
 #define parallel_for intattn__parallel_for
 #define parallel_ranges intattn__parallel_ranges
+#define place_pass intattn__place_pass
 #define prefer_huge_pages intattn__prefer_huge_pages
 #define put_ends_back intattn__put_ends_back
 #define read_at intattn__read_at

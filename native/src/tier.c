@@ -1,5 +1,6 @@
 /* Compiled once for each tier, with its instruction set's flags. Everything but the table is static. */
 #include "kernels/attention/stages.h"
+#include "kernels/rows/delta_rule.h"
 #include "kernels/rows/encoder_rows.h"
 #include "kernels/linear/feedback.h"
 #include "kernels/linear/linear.h"
@@ -35,6 +36,10 @@ const intattn_tier TIER_SYMBOL = {
     .rotate = rotate,
     .unrotate = unrotate,
     .apply_gains = apply_gains,
+    .sigmoid_gate = sigmoid_gate,
+    .convolve = convolve,
+    .unit_codes = unit_codes,
+    .delta_rule = delta_rule,
     .set_operand = set_operand,
     .linear = linear,
     .to_logits = to_logits,

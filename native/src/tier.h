@@ -89,6 +89,29 @@ typedef struct {
     scale (*gelu)(int32_t *out, const product_row *y); /* after the bias */
 } row_steps;
 
+/* What one token brings to one head of a delta net, besides its codes. */
+typedef struct {
+    scale unit; /* of its value, and afterwards of its result */
+    scale decay, strength;
+} delta_gates;
+
+/* Some tokens of one head. Each one's result takes the place of its value. */
+typedef struct {
+    const int32_t *from;
+    int32_t *to; /* the state's codes, [key_dim, dim] */
+    const int32_t *queries, *keys;
+    int32_t *values;
+    delta_gates *gates;
+    int64_t tokens, key_dim, dim;
+    int64_t stride, gate_stride; /* from one token to the next */
+} delta_run;
+
+/* One tap of a convolution: a token's codes, how far they are shifted right, and their weights. */
+typedef struct {
+    const int32_t *codes, *weights;
+    int drop;
+} filter_tap;
+
 typedef struct {
     uint32_t words[8];
 } hash_words;
@@ -135,6 +158,10 @@ struct intattn_tier {
     scale (*rotate)(int32_t *scratch, row x, int64_t width);
     void (*unrotate)(int32_t *scratch, int64_t width);
     scale (*apply_gains)(int32_t *out, row x, row gain, int64_t width);
+    scale (*sigmoid_gate)(int32_t *out, row x, row gate, int64_t width);
+    void (*convolve)(int32_t *out, const filter_tap *taps, int64_t count, int64_t first, int64_t width);
+    void (*unit_codes)(int32_t *x, scale unit, int64_t width);
+    scale (*delta_rule)(const delta_run *run, scale state_unit);
     void (*set_operand)(const operand *to, int64_t token, const int16_t *codes);
     void (*linear)(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,
                    int64_t first_panel, int64_t panels, int32_t *out, int64_t out_stride);

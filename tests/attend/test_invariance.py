@@ -140,7 +140,7 @@ from tests.platforms import needs_posix
 rng = np.random.default_rng(0)
 q, k, v = (rng.standard_normal((tokens, 1, 64), np.float32) for tokens in (4, 8192, 8192))
 store = tiers.backend(sys.argv[1]).store(StoreShape(1, 64, 64))
-store.grow(8192)
+store.resize(8192)
 store.write(k, v, np.arange(8192), 1)
 ends = np.broadcast_to(abs(np.arange(8192) - 4096) > 4000, (1, 1, 4, 8192))
 padding = np.ascontiguousarray(np.where(ends, 0, -1e9), np.float32)

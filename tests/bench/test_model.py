@@ -1,5 +1,6 @@
 """`bench model` on a tiny checkpoint, with scripted times."""
 
+import math
 import multiprocessing
 import os
 from contextlib import closing
@@ -12,14 +13,16 @@ import pytest
 
 from intattn import rows
 from intattn.bench.harness.remote import Remote, RemoteError
-from intattn.bench.harness.shapes import SHAPES, synthetic_tensors
+from intattn.bench.harness.shapes import ATTENTION_SHAPES, SHAPES, synthetic_tensors
 from intattn.bench.harness.timing import Timing
 from intattn.bench.model import demand, divergence, entrants, language, overheads, tables, threads
 from intattn.bench.model.entrants import logit_error
 from intattn.bench.model.ours import Metered, Ours, Source
 from intattn.bench.peers.decoder_kinds import KINDS
+from intattn.runtime.architectures.parts import tensor_shapes
 from intattn.runtime.formats.tensors import check_ranges, schema
 from tests.bench.fakes import needs_library, scripted_report
+from tests.runtime.generating import passes
 
 pytestmark = needs_library
 
@@ -155,7 +158,25 @@ def test_shares_of_the_limits():
     assert list(shares.values())[:4] == [0.5, 0.4, 0.25, 0.8]
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "parameters", "stage"), [("qwen3.5-0.8b", 0.752e9, "recurrence"), ("gemma-4-e2b", 4.63e9, "embed")]
+)
+def test_the_shapes_with_several_kinds_of_layer_run(shape, parameters, stage, monkeypatch):
+    config = SHAPES[shape]
+    assert sum(map(math.prod, tensor_shapes(config).values())) == pytest.approx(parameters, rel=0.002)
+    kept = {name: getattr(config, name)[:10] for name in ("layer_ropes", "layer_windows", "layer_mixers")}
+    small = dict(vocab=64, hidden=64, mlp=64, shared_mlp=0, layers=10, shared_layers=min(config.shared_layers, 5))
+    monkeypatch.setitem(SHAPES, shape, replace(config, **kept, **small))
+    ours = Ours(Source(shape), "auto", 1)
+    assert ours.model.precision == "fast" and 0.2 < np.std(ours.feed(ours.random_ids(40)) * ours.model.logit_scale) < 5
+    assert ours.engine.stage_nanoseconds()[stage] > 0
+    ours.seek(20)
+    with passes() as fed:
+        ours.advance(1)
+    assert fed == [1]
+
+
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
 def test_synthetic_models_are_valid_and_take_the_fast_paths(shape, monkeypatch):
     config = replace(SHAPES[shape], vocab=64, layers=2, layer_ropes=(0, 0), layer_windows=(-1, -1))
     for name, tensor in synthetic_tensors(config):

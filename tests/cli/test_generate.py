@@ -5,7 +5,7 @@ import json
 import pytest
 
 from intattn.cli import main
-from intattn.runtime.engine import pages
+from intattn.runtime.engine import budget
 from tests.runtime.generating import opened
 
 OPTIONS = {"max_tokens": 8, "temperature": 6.0, "seed": 3}
@@ -106,7 +106,7 @@ def test_a_batch_line_that_needs_too_much_memory_costs_no_other(tiny, command, t
     expected = [out.digest for out in opened(tiny).generate_batch(prompts[::2], **OPTIONS)]
     (path := tmp_path / "batch.jsonl").write_text("\n".join(json.dumps({"prompt": ids, "id": 7}) for ids in prompts))
     room = opened(tiny)._engine.weight_bytes + 100_000  # the keys and values of about 230 tokens
-    monkeypatch.setattr(pages, "memory_limit", lambda: room)
+    monkeypatch.setattr(budget, "memory_limit", lambda: room)
     out, err = command("generate", "--batch", path, status=1)
     first, failed, last = map(json.loads, out.splitlines())
     assert [first["digest"], last["digest"]] == expected

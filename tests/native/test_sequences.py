@@ -21,6 +21,7 @@ FITTED = [("llama", "fit8"), ("qwen3", "fit6"), ("mistral", "fit4")]
 PLAIN = [(family, "int8") for family in FAMILIES]
 EVEN = [(family, "even8", "fast") for family in LATER_FAMILIES] + [("qwen3", "even8", "int8")]
 EVEN += [("gpt2", "fit4", "fast"), ("qwen3_moe", "fit6", "int8")]
+EVEN += [("lfm2", "fit8", "fast"), ("qwen3_5_moe_text", "fit6", "fast"), ("gemma4_text", "fit4", "fast")]
 MODELS = EVEN + [(*model, "int8") for model in PLAIN + FITTED] + [(*model, "fast") for model in (*PLAIN, FITTED[1])]
 
 
@@ -55,27 +56,39 @@ def test_each_of_the_trials_findings_gives_pythons_logits(index, precision, tmp_
     assert same(CModel(path).sequence().feed_all_logits(IDS[:16]), opened(path).logits(IDS[:16]))
 
 
+LONG_IDS = np.random.default_rng(0).integers(0, 150, 2500).tolist()
+
+
 @pytest.mark.parametrize("precision", ["int8", "fast"])
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "gemma3_text", "gpt2", "qwen3_moe", "mistral", "lfm2", "qwen3_5_text", "gemma4_text"]
+)
 def test_any_mix_of_feeds_rewinds_and_restores_gives_the_same_logits(family, precision, small):
-    path, rng = small(family, precision=precision, max_position_embeddings=700), np.random.default_rng(1)
-    model, expected = CModel(path), opened(path).logits(IDS)
+    """Long enough for a window's ring to go round, and with rewinds to before all that it holds."""
+    path, rng = small(family, precision=precision, max_position_embeddings=2500), np.random.default_rng(1)
+    model, expected = CModel(path), opened(path).logits(LONG_IDS)
     sequence = model.sequence()
-    while (start := len(sequence)) < 700:
-        end = min(start + rng.choice([1, 2, 17, 210]), 700)
-        if rng.integers(2):
-            assert same(sequence.feed_all_logits(IDS[start:end]), expected[start:end])
-        else:
+    while (start := len(sequence)) < 2500:
+        end, way = min(start + rng.choice([1, 2, 17, 210, 700]), 2500), rng.integers(4)
+        if way == 0:
+            assert same(sequence.feed_all_logits(LONG_IDS[start:end]), expected[start:end])
+        elif way == 1:
             sequence.feed([1] * (end - start))  # leaves other keys behind
             sequence.rewind(start)
-            sequence.feed(IDS[start:end])
-        if end < 700:
-            sequence.rewind(max(end - rng.choice([0, 1, 20]), 1))
+            sequence.feed(LONG_IDS[start:end])
+        else:  # a feed that is read beside, and then goes on or is abandoned
+            before = sequence.save()
+            sequence.begin(LONG_IDS[start:end] if way == 2 else [1] * (end - start))
+            sequence.step(tokens=end - start - 1) if end - start > 1 else None
+            assert sequence.step(layers=1) is None and sequence.save() == before
+            sequence.step() if way == 2 else sequence.feed(LONG_IDS[start:end])
+        if end < 2500:
+            sequence.rewind(max(end - rng.choice([0, 0, 1, 1, 20, 20, 600]), 1))
         if not rng.integers(4):
             sequence = model.restore(sequence.save())
-        assert same(sequence.logits(), expected[len(sequence) - 1])
+        assert not rng.integers(3) or same(sequence.logits(), expected[len(sequence) - 1])
     theirs = opened(path).sequence()
-    theirs.feed(IDS)
+    theirs.feed(LONG_IDS)
     assert sequence.save() == theirs.save()
 
 
@@ -172,7 +185,8 @@ def test_a_state_that_is_not_whole_or_not_this_models_is_refused_by_cause(small)
         ("CORRUPTED", blob + b"\0"),
         ("CORRUPTED", blob[:900] + bytes([blob[900] ^ 1]) + blob[901:]),
         ("WRONG_FORMAT", b"{}" + blob),
-        ("NEWER_VERSION", blob[:8] + b"\2" + blob[9:]),
+        ("NEWER_VERSION", blob[:8] + b"\3" + blob[9:]),
+        ("CORRUPTED", blob[:8] + b"\2" + blob[9:]),
         ("NEWER_VERSION", blob[:12] + b"\2" + blob[13:]),
         ("PAST_CONTEXT", blob[:48] + b"\xff" * 8 + blob[56:]),
         ("OTHER_MODEL", opened(small("qwen2")).sequence().save()),
@@ -182,7 +196,8 @@ def test_a_state_that_is_not_whole_or_not_this_models_is_refused_by_cause(small)
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"), [("mistral", "int8"), ("qwen2", "int8"), ("qwen3", "int8"), ("mistral", "fast")]
+    ("family", "precision"),
+    [("mistral", "int8"), ("qwen2", "int8"), ("qwen3", "int8"), ("mistral", "fast"), ("qwen3_5_text", "fast")],
 )
 def test_under_a_valid_checksum_c_accepts_just_the_states_that_python_does(family, precision, small):
     path = small(family, "int8", precision)
@@ -250,8 +265,8 @@ def test_the_extremes_that_a_fast_state_may_hold_end_alike_on_every_tier(family,
     sequence = opened(path).sequence()
     sequence.feed(IDS[:70])
     for _ in range(6):
-        tokens, logits, layers = read_state(reference._owner, bytearray(sequence.save()))
-        for stored in layers:
+        tokens, logits, layers, _ = read_state(reference._owner, bytearray(sequence.save()))
+        for stored in layers.keys:
             for array, extremes in (
                 (stored.keys, [-127, 127]),
                 (stored.values, [-127, 127]),

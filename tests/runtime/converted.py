@@ -6,8 +6,8 @@ from intattn.backend import padded_width
 from intattn.runtime.architectures.parts import all_parts
 from intattn.runtime.conversion.recipe import Recipe
 from intattn.runtime.engine.engine import Engine
-from intattn.runtime.engine.pages import Past, as_tokens
-from intattn.runtime.engine.runner import Pass, Runner
+from intattn.runtime.engine.past import Past, as_tokens
+from intattn.runtime.engine.runner import Addition, Pass, Runner
 from intattn.runtime.formats.model_layout import hashes_of, model_digest
 from intattn.runtime.formats.model_writer import ModelWriter
 from intattn.runtime.sources.checkpoint import Checkpoint
@@ -42,7 +42,7 @@ def engine_logits(config, tensors, ids, *, tier=None, threads=1, cuts=(), precis
     """Every token's logits, with a new pass starting at each of `cuts`."""
     runner, past, logits = Runner(Engine(config, tensors.items(), tier, threads, precision)), Past(), []
     for tokens in np.split(np.array(ids, np.int64), cuts):
-        current = Pass(runner, [(past, as_tokens(tokens.tolist()))])
+        current = Pass(runner, [Addition(past, as_tokens(tokens.tolist()))])
         current.run()
         logits.append(current.logits(list(range(len(tokens)))))
         (past,) = current.pasts

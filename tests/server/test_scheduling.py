@@ -17,7 +17,8 @@ import intattn
 from intattn.bench.model import server as bench
 from intattn.runtime.decoding.job import Job
 from intattn.runtime.decoding.scheduler import Batch
-from intattn.runtime.engine.pages import Page, Pages
+from intattn.runtime.engine.pages import Pages
+from intattn.runtime.engine.past import Page
 from intattn.runtime.engine.runner import Runner
 from tests.bench.fakes import scripted_report
 from tests.checkpoints import save_llama, token_ids
@@ -50,7 +51,7 @@ def alive(*kinds):
 @pytest.mark.parametrize("pages", [None, 45])
 def test_32_clients_get_the_replies_of_the_python_api(folder, pages, monkeypatch):
     hits, waits, recall, shortage = [], [], Pages.recall, Runner._shortage
-    monkeypatch.setattr(Pages, "recall", lambda *given: (past := recall(*given), hits.append(past.length))[0])
+    monkeypatch.setattr(Pages, "recall", lambda *given: (found := recall(*given), hits.append(found[0].length))[0])
     monkeypatch.setattr(Runner, "_shortage", lambda *given: waits.append(1) or shortage(*given))
 
     def request(n):
@@ -71,7 +72,7 @@ def test_32_clients_get_the_replies_of_the_python_api(folder, pages, monkeypatch
             answers = pool.map(ask, range(32))
             until(lambda: server.queued() == 32)
         answers = list(answers)
-    assert max(hits) >= 80 and bool(waits) == bool(pages) and model._engine.pages <= (pages or 10**6)
+    assert max(hits) >= 80 and bool(waits) == bool(pages) and model._engine.groups.full.pages <= (pages or 10**6)
     expected = (opened(folder).chat(messages, **options) for messages, options in map(request, range(32)))
     assert answers == [(out.answer, out.digest) for out in expected]
 

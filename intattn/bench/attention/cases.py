@@ -12,7 +12,7 @@ from ...runtime.accuracy.float_model import FloatModel
 from ...runtime.sources.checkpoint import Checkpoint
 from ...runtime.text.tokenizer import Tokenizer
 from ..harness.problem import Operands, Problem, random_operands
-from ..harness.shapes import SHAPES
+from ..harness.shapes import ATTENTION_SHAPES
 from ..harness.texts import python_manual
 
 
@@ -91,8 +91,8 @@ def _decode(label: str, heads: int, kv_heads: int, keys: int, dim: int) -> Case:
 
 
 def at_shape(shape: str, lengths: Sequence[int], depths: Sequence[int]) -> list[Case]:
-    """The prefills and decodes of a model in SHAPES."""
-    config = SHAPES[shape]
+    """The prefills and decodes of a model in ATTENTION_SHAPES."""
+    config = ATTENTION_SHAPES[shape]
     sizes = [(_prefill, tokens) for tokens in lengths] + [(_decode, keys) for keys in depths]
     return [make(shape, config.heads, config.kv_heads, size, config.head_dim) for make, size in sizes]
 

@@ -6,7 +6,9 @@ import numpy as np
 
 from ...backend import StoreShape, padded_width
 from ...runtime.architectures.config import Config
-from ...runtime.architectures.parts import parts_of
+from ...runtime.architectures.layers import Attention, LayerSpec, layer_specs
+from ...runtime.architectures.parts import OWN_TABLE, parts_of
+from ...runtime.engine.engine import state_shape
 from ..harness.report import Record
 
 
@@ -24,10 +26,10 @@ class Demand(NamedTuple):
     cache_bytes: float
 
 
-def _product_sizes(config: Config, layer: int) -> list[float]:
+def _product_sizes(config: Config, spec: LayerSpec) -> list[float]:
     """Each matrix's weights, times the chance that a token meets them. QKV comes first."""
-    share = config.active_experts / max(config.experts, 1)
-    matrices = (part for part in parts_of(config, layer) if part.kind == "matrix")
+    share = spec.mlp.active / max(spec.mlp.experts, 1)
+    matrices = (part for part in parts_of(config, spec.number) if part.kind == "matrix" and part.name != OWN_TABLE)
     return [
         m.planes * m.rows * padded_width(m.width, 64) * (share if m.name.startswith("experts.") else 1)
         for m in matrices
@@ -37,16 +39,22 @@ def _product_sizes(config: Config, layer: int) -> list[float]:
 def demand(config: Config, depth: int, tokens: int, chunk: int) -> Demand:
     """The mean over `tokens` after `depth`, fed `chunk` at a time with one row of logits each.
 
-    Past its keys and values, the last layer works on those rows alone.
+    Once the last keys and values are stored, the layers work on those rows alone.
     """
     seen, ends = np.arange(depth, depth + tokens) + 1, -(-tokens // chunk) / tokens
-    layer_keys = [float((seen if size < 0 else np.minimum(seen, size + 1)).mean()) for size in config.layer_windows]
-    keys = sum(layer_keys[:-1]) + ends * layer_keys[-1]
-    layers = [_product_sizes(config, layer) for layer in range(config.layers)]
-    linear = sum(map(sum, layers)) - (1 - ends) * sum(layers[-1][1:])
-    head = config.vocab * config.hidden * ends
-    token_bytes = StoreShape(config.kv_heads, config.head_dim, config.head_dim).token_bytes
-    return Demand(linear, 2 * config.heads * config.head_dim * keys, head, token_bytes * keys)
+    linear = attention = cache_bytes = 0.0
+    for spec in layer_specs(config):
+        (first, *rest), mixer = _product_sizes(config, spec), spec.mixer
+        if not isinstance(mixer, Attention):
+            linear += first + sum(rest)
+            cache_bytes += 4 * state_shape(mixer).words * ends
+            continue
+        rows = ends if spec.number >= config.layers - config.shared_layers - 1 else 1
+        keys = rows * float((seen if mixer.window < 0 else np.minimum(seen, mixer.window + 1)).mean())
+        linear += first * (rows if spec.borrows_keys else 1) + rows * sum(rest)
+        attention += 2 * mixer.width * keys
+        cache_bytes += StoreShape(mixer.kv_heads, mixer.head_dim, mixer.head_dim).token_bytes * keys
+    return Demand(linear, attention, config.vocab * config.hidden * ends, cache_bytes)
 
 
 def limit_shares(
@@ -58,7 +66,7 @@ def limit_shares(
     return {
         "peak_share": (need.linear + need.attention + need.head) / possible,
         "linear_peak_share": need.linear / (possible * stages["linear"]),
-        "attention_peak_share": need.attention / (possible * stages["attention"]),
+        "attention_peak_share": need.attention and need.attention / (possible * stages["attention"]),
         "bandwidth_share": read,
         "peak_G_per_second": peak.multiply_adds / 1e9,
         "bandwidth_GB_per_second": peak.bytes_read / 1e9,

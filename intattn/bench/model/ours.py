@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...backend import Array
 from ...runtime.architectures.config import Weights
+from ...runtime.conversion.recipe import default_precision
 from ...runtime.engine.engine import Engine
 from ...runtime.identity import Identity
 from ...runtime.loading.loader import open_model
@@ -45,9 +46,8 @@ class Ours(Session):
     ) -> None:
         if config := SHAPES.get(source.name):
             config = replace(config, weights=weights or "int8")
-            identity = Identity(
-                source.name, None, "0" * 64, None, weights=config.weights, precision=precision or "int8"
-            )
+            precision = precision or default_precision(config)
+            identity = Identity(source.name, None, "0" * 64, None, weights=config.weights, precision=precision)
             engine, text = Engine(config, synthetic_tensors(config), tier, threads, identity.precision), TextAssets()
         else:
             engine, text, identity = open_model(
@@ -66,7 +66,11 @@ class Ours(Session):
         return self._sequence.feed(ids)
 
     def _rewind(self, length: int) -> None:
-        self._sequence.rewind(length)
+        """It feeds the last token anew, so that no timed call has to compute what a state had forgotten."""
+        last = self._sequence.tokens[length - 1 : length]
+        self._sequence.rewind(length - len(last))
+        if last:
+            self._sequence.feed(last)
 
 
 class Metered:

@@ -5,7 +5,7 @@ import argparse
 from ...bench.attention import calls, cases, costs, options
 from ...bench.attention.entrants import PEERS
 from ...bench.harness.report import Report
-from ...bench.harness.shapes import SHAPES
+from ...bench.harness.shapes import ATTENTION_SHAPES
 from ...runtime.sources.checkpoint import Checkpoint
 from ..common import add_engine_arguments
 from . import flags
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cases", nargs="+", metavar="NAME", help=summary)
     flags.add_names(parser, "--peers", "the libraries to race", PEERS, list(PEERS), "*")
     flags.add_avx2_flag(parser)
-    flags.add_names(parser, "--shapes", "for the parts random and options", SHAPES, list(SHAPES))
+    flags.add_names(parser, "--shapes", "for the parts random and options", ATTENTION_SHAPES, list(ATTENTION_SHAPES))
     flags.add_counts(parser, "--lengths", "tokens of a prefill in random, captured and options", [1024, 4096], low=2)
     flags.add_counts(parser, "--depths", "keys of a decode in random and options", [1024, 8192])
     flags.add_run_flags(parser, 3.0, plot=True)

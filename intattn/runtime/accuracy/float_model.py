@@ -2,20 +2,30 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...checks import integer
 from ..architectures.config import Rope
-from ..architectures.layers import LayerSpec, Mlp, layer_specs
-from ..architectures.parts import tensor_shapes
+from ..architectures.layers import Attention, Convolution, DeltaNet, LayerSpec, Mlp, layer_specs
+from ..architectures.parts import OWN_TABLE, tensor_shapes
 from ..engine.rope import ROPE_BITS, RopeTable, attention_factor
 from ..sources.weights import WeightSource
+from .float_mixers import convolve, delta_rule, sigmoid, unit_length
 
 Ids = Sequence[int] | np.ndarray
 AttentionObserver = Callable[[int, np.ndarray, np.ndarray, np.ndarray], None]
 
 _QUERY_BLOCK = 128  # scores are held for this many queries at a time
+
+
+class _Shared(NamedTuple):
+    """By the attention layers of one pass."""
+
+    rotations: list[list[np.ndarray]]
+    keys_and_values: dict[int, tuple[np.ndarray, np.ndarray]]  # by window: those of the last layer that made any
+    observer: AttentionObserver | None
 
 
 class FloatModel:
@@ -37,18 +47,19 @@ class FloatModel:
         x *= (math.sqrt(config.hidden) if config.scale_embedding else 1) * config.embedding_multiplier
         if config.learned_positions:
             x += self._weight("positions", None)[: len(tokens)]
-        rotations = [_rotation(rope, config.head_dim, len(tokens)) for rope in config.ropes]
+        rotations = [_rotation(*rope, len(tokens)) for rope in zip(config.ropes, config.rope_dims, strict=True)]
+        embedded, shared = x.copy(), _Shared(rotations, {}, on_attention)
         for spec in layer_specs(config):
             layer = spec.number
-            q, k, v = self._operands(self._norm(x, "attention_norm", layer), spec)
-            q, k = (_rotate(operand, *rotations[spec.mixer.rope]) for operand in (q, k))
-            if on_attention:
-                on_attention(layer, q, k, v)
-            attended = self._linear(self._attend(q, k, v, spec.mixer.window), "out", layer)
-            x += self._norm(attended, "attention_output_norm", layer) * config.residual_multiplier
+            mixed = self._mix(self._norm(x, "attention_norm", layer), spec, shared)
+            x += self._norm(mixed, "attention_output_norm", layer) * config.residual_multiplier
             normed = self._norm(x, "mlp_norm", layer)
             fed = self._experts(normed, spec.mlp, layer) if spec.mlp.experts else self._mlp(normed, "", layer)
             x += self._norm(fed, "mlp_output_norm", layer) * config.residual_multiplier
+            if config.own_embedding:
+                x += self._own_embedding(x, embedded, tokens, layer)
+            if config.layer_gains:
+                x *= self._weight("layer_gain", layer)
         return self._norm(x, "final_norm", None)
 
     def logits(self, ids: Ids, *, on_attention: AttentionObserver | None = None) -> np.ndarray:
@@ -97,16 +108,53 @@ class FloatModel:
         if self.config.layer_norm:
             x = x - x.mean(axis=-1, keepdims=True)
         gain = self._weight(role, layer) + int(self.config.gain_offset)
-        return self._biased(
-            x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.config.norm_eps) * gain, role, layer
-        )
+        return self._biased(self._over_rms(x) * gain, role, layer)
 
-    def _operands(self, x: np.ndarray, spec: LayerSpec) -> Iterator[np.ndarray]:
-        for role in "qkv":
-            y = self._linear(x, role, spec.number)
-            width = y.shape[1] if spec.mixer.qk_norm == "whole" else spec.mixer.head_dim
-            y = self._norm(y.reshape(len(x), -1, width), f"{role}_norm", spec.number)
-            yield np.ascontiguousarray(y.reshape(len(x), -1, spec.mixer.head_dim).swapaxes(0, 1))
+    def _over_rms(self, x: np.ndarray) -> np.ndarray:
+        return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + self.config.norm_eps)
+
+    def _mix(self, x: np.ndarray, spec: LayerSpec, shared: _Shared) -> np.ndarray:
+        if isinstance(spec.mixer, Convolution):
+            return self._convolution(x, spec.number)
+        if isinstance(spec.mixer, DeltaNet):
+            return self._delta_net(x, spec.mixer, spec.number)
+        return self._attention(x, spec.mixer, spec.number, shared)
+
+    def _convolution(self, x: np.ndarray, layer: int) -> np.ndarray:
+        before, after, signal = np.split(self._linear(x, "conv_in", layer), 3, axis=1)
+        filtered = self._biased(convolve(before * signal, self._weight("filter", layer)), "filter", layer)
+        return self._linear(after * filtered, "conv_out", layer)
+
+    def _delta_net(self, x: np.ndarray, mixer: DeltaNet, layer: int) -> np.ndarray:
+        filtered = self._activated(convolve(self._linear(x, "delta_in", layer), self._weight("filter", layer)))
+        keyed, v = np.split(filtered, [-mixer.width], axis=1)
+        keyed = unit_length(keyed.reshape(len(x), -1, mixer.key_dim)).repeat(mixer.heads // mixer.key_heads, axis=1)
+        q, k = np.split(keyed, 2, axis=1)
+        steps = np.logaddexp(self._linear(x, "steps", layer) + self._weight("step_offsets", layer), 0)
+        decays = np.exp(-np.exp(self._weight("rate_logs", layer)) * steps)
+        strengths = sigmoid(self._linear(x, "strengths", layer))
+        read = delta_rule(q / math.sqrt(mixer.key_dim), k, v.reshape(len(x), mixer.heads, -1), decays, strengths)
+        normed = (self._over_rms(read) * self._weight("delta_norm", layer)).reshape(len(x), -1)
+        return self._linear(normed * self._activated(self._linear(x, "delta_gate", layer)), "delta_out", layer)
+
+    def _attention(self, x: np.ndarray, mixer: Attention, layer: int, shared: _Shared) -> np.ndarray:
+        def heads(y: np.ndarray, norm: str) -> np.ndarray:
+            y = self._norm(
+                y.reshape(len(x), -1, y[0].size if mixer.qk_norm == "whole" else mixer.head_dim), norm, layer
+            )
+            return np.ascontiguousarray(y.reshape(len(x), -1, mixer.head_dim).swapaxes(0, 1))
+
+        q, gate = np.split(self._linear(x, "q", layer).reshape(len(x), mixer.heads, -1), [mixer.head_dim], axis=2)
+        q = _rotate(heads(q, "q_norm"), *shared.rotations[mixer.rope])
+        if mixer.owner == layer:
+            k = _rotate(heads(self._linear(x, "k", layer), "k_norm"), *shared.rotations[mixer.rope])
+            v = heads(self._linear(x, "k" if mixer.keys_as_values else "v", layer), "")
+            shared.keys_and_values[mixer.window] = k, self._over_rms(v) if mixer.value_norm else v
+        k, v = shared.keys_and_values[mixer.window]
+        if shared.observer:
+            shared.observer(layer, q, k, v)
+        attended = self._attend(q, k, v, mixer.window)
+        return self._linear(attended * sigmoid(gate.reshape(len(x), -1)) if mixer.is_gated else attended, "out", layer)
 
     def _attend(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, window: int) -> np.ndarray:
         heads, tokens, dim = q.shape
@@ -124,14 +172,20 @@ class FloatModel:
             out[:, :, start:stop] = weights @ v[:, None, first:stop] / weights.sum(axis=-1, keepdims=True)
         return out.reshape(heads, tokens, dim).swapaxes(0, 1).reshape(tokens, -1)
 
-    def _mlp(self, x: np.ndarray, owner: str, layer: int) -> np.ndarray:
-        gate = self._linear(x, f"{owner}gate", layer)
-        # Both activations are gate * (1 + tanh(u)) / 2, a form that cannot overflow.
+    def _activated(self, gate: np.ndarray) -> np.ndarray:
         if self.config.activation == "silu":
-            u = gate / 2
-        else:
-            u = math.sqrt(2 / math.pi) * gate * (1 + 0.044715 * gate * gate)
-        gate *= (1 + np.tanh(u, out=u)) / 2
+            return gate * sigmoid(gate)
+        return gate * sigmoid(2 * math.sqrt(2 / math.pi) * gate * (1 + 0.044715 * gate * gate))
+
+    def _own_embedding(self, x: np.ndarray, embedded: np.ndarray, tokens: np.ndarray, layer: int) -> np.ndarray:
+        projected = self._linear(embedded, "own_projection", layer) / math.sqrt(self.config.hidden)
+        own = self._source.tensor(OWN_TABLE, layer)[tokens].astype(np.float32) * math.sqrt(self.config.own_embedding)
+        own = (own + self._norm(projected, "own_norm", None)) / math.sqrt(2)
+        gated = self._activated(self._linear(x, "own_gate", layer)) * own
+        return self._norm(self._linear(gated, "own_out", layer), "own_output_norm", layer)
+
+    def _mlp(self, x: np.ndarray, owner: str, layer: int) -> np.ndarray:
+        gate = self._activated(self._linear(x, f"{owner}gate", layer))
         if not self.config.plain_mlp:
             gate *= self._linear(x, f"{owner}up", layer)
         return self._linear(gate, f"{owner}down", layer)
@@ -139,9 +193,11 @@ class FloatModel:
     def _experts(self, x: np.ndarray, mlp: Mlp, layer: int) -> np.ndarray:
         logits = self._linear(x, "router", layer)
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-        is_chosen = np.argsort(np.argsort(-logits, kind="stable")) < mlp.active
+        is_chosen = np.argsort(np.argsort(-logits, kind="stable")) < mlp.active - mlp.has_shared
         shares = weights / (weights if self.config.softmax_of_all else weights * is_chosen).sum(axis=1, keepdims=True)
         total = np.zeros_like(x)
+        if mlp.has_shared:
+            total += sigmoid(self._linear(x, "shared.router", layer)) * self._mlp(x, "shared.", layer)
         for expert in np.flatnonzero(is_chosen.any(axis=0)):
             rows = is_chosen[:, expert]
             total[rows] += shares[rows, expert, None] * self._mlp(x[rows], f"experts.{expert}.", layer)
@@ -155,7 +211,7 @@ def _softcap(x: np.ndarray, cap: float) -> np.ndarray:
 def _rotation(rope: Rope, head_dim: int, tokens: int) -> list[np.ndarray]:
     """cos and sin. The integer table is finer than float32, and unlike float32 angles it stays so far out."""
     table = RopeTable(rope, head_dim).rows(np.arange(tokens)) * float(attention_factor(rope) / 2**ROPE_BITS)
-    return [half[:, : rope.pairs or None] for half in np.split(table.astype(np.float32), 2, axis=1)]
+    return [half[:, : rope.leading_pairs or None] for half in np.split(table.astype(np.float32), 2, axis=1)]
 
 
 def _rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from enum import IntFlag
+from enum import IntEnum, IntFlag
 from fractions import Fraction
 from typing import Any, get_origin
 
@@ -35,6 +35,9 @@ EXCLUSIVE_FIELDS = (
     ("whole_qk_norm", "qk_norm"),
     ("layer_norm", "no_input_norms"),
     ("layer_norm", "output_norms"),
+    ("experts", "own_embedding"),
+    ("whole_qk_norm", "shared_layers"),
+    ("conv_taps", "shared_layers"),
 )
 
 
@@ -74,7 +77,7 @@ class Rope:
     attention_factor: float = 0.0  # yarn, longrope: multiplies cos and sin; 0 derives it
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
-    pairs: int = 0  # if only so many turn. In the checkpoint, their channels come first
+    pairs: int = 0  # if only so many turn. In the checkpoint their channels come first, unless it is "proportional"
     factors: tuple[float, ...] = ()  # longrope: each pair turns this many times slower
     long_context: int = 0  # longrope, with its short factors: how far the checkpoint's long ones reach
 
@@ -92,6 +95,11 @@ class Rope:
             raise ValueError(f"fast_turns ({self.fast_turns}) must not be below slow_turns ({self.slow_turns})")
 
     @property
+    def leading_pairs(self) -> int:
+        """Those that the checkpoint keeps at the start of a head, paired among themselves; 0 if it pairs as we do."""
+        return 0 if self.kind == "proportional" else self.pairs
+
+    @property
     def scaled_context(self) -> int:
         """The positions that YaRN stretches the original ones to. No other kind promises any."""
         return math.floor(Fraction(self.factor) * self.original_context) if self.kind == "yarn" else 0
@@ -103,6 +111,14 @@ class Need(IntFlag):
     FINE_INPUTS = 1
     WIDE_ATTENTION = 2
     FINE_WEIGHTS = 4
+
+
+class Mixer(IntEnum):
+    """How a layer mixes a token with those before it. In the order of intattn_mixer_kind."""
+
+    ATTENTION = 0
+    CONVOLUTION = 1
+    DELTA_NET = 2
 
 
 @dataclass(frozen=True)
@@ -148,6 +164,23 @@ class Config:
     expert_mlp: int = 0
     dense_layers: tuple[int, ...] = ()
     softmax_of_all: bool = False  # the active experts' shares are of all experts, and so sum to less than 1
+    shared_expert: bool = False  # one more, which every token takes, with a share that a sigmoid gives
+    layer_mixers: tuple[int, ...] = ()  # per layer, a Mixer; empty if all are attention
+    conv_taps: int = 0  # the tokens that a convolution spans, in a delta net too
+    conv_bias: bool = False  # on a convolution layer's filter, and on both its products
+    delta_key_heads: int = 0
+    delta_key_dim: int = 0
+    delta_heads: int = 0  # of values
+    delta_dim: int = 0
+    gated_attention: bool = False  # a sigmoid multiplies each channel of attention's output
+    full_head_dim: int = 0  # these two, where layers with no window have their own
+    full_kv_heads: int = 0
+    value_norm: bool = False  # an RMSNorm with no gain
+    keys_as_values: bool = False  # in layers with no window, the keys' weights make the values too
+    shared_layers: int = 0  # so many last ones read the keys and values of the last other layer with their window
+    shared_mlp: int = 0  # their MLP's width, if it is not `mlp`
+    own_embedding: int = 0  # the width of the embedding that each layer has for itself
+    layer_gains: bool = False  # one number multiplies each layer's result
     # What conversion decides:
     weights: Weights = PLAIN_WEIGHTS  # how it chose the codes, and in how many bits
     layer_needs: tuple[int, ...] = ()  # per layer, a Need; empty if none has any
@@ -163,15 +196,11 @@ class Config:
         settle_numbers(
             self, **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logit_divisor"), _MULTIPLIERS)
         )
-        if self.head_dim % 2:
-            raise ValueError(f"head_dim must be even, not {self.head_dim}")
-        if self.heads % self.kv_heads:
-            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        integer(self.heads * self.head_dim, "heads * head_dim", 1, limits.MAX_QUERY_WIDTH)
+        self._check_heads()
         if not 1 <= len(self.ropes) <= limits.MAX_ROPES or not all(isinstance(rope, Rope) for rope in self.ropes):
             raise ValueError(f"ropes must hold 1 to {limits.MAX_ROPES} Rope settings")
-        for name in ("layer_ropes", "layer_windows", *(("layer_needs",) if self.layer_needs else ())):
-            if len(getattr(self, name)) != self.layers:
+        for name in ("layer_ropes", "layer_windows", "layer_needs", "layer_mixers"):
+            if len(getattr(self, name)) not in (self.layers, *([0] if CONFIG_FIELDS[name].since > 1 else [])):
                 raise ValueError(f"{name} must have one entry for each of the {self.layers} layers")
         for name, low, high in (
             ("layer_ropes", 0, len(self.ropes) - 1),
@@ -179,30 +208,81 @@ class Config:
             ("stop_tokens", 0, self.vocab - 1),
             ("dense_layers", 0, self.layers - 1),
             ("layer_needs", 0, sum(Need)),
+            ("layer_mixers", 0, len(Mixer) - 1),
         ):
             for value in getattr(self, name):
                 integer(value, f"each of {name}", low, high)
         self._check_positions()
         self._check_experts()
+        self._check_mixers()
+        self._check_sharing()
         for first, second in EXCLUSIVE_FIELDS:
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"{first} cannot go with {second}")
 
+    def _check_heads(self) -> None:
+        integer(self.full_head_dim, "full_head_dim", 0, limits.MAX_MODEL_HEAD_DIM)
+        integer(self.full_kv_heads, "full_kv_heads", 0, limits.MAX_HEADS)
+        for kv_heads, head_dim in map(self.head_shape, (0, -1)):
+            if head_dim % 2:
+                raise ValueError(f"head_dim must be even, not {head_dim}")
+            if self.heads % kv_heads:
+                raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({kv_heads})")
+            integer(self.heads * head_dim, "heads * head_dim", 1, limits.MAX_QUERY_WIDTH)
+
     def _check_positions(self) -> None:
         if self.learned_positions:
             integer(self.longest_context, "a context of learned positions", 1, min(self.context, limits.MAX_POSITIONS))
-        for rope in self.ropes:
-            pairs = integer(rope.pairs or self.head_dim // 2, "RoPE's pairs", 1, self.head_dim // 2)
+        dims = self.rope_dims
+        if any(dims[r] != self.head_shape(w)[1] for r, w in zip(self.layer_ropes, self.layer_windows, strict=True)):
+            raise ValueError("layers with heads of different sizes cannot share one of ropes")
+        for rope, dim in zip(self.ropes, dims, strict=True):
+            pairs = integer(rope.pairs or dim // 2, "RoPE's pairs", 1, dim // 2)
             if len(rope.factors) != (pairs if rope.kind == "longrope" else 0):
                 raise ValueError(f"{rope.kind} RoPE with {pairs} pairs cannot have {len(rope.factors)} factors")
-            if rope.pairs and (self.qk_norm or self.whole_qk_norm):
-                raise ValueError("partial RoPE cannot go with a QK-norm")
+            if rope.pairs and self.whole_qk_norm:
+                raise ValueError("partial RoPE cannot go with a QK-norm over all heads")
 
     def _check_experts(self) -> None:
         least = int(integer(self.experts, "experts", 0, limits.MAX_EXPERTS) > 0)
         integer(self.experts * self.layers, "experts in all layers", 0, limits.MAX_ALL_EXPERTS)
         integer(self.active_experts, "active_experts", least, self.experts)
         integer(self.expert_mlp, "expert_mlp", least, least * limits.MAX_MLP)
+
+    def _check_mixers(self) -> None:
+        has_state, has_delta = int(any(self.layer_mixers)), int(Mixer.DELTA_NET in self.layer_mixers)
+        integer(self.conv_taps, "conv_taps", 2 * has_state, limits.MAX_TAPS * has_state)
+        if has_state and max(self.layer_windows) >= 0:
+            raise ValueError("sliding windows cannot go with convolutions or delta nets")
+        for name in ("delta_key_heads", "delta_heads"):
+            integer(getattr(self, name), name, has_delta, limits.MAX_HEADS * has_delta)
+        for name in ("delta_key_dim", "delta_dim"):
+            if integer(getattr(self, name), name, has_delta, limits.MAX_DELTA_DIM * has_delta) % 16:
+                raise ValueError(f"{name} must be a multiple of 16, not {getattr(self, name)}")
+        if has_delta and self.delta_heads % self.delta_key_heads:
+            raise ValueError(f"delta_heads ({self.delta_heads}) must be a multiple of delta_key_heads")
+        integer(self.delta_heads * self.delta_dim, "delta_heads * delta_dim", 0, limits.MAX_QUERY_WIDTH)
+        words = self.layer_mixers.count(Mixer.DELTA_NET) * self.delta_heads * self.delta_key_dim * self.delta_dim
+        integer(words, "the size of all delta nets' states", 0, limits.MAX_STATE_WORDS)
+
+    def _check_sharing(self) -> None:
+        integer(self.own_embedding, "own_embedding", 0, limits.MAX_HIDDEN)
+        integer(self.shared_mlp, "shared_mlp", 0, limits.MAX_MLP)
+        first = self.layers - integer(self.shared_layers, "shared_layers", 0, self.layers - 1)
+        if not set(self.layer_windows[first:]) <= set(self.layer_windows[:first]):
+            raise ValueError("a layer that shares keys and values has no layer of its kind to take them from")
+
+    def head_shape(self, window: int) -> tuple[int, int]:
+        """The key heads and the head size of a layer with that window."""
+        if window >= 0:
+            return self.kv_heads, self.head_dim
+        return self.full_kv_heads or self.kv_heads, self.full_head_dim or self.head_dim
+
+    @property
+    def rope_dims(self) -> list[int]:
+        """For each of `ropes`, the size of the heads that it turns."""
+        windows = dict(zip(self.layer_ropes, self.layer_windows, strict=True))
+        return [self.head_shape(windows.get(index, 0))[1] for index in range(len(self.ropes))]
 
     @property
     def unconverted(self) -> "Config":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .config import Mixer
 from .names import Names
 
 Settings = dict[str, Any]
@@ -58,10 +59,12 @@ class Family:
     derive: Callable[[Settings], Settings] = lambda settings: {}  # further keys, from those of config.json
     names: Names = NAMES
     slides: Callable[[Settings, int], bool] | None = None  # is this layer windowed, absent `layer_types`?
+    mixers: dict[str, Mixer] = field(default_factory=dict)  # the entries of `layer_types` that are not attention
     window_switch: str | None = None  # a key without which no layer may slide
     turns: Callable[[Settings, int], bool] = lambda settings, layer: True  # has this layer RoPE?
     sliding_theta_key: str | None = None  # sliding layers have their own RoPE
     has_partial_rope: bool = False  # transformers applies `partial_rotary_factor`
+    has_proportional_rope: bool = False
     rope_aliases: dict[str, str] = field(default_factory=dict)
     refused: tuple[str, ...] = ()  # keys that must be unset, beyond the common ones
     predates_even8: bool = False  # its defaults are the int8 weights and precision, for the sake of its released bits

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .parts import Shape, TensorKey
+from .parts import OWN_TABLE, Shape, TensorKey
 
 Modules = dict[str, str]  # by role. Roles that share a module are fused in it, one under the other
 
 _EXPERT = re.compile(r"(?<=^experts\.)\d+")
+_BARE_ROLES = ("step_offsets", "rate_logs", "layer_gain")  # parameters, which have no suffix
 
 
 class Place(NamedTuple):
@@ -19,6 +20,7 @@ class Place(NamedTuple):
     rows: slice
     expert: int | None = None  # its index on the first axis, where a layer's experts are stacked
     is_transposed: bool = False  # stored as [inputs, outputs]
+    columns: slice | None = None  # where tables lie side by side
 
     @property
     def name(self) -> str:
@@ -29,7 +31,10 @@ Places = dict[TensorKey, list[Place]]  # each tensor's possible places, the usua
 
 
 class Names(NamedTuple):
-    """What a family calls its tensors. A * stands for an expert's number; a module without one stacks them all."""
+    """What a family calls its tensors. A * stands for an expert's number; a module without one stacks them all.
+
+    A module that starts with / lies outside the layers, and holds that role of them all.
+    """
 
     ends: Modules
     layer: str  # what comes before each of the next
@@ -50,6 +55,7 @@ class Names(NamedTuple):
             for key, place in self._spelled(modules, shapes):
                 is_bias, is_stacked = key[0].endswith("_bias"), place.expert is not None
                 suffixes = (self.biases if is_bias else self.weights) + (("",) if is_stacked else ())
+                suffixes = ("",) if key[0] in _BARE_ROLES else suffixes
                 prefixes = self.head_prefixes if key[0] == "head" else self.prefixes
                 places[key] += [place._replace(module=p + place.module, suffix=s) for s in suffixes for p in prefixes]
         return dict(places)
@@ -62,7 +68,12 @@ class Names(NamedTuple):
             fused[module, role.endswith("_bias"), expert].append((role, layer))
         experts = 1 + max((expert or 0 for _, _, expert in fused), default=0)
         for (module, _, expert), keys in fused.items():
+            if keys[0][0] == OWN_TABLE:
+                yield from _side_by_side(module, keys, *shapes[keys[0]])
+                continue
             shape = sum(shapes[key][0] for key in keys), *shapes[keys[0]][1:]
+            if keys[0][0] == "filter":  # torch's, with one input channel for each output
+                shape = shape[0], 1, shape[1]
             is_transposed = self.is_transposed and len(shape) == 2 and keys[0][1] is not None
             stored = shape[::-1] if is_transposed else shape if expert is None else (experts, *shape)
             end = 0
@@ -73,7 +84,14 @@ class Names(NamedTuple):
     def _module(self, modules: Modules, role: str, layer: int | None) -> tuple[str, int | None]:
         if layer is None:
             return self.ends[role], None
-        module, number = self.layer.format(layer) + modules[_EXPERT.sub("*", role)], _EXPERT.search(role)
+        module, number = modules[_EXPERT.sub("*", role)], _EXPERT.search(role)
+        module = module[1:] if module.startswith("/") else self.layer.format(layer) + module
         if number is None:
             return module, None
         return (module.replace("*", number[0]), None) if "*" in module else (module, int(number[0]))
+
+
+def _side_by_side(module: str, keys: list[TensorKey], rows: int, width: int) -> Iterator[tuple[TensorKey, Place]]:
+    for index, key in enumerate(keys):
+        columns = slice(index * width, (index + 1) * width)
+        yield key, Place(module, "", (rows, len(keys) * width), slice(0, rows), columns=columns)

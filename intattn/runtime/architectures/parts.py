@@ -6,20 +6,23 @@ from typing import NamedTuple
 from ..tables.weight_formats import WEIGHT_FORMATS
 from .config import Config, Need
 from .encoder_config import AnyConfig, EncoderConfig
-from .layers import LayerSpec, layer_spec
+from .layers import Attention, Convolution, DeltaNet, LayerSpec, layer_spec
 
 Shape = tuple[int, ...]
 Roles = dict[str, int]  # a checkpoint's tensors, one under the other, each with its rows
 TensorKey = tuple[str, int | None]  # a role, and its layer if it has one
 EMBEDDING: TensorKey = ("embedding", None)
 HEAD: TensorKey = ("head", None)
+KEYS_AGAIN = "k_again"  # a role that is the tensor "k" once more, as the values' weights
+OWN_TABLE = "own_table"  # a layer's own embedding: a matrix whose rows are only looked up
 
 
 class Part(NamedTuple):
     """Something that the engine holds.
 
     Its kind is "matrix"; "table", a matrix that is only looked up; "norm", "gain" or "bias", which are vectors; "rows",
-    a vector that holds several end to end; "ratios"; or "flags". A gain with no roles starts as ones.
+    a vector that no balance touches, and that may hold several end to end; "ratios"; or "flags". A gain with no roles
+    starts as ones, and one whose role is shorter repeats it.
     """
 
     name: str
@@ -60,6 +63,7 @@ def tensor_shapes(config: AnyConfig) -> dict[TensorKey, Shape]:
         (role, part.layer): (rows, part.width) if part.width else (rows,)
         for part in all_parts(config)
         for role, rows in part.roles.items()
+        if not role.startswith(KEYS_AGAIN)
     }
 
 
@@ -92,6 +96,8 @@ def _decoder_ends(config: Config) -> Iterator[Part]:
         yield Part("embedding_gain", "gain", hidden, {})
     if config.learned_positions:
         yield _own("positions", "rows", config.context, hidden)
+    if config.own_embedding:
+        yield _own("own_norm", "gain", config.own_embedding)
     yield from _with_bias(_own("final_norm", "norm", hidden), config.layer_norm)
     yield Part("wide_layers", "flags", config.layers, {})
 
@@ -102,36 +108,87 @@ def _decoder_layer(config: Config, spec: LayerSpec) -> Iterator[Part]:
     for name in ("attention_norm", "mlp_norm"):
         norm = Part(name, "norm", hidden, {name: hidden} if spec.input_norm else {})
         yield from _with_bias(norm, spec.input_norm == "layer")
-    for part in (*_attention(spec, hidden), *_mlp(spec, hidden)):
+    for part in (*_mixer(spec, hidden), *_mlp(spec, hidden), *_own_embedding(config.own_embedding, hidden)):
         yield part._replace(bits=8 if part.name == "router" else bits, planes=planes) if part.kind == "matrix" else part
     if spec.output_norms:
         yield from (_own(name, "gain", hidden) for name in ("attention_output_norm", "mlp_output_norm"))
+    if config.own_embedding:
+        table = _own(OWN_TABLE, "matrix", config.vocab, config.own_embedding)
+        yield table._replace(bits=WEIGHT_FORMATS[config.weights].table_bits)
+    if config.layer_gains:
+        yield Part("layer_gain", "gain", hidden, {"layer_gain": 1})
 
 
-def _attention(spec: LayerSpec, hidden: int) -> Iterator[Part]:
-    mixer = spec.mixer
-    widths = {"q": mixer.query_width, "k": mixer.key_width, "v": mixer.key_width}
+def _mixer(spec: LayerSpec, hidden: int) -> Iterator[Part]:
+    """Whatever the kind, "qkv" is its first product and "out" its last."""
+    if isinstance(spec.mixer, Convolution):
+        return _convolution(spec.mixer, hidden)
+    if isinstance(spec.mixer, DeltaNet):
+        return _delta_net(spec.mixer, hidden)
+    return _attention(spec.mixer, hidden, spec.borrows_keys)
+
+
+def _attention(mixer: Attention, hidden: int, borrows_keys: bool) -> Iterator[Part]:
+    """A gate's rows are part of "q". A balance cannot pass a norm on the values, so it gets a gain of its own."""
+    widths = {"q": mixer.width * (1 + mixer.is_gated)}
+    if not borrows_keys:
+        widths |= dict.fromkeys(("k", KEYS_AGAIN if mixer.keys_as_values else "v"), mixer.key_width)
+    maker = "mixed_gain" if mixer.value_norm else "qkv"
     yield from _with_bias(_stack("qkv", "matrix", widths, hidden, "attention_norm"), mixer.qkv_bias)
-    yield from _with_bias(_own("out", "matrix", hidden, mixer.query_width, "qkv"), mixer.out_bias)
+    yield from _with_bias(_own("out", "matrix", hidden, mixer.width, maker), mixer.out_bias)
     for role in ("q", "k") if mixer.qk_norm else ():
-        yield _own(f"{role}_norm", "gain", widths[role] if mixer.qk_norm == "whole" else mixer.head_dim)
-    if mixer.qk_norm == "head":
+        if role in widths:
+            whole = mixer.width if role == "q" else mixer.key_width
+            yield _own(f"{role}_norm", "gain", whole if mixer.qk_norm == "whole" else mixer.head_dim)
+    if mixer.has_ratios:
         yield Part("ratios", "ratios", mixer.head_dim, {})
+    if mixer.value_norm:
+        yield Part("mixed_gain", "gain", mixer.width, {})
+    if mixer.value_norm and not borrows_keys:
+        yield Part("v_norm", "gain", mixer.head_dim, {})
+
+
+def _convolution(mixer: Convolution, hidden: int) -> Iterator[Part]:
+    yield from _with_bias(_stack("qkv", "matrix", {"conv_in": 3 * mixer.width}, hidden, "attention_norm"), mixer.bias)
+    yield from _with_bias(_own("filter", "rows", mixer.width, mixer.taps), mixer.bias)
+    yield from _with_bias(_stack("out", "matrix", {"conv_out": hidden}, mixer.width, "qkv"), mixer.bias)
+
+
+def _delta_net(mixer: DeltaNet, hidden: int) -> Iterator[Part]:
+    widths = {"delta_in": mixer.channels, "delta_gate": mixer.width, "steps": mixer.heads, "strengths": mixer.heads}
+    yield _stack("qkv", "matrix", widths, hidden, "attention_norm")
+    yield _own("filter", "rows", mixer.channels, mixer.taps)
+    yield from (_own(name, "rows", mixer.heads) for name in ("step_offsets", "rate_logs"))
+    yield Part("mixed_gain", "gain", mixer.width, {"delta_norm": mixer.dim})
+    yield _stack("out", "matrix", {"delta_out": hidden}, mixer.width, "mixed_gain")
+
+
+def _own_embedding(width: int, hidden: int) -> Iterator[Part]:
+    """Its first two products read rows that no norm has made, so gains of their own take the balance."""
+    if not width:
+        return
+    for name in ("own_projection", "own_gate"):
+        yield Part(f"{name}_gain", "gain", hidden, {})
+        yield _own(name, "matrix", width, hidden, f"{name}_gain")
+    yield _own("own_out", "matrix", hidden, width)
+    yield _own("own_output_norm", "gain", hidden)
 
 
 def _mlp(spec: LayerSpec, hidden: int) -> Iterator[Part]:
-    kind, width, bias, experts, _ = spec.mlp
+    kind, width, bias, experts, _, has_shared = spec.mlp
     if kind == "plain":  # a gated one whose up half is constant
         yield from _with_bias(_stack("gate_up", "matrix", {"gate": width}, hidden, "mlp_norm"), bias)
         yield Part("up_gain", "gain", width, {})
         yield from _with_bias(_own("down", "matrix", hidden, width, "up_gain"), bias)
         return
     if kind == "experts":
-        yield _own("router", "matrix", experts, hidden, "mlp_norm")
-    for owner in [f"experts.{expert}." for expert in range(experts)] or [""]:
-        halves = {f"{owner}gate": width, f"{owner}up": width}
+        logits = {"router": experts - 1, "shared.router": 1} if has_shared else {"router": experts}
+        yield _stack("router", "matrix", logits, hidden, "mlp_norm")
+    for index, owner in enumerate([f"experts.{expert}." for expert in range(experts)] or [""], 1):
+        source = "shared." if has_shared and index == experts else owner
+        halves, down = {f"{source}gate": width, f"{source}up": width}, {f"{source}down": hidden}
         yield from _with_bias(_stack(f"{owner}gate_up", "matrix", halves, hidden, "mlp_norm"), bias)
-        yield from _with_bias(_own(f"{owner}down", "matrix", hidden, width, f"{owner}gate_up"), bias)
+        yield from _with_bias(_stack(f"{owner}down", "matrix", down, width, f"{owner}gate_up"), bias)
 
 
 # ---- Encoders ----

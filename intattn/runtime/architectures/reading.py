@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...checks import integer
-from ..tables.limits import MAX_CONTEXT, MAX_LAYERS, MAX_POSITIONS
-from .config import Config
+from ..tables.limits import MAX_CONTEXT, MAX_LAYERS, MAX_MODEL_HEAD_DIM, MAX_POSITIONS
+from .config import Config, Mixer
 from .encoder_config import IS_DECODER, IS_ENCODER
 from .families import ENCODER_FAMILIES, FAMILIES
 from .family import Family, Settings
@@ -97,21 +97,25 @@ def _family(config: Settings) -> Family:
         raise _unsupported(name)
     family, named = FAMILIES[str(name)], config.get("architectures")
     # A model saved without its head names the bare class. Early checkpoints spell theirs LLaMA.
-    classes = (*family.architectures, family.model_type.replace("_", "") + "Model")
-    if named and not any(name.lower() in str(named).lower() for name in classes):
+    classes = (*family.architectures, family.model_type + "Model")
+    if named and not any(_letters(name) in _letters(str(named)) for name in classes):
         raise ValueError(f"unsupported architecture {named!r:.80}; expected {classes[0]}")
     return family
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "")
 
 
 def _completed(family: Family, config: Settings) -> Settings:
     """With every key that is read."""
     settings = family.defaults | config
+    settings |= family.derive(settings)
     for key in (*_REFUSED, "rope_interleaved", *family.refused):
         if settings.get(key):
             raise ValueError(f"unsupported setting {key} = {settings[key]!r:.60}")
     if settings.get("is_causal") is False:
         raise ValueError("unsupported setting is_causal = False")
-    settings |= family.derive(settings)
     heads = integer(settings["num_attention_heads"], "num_attention_heads", 1, MAX_CONTEXT)
     if settings["num_key_value_heads"] is None:
         settings["num_key_value_heads"] = heads
@@ -129,14 +133,26 @@ def _read_config(family: Family, settings: Settings, generation: Settings, conte
 
     kinds = _layer_kinds(family, settings)
     window = integer(settings["sliding_window"], "sliding_window", 1, MAX_CONTEXT) if SLIDING in kinds else 0
+    mixers = tuple(int(family.mixers.get(kind, Mixer.ATTENTION)) for kind in kinds)
+    if not any(mixers):
+        values.pop("conv_taps", None)
+    if Mixer.DELTA_NET not in mixers:
+        values = {name: value for name, value in values.items() if not name.startswith("delta_")}
+    kinds = [FULL if kind in family.mixers else kind for kind in kinds]
     rope_kinds = [kind if family.turns(settings, layer) else "" for layer, kind in enumerate(kinds)]
-    rope_of = {k: read_rope(family, settings, k, context) if k else NO_ROPE for k in sorted(set(rope_kinds))}
-    ropes = tuple(dict.fromkeys(rope_of.values()))
+    dims = {FULL: values.get("full_head_dim") or values["head_dim"]}
+    rope_of = {}  # with the size of the heads that each turns
+    for kind in sorted(set(rope_kinds)):
+        dim = integer(dims.get(kind, values["head_dim"]), "head_dim", 1, MAX_MODEL_HEAD_DIM)
+        rope_of[kind] = read_rope(family, settings | {"head_dim": dim}, kind, context) if kind else NO_ROPE, dim
+    distinct = list(dict.fromkeys(rope_of.values()))
+    ropes = tuple(rope for rope, _ in distinct)
     values["context"] = next((rope.original_context for rope in ropes if rope.long_context), values["context"])
     return Config(
         family=family.model_type,
         ropes=ropes,
-        layer_ropes=tuple(ropes.index(rope_of[kind]) for kind in rope_kinds),
+        layer_ropes=tuple(distinct.index(rope_of[kind]) for kind in rope_kinds),
+        layer_mixers=mixers if any(mixers) else (),
         # transformers' window counts the query's own key.
         layer_windows=tuple(window - 1 if kind == SLIDING else -1 for kind in kinds),
         stop_tokens=_stop_tokens(integer(values["vocab"], "vocab_size", 1, MAX_CONTEXT), settings, generation),
@@ -160,7 +176,7 @@ def _layer_kinds(family: Family, settings: Settings) -> list[str]:
         return [SLIDING if slides and slides(settings, layer) else FULL for layer in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise ValueError(f"layer_types must list one type for each of the {layers} layers")
-    allowed = {kind: kind for kind in ((FULL, SLIDING) if slides else (FULL,))}
+    allowed = {kind: kind for kind in (FULL, *([SLIDING] if slides else []), *family.mixers)}
     return [choose("layer_types entry", kind, allowed) for kind in kinds]
 
 

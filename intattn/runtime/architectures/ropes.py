@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Any
 
 from ...checks import integer
-from ..tables.limits import MAX_CONTEXT, MAX_MODEL_HEAD_DIM
+from ..tables.limits import MAX_CONTEXT
 from .config import Rope, real
 from .family import Family, Settings
 
@@ -34,10 +34,12 @@ def read_rope(family: Family, settings: Settings, layer_kind: str, context: int 
     given = _parameters(family, settings, layer_kind)
     kind: Any = given.get("rope_type", given.get("type", "default"))
     kind = family.rope_aliases.get(str(kind), kind)
-    keys = choose("rope_type", kind, _KEYS)
+    keys = choose("rope_type", kind, _KEYS | ({"proportional": {}} if family.has_proportional_rope else {}))
     if missing := [key for key in keys.values() if key not in given]:
         raise ValueError(f"rope_type {kind!r} needs {missing[0]}")
-    values = {name: given[key] for name, key in keys.items()} | {"pairs": _turning_pairs(family, given, settings)}
+    values = {name: given[key] for name, key in keys.items()} | {"pairs": _turning_pairs(family, kind, given, settings)}
+    if kind == "proportional":
+        values["factor"] = given.get("factor", 1)
     if kind in ("llama3", "yarn", "longrope"):
         values["original_context"] = settings.get(_ORIGINAL) or given.get(
             _ORIGINAL, settings["max_position_embeddings"]
@@ -81,15 +83,14 @@ def _parameters(family: Family, settings: Settings, kind: str) -> Settings:
     return {"rope_theta": settings["rope_theta"]} | _section(new, kind) | old
 
 
-def _turning_pairs(family: Family, given: Settings, settings: Settings) -> int:
+def _turning_pairs(family: Family, kind: str, given: Settings, settings: Settings) -> int:
     """0 if all turn."""
     share = given.get("partial_rotary_factor", settings.get("partial_rotary_factor"))
     if share in (None, 1):
         return 0
-    if family.has_partial_rope:
-        head_dim = integer(settings["head_dim"], "head_dim", 1, MAX_MODEL_HEAD_DIM)
+    if family.has_partial_rope or kind == "proportional":
         # transformers rounds the product to a double before it cuts it off.
-        channels = math.floor(float(Fraction(real(share, "partial_rotary_factor", 0, 1)) * head_dim))
+        channels = math.floor(float(Fraction(real(share, "partial_rotary_factor", 0, 1)) * settings["head_dim"]))
         if channels and channels % 2 == 0:
             return channels // 2
     raise ValueError(f"unsupported setting partial_rotary_factor = {share!r:.40}")

@@ -6,12 +6,16 @@ from .names import Names
 # By model_type: whether transformers ties the head where config.json does not say.
 WRAPPERS = {
     "gemma3": True,
+    "gemma4": True,
     "idefics3": False,
     "internvl": True,
+    "lfm2_vl": True,
     "llava": False,
     "llava_next": False,
     "llava_onevision": False,
     "mistral3": True,
+    "qwen3_5": False,
+    "qwen3_5_moe": False,
     "smolvlm": False,
 }
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "language_model.")

@@ -31,7 +31,8 @@ Rounder = Callable[[Part], list[Quantised]]  # a matrix's planes
 
 class Assembler:
     def __init__(self, source: Source, backend: Backend, threads: int) -> None:
-        self.config, self.floats, self.backend, self.threads = source.config, Floats(source), backend, threads
+        self.source, self.config, self.floats = source, source.config, Floats(source)
+        self.backend, self.threads = backend, threads
         self._is_decoder = isinstance(self.config, Config)
 
     def tensors(

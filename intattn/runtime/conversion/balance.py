@@ -11,7 +11,7 @@ import numpy as np
 
 from ...backend import Array, Backend
 from ..architectures.config import Config
-from ..architectures.layers import LayerSpec
+from ..architectures.layers import Attention, LayerSpec, layer_spec
 from ..architectures.parts import Part
 from .rounding import Quantised, Reals, row_runs
 
@@ -89,17 +89,26 @@ def column_balance(config: Config, balances: Balances, part: Part) -> Balance:
     return Balance(factors, shift)
 
 
+def _tap_widths(config: Config, spec: LayerSpec) -> dict[str, int]:
+    hidden, mlp, own = config.hidden, spec.mlp, config.own_embedding
+    widths = {"qkv": hidden, "out": spec.mixer.width}
+    if mlp.kind == "experts":
+        return widths | {"router": hidden, "actives": mlp.active * mlp.width, "chosen": mlp.active}
+    widths |= {"gate_up": hidden, "down": mlp.width}
+    return widths | ({"own_projection": hidden, "own_gate": hidden, "own_out": own} if own else {})
+
+
 def tap_width(config: Config, spec: LayerSpec) -> int:
-    return 2 * config.hidden + spec.mixer.query_width + max(spec.mlp.active, 1) * spec.mlp.width + spec.mlp.active
+    return sum(_tap_widths(config, spec).values())
 
 
 def tapped_inputs(config: Config, spec: LayerSpec, taps: Array) -> Inputs:
     """An expert's are those of its own tokens."""
-    hidden, mlp = config.hidden, spec.mlp
-    qkv, out, normed, rest = np.split(taps, np.cumsum([hidden, spec.mixer.query_width, hidden]), axis=1)
+    widths, mlp = _tap_widths(config, spec), spec.mlp
+    inputs = dict(zip(widths, np.split(taps, np.cumsum(list(widths.values()))[:-1], axis=1), strict=True))
     if mlp.kind != "experts":
-        return {"qkv": qkv, "out": out, "gate_up": normed, "down": rest}
-    inputs, (actives, chosen) = {"qkv": qkv, "out": out, "router": normed}, np.split(rest, [-mlp.active], axis=1)
+        return inputs
+    normed, actives, chosen = inputs["router"], inputs.pop("actives"), inputs.pop("chosen")
     for expert in range(mlp.experts):
         tokens, places = np.nonzero(chosen == expert)
         inputs[f"experts.{expert}.gate_up"] = normed[tokens]
@@ -133,8 +142,9 @@ class Balancer(NamedTuple):
         energies = [self._energies(inputs), np.sum([self._energies(weights_of(part)) for part in readers], axis=0)]
         if readers[0].name.startswith("experts."):
             energies[0] += _PRIOR_TOKENS * SPREAD**2
-        if readers[0].maker == "qkv":
-            grouped = self.config.kv_heads, -1, self.config.head_dim
+        mixer = layer_spec(self.config, readers[0].layer or 0).mixer
+        if readers[0].maker == "qkv" and isinstance(mixer, Attention):
+            grouped = mixer.kv_heads, -1, mixer.head_dim
             energies = [np.reshape(part, grouped).sum(axis=1).ravel() for part in energies]
         return self.rule(*(part.tolist() for part in energies))
 

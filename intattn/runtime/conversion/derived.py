@@ -17,7 +17,7 @@ from ..text.vocabulary import Vocabulary
 
 def derived_tensors(config: Config, text: TextAssets) -> Tensors:
     spellings = _token_bytes(config.vocab, text)
-    angles = [angle for rope in config.ropes for angle in frequencies(rope, config.head_dim)]
+    angles = [angle for rope in zip(config.ropes, config.rope_dims, strict=True) for angle in frequencies(*rope)]
     tensors: Tensors = {
         "frequencies": np.array(angles, np.int64),
         "longest_context": np.array([config.longest_context], np.int64),

@@ -10,11 +10,14 @@ import numpy as np
 
 from ... import floats
 from ...backend import Array
+from ...fixed import square_root
 from ..architectures.config import Config
-from ..architectures.parts import Part
+from ..architectures.layers import Attention, key_owner, layer_spec
+from ..architectures.parts import KEYS_AGAIN, OWN_TABLE, Part
 from ..engine.rope import attention_factor
 from ..sources.weights import Source
 from .rounding import Reals
+from .scores import pair_sizes
 
 
 def stacked(matrices: list[Array]) -> Array:
@@ -47,7 +50,8 @@ class Floats:
         if layer != self._layer:
             self._layer, self._kept = layer, {}
         if role not in self._kept:
-            tensor, order = self._source.tensor(role, layer), self._order(role, layer)
+            tensor, order = self._source.tensor(role.replace(KEYS_AGAIN, "k"), layer), self._order(role, layer)
+            tensor = tensor.T if role == "filter" else tensor
             self._kept[role] = tensor if order is None else tensor[order]
         return self._kept[role]
 
@@ -62,11 +66,11 @@ class Floats:
     def reals(self, part: Part) -> Reals:
         """A decoder's gain or bias, exactly."""
         values = [value for role in part.roles for value in self.fractions(role, part.layer)]
-        if part.kind != "bias" and self._config.gain_offset:
+        if part.kind != "bias" and self._config.gain_offset and "delta_norm" not in part.roles:
             values = [value + 1 for value in values]
         if multipliers := self.multipliers(part):
             values = [value * multiplier for value, multiplier in zip(values, cycle(multipliers))]
-        return values or [Fraction(1)] * part.rows
+        return values * (part.rows // len(values)) if values else [Fraction(1)] * part.rows
 
     def multipliers(self, part: Part) -> Reals | None:
         """Of the rows in turn, and repeated. In a pass, each would be another operation."""
@@ -78,20 +82,52 @@ class Floats:
             return [Fraction(config.residual_multiplier)]
         if name == "final_norm" and config.logit_divisor != 1:
             return [1 / Fraction(config.logit_divisor)]
-        if name == "qkv" and part.layer is not None and (rope := config.ropes[config.layer_ropes[part.layer]]).pairs:
-            # Scores are multiplied by the square of the attention factor, which is meant only for the pairs that turn.
-            half = [Fraction(1)] * rope.pairs + [attention_factor(rope) ** -2] * (config.head_dim // 2 - rope.pairs)
-            return half * 2 * config.heads + [Fraction(1)] * (2 * config.kv_heads * config.head_dim)
+        if name in (OWN_TABLE, "own_projection", "own_norm"):  # the table's row and the norm's are added, over √2
+            squares = {OWN_TABLE: Fraction(config.own_embedding, 2), "own_projection": Fraction(1, config.hidden)}
+            return [square_root(squares.get(name, Fraction(1, 2)))]
+        if name in ("qkv", "q_norm", "k_norm") and part.layer is not None:
+            mixer = layer_spec(config, part.layer).mixer
+            return self._score_multipliers(config, mixer, name, part.rows) if isinstance(mixer, Attention) else None
         return None
 
+    def _score_multipliers(self, config: Config, mixer: Attention, name: str, rows: int) -> Reals | None:
+        if config.shared_layers and name != "qkv":
+            evening = self._key_evening(config, mixer.owner)
+            return evening if name == "k_norm" else [1 / factor for factor in evening]
+        rope = config.ropes[mixer.rope]
+        if not rope.leading_pairs or name != ("q_norm" if mixer.qk_norm else "qkv"):
+            return None
+        # Scores are multiplied by the square of the attention factor, which is meant only for the pairs that turn.
+        head = ([Fraction(1)] * rope.pairs + [attention_factor(rope) ** -2] * (mixer.head_dim // 2 - rope.pairs)) * 2
+        return head if mixer.qk_norm else head * mixer.heads + [Fraction(1)] * (rows - mixer.width)
+
+    def _key_evening(self, config: Config, owner: int) -> Reals:
+        """Times these, each RoPE pair's key gain is as large as the largest query gain that meets it, over them."""
+
+        def sizes(role: str, layer: int) -> Reals:
+            with naming(role, layer):
+                return pair_sizes(floats.to_fractions(self._source.tensor(role, layer), role))
+
+        queries = [sizes("q_norm", layer) for layer in range(config.layers) if key_owner(config, layer) == owner]
+        pairs = zip(map(max, zip(*queries, strict=True)), sizes("k_norm", owner), strict=True)
+        return [square_root(q / k) if q and k else Fraction(1) for q, k in pairs]
+
     def _order(self, role: str, layer: int | None) -> Array | None:
-        """Under partial RoPE, each half of a head gets half of the channels that turn, and then half of the others."""
-        config = self._config
-        if not isinstance(config, Config) or layer is None or role.removesuffix("_bias") not in ("q", "k"):
+        """Of its rows, where ours is not the checkpoint's."""
+        config, role = self._config, role.removesuffix("_bias")
+        if not isinstance(config, Config) or layer is None:
             return None
-        if not (pairs := config.ropes[config.layer_ropes[layer]].pairs):
+        if role == "conv_in":  # the factor of the filter's output goes last, where a balance can reach it
+            return np.arange(3 * config.hidden).reshape(3, -1)[[0, 2, 1]].ravel()
+        mixer = layer_spec(config, layer).mixer
+        if role not in ("q", "k", "q_norm", "k_norm") or not isinstance(mixer, Attention):
             return None
-        turning, still = np.split(np.arange(config.head_dim), [2 * pairs])
+        pairs, dim, is_gated = config.ropes[mixer.rope].leading_pairs, mixer.head_dim, mixer.is_gated and role == "q"
+        if not pairs and not is_gated:
+            return None
+        # Under partial RoPE, each half of a head gets half of the channels that turn, and then half of the others.
+        turning, still = np.split(np.arange(dim), [2 * pairs])
         head = np.hstack([turning.reshape(2, -1), still.reshape(2, -1)]).ravel()
-        heads = config.heads if role.startswith("q") else config.kv_heads
-        return (np.arange(heads)[:, None] * config.head_dim + head).ravel()
+        starts = np.arange({"q": mixer.heads, "k": mixer.kv_heads}.get(role, 1))[:, None] * dim * (1 + is_gated)
+        # Each head's gate follows its query there, and here all the gates follow all the queries.
+        return np.concatenate([starts + head, *([starts + dim + np.arange(dim)] if is_gated else [])], axis=None)

@@ -8,7 +8,6 @@ from ..architectures.layers import layer_specs
 from ..decoding.sampling import Sampler, draw
 from ..decoding.settings import Settings
 from ..engine.engine import Engine
-from ..engine.pages import pages_for
 from .balance import Inputs, tap_width, tapped_inputs
 
 SAMPLES = 32
@@ -25,12 +24,9 @@ def sample_text(engine: Engine, opening: tuple[int, ...], tick: Callable[[], Non
     length = sample_length(engine)
     samples = [[*opening, _first_token(engine, index)][:length] for index in range(SAMPLES)]
     samplers = [Sampler(engine.backend, Settings(temperature=1.0, seed=i), start) for i, start in enumerate(samples)]
-    engine.grow(SAMPLES * pages_for(length))
-    tables = np.arange(SAMPLES * pages_for(length), dtype=np.int64).reshape(SAMPLES, -1)
     for position in range(length - 1):
-        tokens = [sample[position] for sample in samples]
-        placement = engine.placement([([token], position, table) for token, table in zip(tokens, tables, strict=True)])
-        logits = engine.forward.decode(tokens, placement, engine.threads)
+        placement = engine.fixed_placement([([sample[position]], position) for sample in samples], length)
+        logits = engine.forward.decode(placement, engine.threads)
         for sample, sampler, row in zip(samples, samplers, logits, strict=True):
             if len(sample) == position + 1:
                 sample.append(sampler.next_token(row))
@@ -48,11 +44,11 @@ def _first_token(engine: Engine, index: int) -> int:
 def layer_inputs(engine: Engine, samples: list[list[int]]) -> Iterator[Inputs]:
     """For each layer, and last for the head. No row has its scale, since the fit makes them all equally large."""
     config, forward, length = engine.config, engine.forward, len(samples[0])
-    placement = engine.placement([(samples[0], 0, np.arange(pages_for(length), dtype=np.int64))])
+    placements = [engine.fixed_placement([(sample, 0)], length, index) for index, sample in enumerate(samples)]
     states = [forward.embed(sample) for sample in samples]
     for spec in layer_specs(config):
         taps = np.empty((len(samples), length, tap_width(config, spec)), np.int32)
-        for state, tap in zip(states, taps, strict=True):
+        for state, placement, tap in zip(states, placements, taps, strict=True):
             forward.run(state, placement, spec.number, spec.number + 1, engine.threads, tap)
         yield tapped_inputs(config, spec, taps.reshape(len(samples) * length, -1))
     yield {"embedding" if config.tied_head else "head": np.concatenate(list(map(forward.head_inputs, states)))}

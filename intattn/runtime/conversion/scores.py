@@ -15,7 +15,7 @@ INT8_NOISE = Fraction(1, 100)  # of a score, relative to |q| |k| / sqrt(head_dim
 WIDE_ABOVE_NATS = Fraction(1, 20)
 
 
-def _pair_sizes(gains: Reals) -> Reals:
+def pair_sizes(gains: Reals) -> Reals:
     """RoPE mixes channel d with d + head_dim / 2, so the larger of the two counts for both."""
     half = len(gains) // 2
     return [max(abs(gains[d]), abs(gains[d + half])) for d in range(half)] * 2
@@ -26,7 +26,7 @@ def split_gains(q_gains: Reals, k_gains: Reals) -> tuple[Reals, Reals, Array]:
 
     The channels of a pair share a ratio. Each product of gains is kept.
     """
-    q_sizes, k_sizes = _pair_sizes(q_gains), _pair_sizes(k_gains)
+    q_sizes, k_sizes = pair_sizes(q_gains), pair_sizes(k_gains)
     products = [q * k for q, k in zip(q_sizes, k_sizes, strict=True)]
     largest = max(products) or 1
     steps = [max(math.ceil(RATIO_STEPS * product / largest), 1) for product in products]
@@ -39,7 +39,7 @@ def split_gains(q_gains: Reals, k_gains: Reals) -> tuple[Reals, Reals, Array]:
 
 def gain_noise(config: Config, q_gains: Reals, k_gains: Reals) -> Fraction:
     """The square of the score noise, in nats, that ratios leave."""
-    energy = sum((q * k) ** 2 for q, k in zip(_pair_sizes(q_gains), _pair_sizes(k_gains), strict=True))
+    energy = sum((q * k) ** 2 for q, k in zip(pair_sizes(q_gains), pair_sizes(k_gains), strict=True))
     return energy * INT8_NOISE**2 / Fraction(config.score_divisor)
 
 
@@ -67,5 +67,5 @@ def rounding_noise(config: Config, energies: Reals, biases: Reals) -> Fraction:
 def projection_noise(config: Config, energies: Reals, biases: Reals) -> Fraction:
     """The same from the keys' int8 weights, whose errors a query's bias multiplies. Wide attention keeps it."""
     heads = zip(_by_query_head(config, biases), _by_query_head(config, energies), strict=True)
-    worst = max(sum(b**2 * e for b, e in zip(q, _pair_sizes(k), strict=True)) for (q, _), (_, k) in heads)
+    worst = max(sum(b**2 * e for b, e in zip(q, pair_sizes(k), strict=True)) for (q, _), (_, k) in heads)
     return worst * INT8_NOISE**2 / Fraction(config.score_divisor)

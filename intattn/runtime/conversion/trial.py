@@ -4,18 +4,18 @@ arithmetic. docs/arithmetic-even.md specifies it."""
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
-from ...backend import Array, Rows
+from ...backend import Array, Placement, Rows
 from ..architectures.config import Config, Need
-from ..architectures.layers import layer_spec
-from ..architectures.parts import Part, parts_of
+from ..architectures.layers import key_owner, layer_spec
+from ..architectures.parts import OWN_TABLE, Part, parts_of
 from ..engine.engine import Engine
-from ..engine.pages import pages_for
 from ..formats.tensors import Tensors, bounded
+from ..sources.weights import WeightSource
 from .assembly import Assembler
 from .balance import Balance, Balancer, Balances, Inputs, median, sampled_rows, tap_width, tapped_inputs
 from .plain import bias_noise
@@ -38,26 +38,41 @@ class _Excerpt(NamedTuple):
     """A source whose vocabulary is the trial's tokens, in turn."""
 
     config: Config
-    whole: Assembler
+    whole: WeightSource
     tokens: list[int]
 
     def tensor(self, role: str, layer: int | None = None) -> Array:
-        tensor = self.whole.floats.tensor(role, layer)
-        return tensor[self.tokens] if role == "embedding" else tensor
+        tensor = self.whole.tensor(role, layer)
+        return tensor[self.tokens] if role in ("embedding", OWN_TABLE) else tensor
+
+
+class _Owner(NamedTuple):
+    """A layer whose keys and values later ones read."""
+
+    tensors: Tensors  # its finest
+    hidden: Rows  # its input
 
 
 class Trial:
     def __init__(
         self, assembler: Assembler, config: Config, name: str, samples: list[list[int]], precision: str
     ) -> None:
-        self._assembler, self._config, self._name, self._precision = assembler, config, name, precision
-        self._tokens, self._lengths = list(chain(*samples)), list(map(len, samples))
+        tokens, lengths = list(chain(*samples)), list(map(len, samples))
+        self._whole, self._whole_config, self._name, self._precision = assembler, config, name, precision
+        self._config = replace(config, vocab=len(tokens), stop_tokens=(), tied_head=True, fine_embedding=True)
+        self._assembler = Assembler(
+            _Excerpt(self._config, assembler.source, tokens), assembler.backend, assembler.threads
+        )
+        self._runs = [(range(end - size, end), 0) for size, end in zip(lengths, accumulate(lengths), strict=True)]
         self._balancer = Balancer(config, Balance.for_rounding, assembler.backend, assembler.threads)
+        self._ends = self._assembler.tensors(parts_of(self._config, None), {})
+        self._owners: dict[int, _Owner] = {}
 
     def run(self, tick: Callable[[], None]) -> Findings:
         """Each layer starts from the finest result of the one before."""
-        ends = self._ends()
-        hidden = self._through(ends, ends.forward.embed(list(range(len(self._tokens)))))
+        ends = self._engine(self._config, [None], self._ends)
+        hidden = ends.forward.embed(list(range(self._config.vocab)))
+        ends.forward.run(hidden, self._placement(ends), 0, 0, ends.threads)  # which adds any learned positions
         balances: dict[int | None, Balances] = {}
         needs: list[Need] = []
         fine_embedding = False
@@ -65,73 +80,86 @@ class Trial:
             balances[layer] = self._balances(layer, self._inputs(layer, hidden))
             hidden, need, multiplies_noise = self._measure(layer, balances[layer], hidden)
             needs = [FINEST] * (layer + 1) if multiplies_noise else [*needs, need]
+            needs[key_owner(self._config, layer)] |= need & Need.WIDE_ATTENTION
             fine_embedding |= multiplies_noise
             tick()
         balances[None] = self._balances(None, dict.fromkeys(("embedding", "head"), ends.forward.head_inputs(hidden)))
         tick()
         layer_needs = tuple(map(int, needs)) if any(needs) else ()
-        return Findings(replace(self._config, layer_needs=layer_needs, fine_embedding=fine_embedding), balances)
-
-    def _ends(self) -> Engine:
-        config = replace(self._config, vocab=len(self._tokens), stop_tokens=(), tied_head=True, fine_embedding=True)
-        source = _Excerpt(config, self._assembler, self._tokens)
-        tensors = Assembler(source, self._assembler.backend, self._assembler.threads).tensors(
-            parts_of(config, None), {}
-        )
-        return self._engine(config, None, tensors)
+        return Findings(replace(self._whole_config, layer_needs=layer_needs, fine_embedding=fine_embedding), balances)
 
     def _inputs(self, layer: int, hidden: Rows) -> Inputs:
         """Those of its products, in the int8 format."""
         spec, tensors = layer_spec(self._config, layer), self._assembler.tensors(parts_of(self._config, layer))
         taps = np.empty((len(hidden.codes), tap_width(self._config, spec)), np.int32)
-        self._through(self._engine(self._config, layer, tensors), hidden, taps)
+        self._layer(layer, USUAL, tensors)(hidden, taps)
         return tapped_inputs(self._config, spec, taps)
 
     def _balances(self, layer: int | None, inputs: Inputs) -> Balances:
         def weights_of(part: Part) -> Array:
-            return sampled_rows(self._assembler.floats.matrix(part))
+            return sampled_rows((self._whole if layer is None else self._assembler).floats.matrix(part))
 
-        return self._balancer.balances(parts_of(self._config, layer), inputs, weights_of)
+        return self._balancer.balances(parts_of(self._whole_config, layer), inputs, weights_of)
 
     def _measure(self, layer: int, balances: Balances, hidden: Rows) -> tuple[Rows, Need, bool]:
         """The layer's finest output, the least that it needs to come near that, and whether it multiplies noise."""
-        fine_tensors = self._assembler.tensors(parts_of(self._with(FINEST), layer), balances)
-        finest = self._engine(self._with(FINEST), layer, fine_tensors)
-        exact, tensors = self._through(finest, hidden), _first_planes(fine_tensors)
+        fine_tensors = self._assembler.tensors(parts_of(self._with(layer, FINEST), layer), balances)
+        finest = self._layer(layer, FINEST, fine_tensors)
+        exact, tensors = finest(hidden, None), _first_planes(fine_tensors)
+        if any(key_owner(self._config, later) == layer for later in range(layer + 1, self._config.layers)):
+            self._owners[layer] = _Owner(fine_tensors, hidden)
 
         def error_at(need: Need) -> Fraction:
-            return squared_error(self._through(self._engine(self._with(need), layer, tensors), hidden), exact)
+            return squared_error(self._layer(layer, need, tensors)(hidden, None), exact)
 
         error = error_at(USUAL)
         if error <= MAX_ERROR**2:
             return exact, USUAL, False
         if error > SUSPECT_ERROR**2:
-            gain = squared_error(self._through(finest, _shaken(hidden)), exact) * 4**PROBE_BITS
+            gain = squared_error(finest(_shaken(hidden), None), exact) * 4**PROBE_BITS
             if gain > MAX_GAIN**2 or bias_noise(self._assembler, layer) > MAX_BIAS_NATS**2:
                 return exact, FINEST, True
         return exact, next((need for need in LADDER[1:] if error_at(need) <= MAX_ERROR**2), FINEST), False
 
-    def _with(self, needs: Need) -> Config:
-        return replace(self._config, layer_needs=(int(needs),) * self._config.layers)
+    def _with(self, layer: int, need: Need) -> Config:
+        """A layer whose keys it reads is at its finest, but stores them as this one needs."""
+        others = Need.FINE_INPUTS | Need.FINE_WEIGHTS | need
+        return replace(
+            self._config, layer_needs=tuple(int(need if i == layer else others) for i in range(self._config.layers))
+        )
 
-    def _engine(self, config: Config, layer: int | None, tensors: Tensors) -> Engine:
+    def _layer(self, layer: int, need: Need, tensors: Tensors) -> Callable[[Rows, Array | None], Rows]:
+        """What gives a copy of some rows, after that layer, and fills any taps."""
+        numbers: list[int | None] = [layer]
+        number = key_owner(self._config, layer)
+        if owner := self._owners[number] if number != layer else None:
+            numbers, tensors = [number, layer], tensors | owner.tensors
+        if self._config.own_embedding:
+            numbers, tensors = [None, *numbers], tensors | self._ends
+        engine = self._engine(self._with(layer, need), numbers, tensors)
+        placement, count = self._placement(engine), len(engine.layers)
+
+        def through(hidden: Rows, taps: Array | None, index: int = count - 1) -> Rows:
+            after = Rows(hidden.codes.copy(), hidden.scales.copy())
+            engine.forward.run(after, placement, index, index + 1, engine.threads, taps)
+            return after
+
+        if owner:
+            through(owner.hidden, None, 0)
+        return through
+
+    def _engine(self, config: Config, layers: list[int | None], tensors: Tensors) -> Engine:
         tier, threads = self._assembler.backend.name, self._assembler.threads
-        return Engine(config, bounded(tensors, self._name).items(), tier, threads, self._precision, [layer])
+        return Engine(config, bounded(tensors, self._name).items(), tier, threads, self._precision, layers)
 
-    def _through(self, engine: Engine, hidden: Rows, taps: Array | None = None) -> Rows:
-        """A copy of the rows, after the engine's one layer. That of the ends has none, but adds learned positions."""
-        pages = pages_for(max(self._lengths))
-        engine.grow(pages * len(self._lengths))
-        tables = np.arange(engine.pages, dtype=np.int64).reshape(-1, pages)
-        chunks = [([0] * length, 0, table) for length, table in zip(self._lengths, tables, strict=True)]
-        after = Rows(hidden.codes.copy(), hidden.scales.copy())
-        engine.forward.run(after, engine.placement(chunks), 0, len(engine.stores), engine.threads, taps)
-        return after
+    def _placement(self, engine: Engine) -> Placement:
+        return engine.fixed_placement(self._runs, max(len(tokens) for tokens, _ in self._runs))
 
 
 def _first_planes(tensors: Tensors) -> Tensors:
     by_row = {name for name, tensor in tensors.items() if tensor.ndim == 2 or name.endswith(".row_scales")}
-    return {name: tensor[: len(tensor) // 2] if name in by_row else tensor for name, tensor in tensors.items()}
+    halved = {name for name in by_row if OWN_TABLE not in name}
+    return {name: tensor[: len(tensor) // 2] if name in halved else tensor for name, tensor in tensors.items()}
 
 
 def _shaken(hidden: Rows) -> Rows:

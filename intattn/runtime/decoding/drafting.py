@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backend import Array
-from ..engine.pages import Past, Tokens, as_tokens
-from ..engine.runner import Runner
+from ..engine.past import Keeping, Past, Tokens, as_tokens
+from ..engine.prefixes import turn_mark
+from ..engine.runner import Addition, Runner
 from .sampling import Sampler, log_probability
 
 # How often a guess is right, until the request has shown better: by the tokens matched, longest first.
@@ -73,11 +74,12 @@ class Lookup:
 
 
 class Follower:
-    """A draft model's keys and values for one request, and how well it has guessed there."""
+    """A draft model's caches for one request, and how well it has guessed there."""
 
     def __init__(self, runner: Runner, tokens: Tokens, sampler: Sampler, vocab: int, prefix_cache: bool) -> None:
         self._runner, self._tokens, self._sampler, self._vocab = runner, tokens, sampler, vocab
         self._uses_prefix_cache = prefix_cache
+        self._keeping = Keeping(1, (turn_mark(len(tokens)),)) if prefix_cache else Keeping()
         self._past: Past | None = None
         self._certain = 0  # of the past's tokens: the others may have been drafts
         self.chance = Chance(_OF_THE_MODEL)
@@ -98,7 +100,7 @@ class Follower:
                 for chance in (guess.chance, self.chance):
                     chance.observe(self._tokens[position] == guess.token)
 
-    def missing(self, drafts: list[int], room: int) -> tuple[Past, Tokens]:
+    def missing(self, drafts: list[int], room: int) -> Addition:
         """Up to `room` tokens to feed, to reach the end of the drafts. Any more are fed first."""
         past, self._past = self._past, None  # after an interrupt, it starts afresh
         if past is None:
@@ -108,11 +110,12 @@ class Follower:
         kept, held = 0, past.log[self._certain : past.length]
         while kept < min(len(held), len(wanted) - 1) and held[kept] == wanted[kept]:
             kept += 1
-        past, wanted = past.rewound(self._certain + kept), wanted[kept:]
-        for current in self._runner.passes(past, wanted[:-room], ends_only=True):
-            current.run()
-            (past,) = current.pasts
-        return past, wanted[-room:]
+        past = past.rewound(self._certain + kept)
+        wanted = self._readable(
+            self._tokens[past.length :] + as_tokens(drafts[max(past.length - len(self._tokens), 0) :])
+        )
+        keeping = self._keeping._replace(guesses_from=len(self._tokens) - 1)
+        return Addition(self._runner.after(past, wanted[:-room], keeping), wanted[-room:], keeping)
 
     def guess(self, past: Past, logits: Array, drafts: list[int], looked_up: Guess | None) -> Guess:
         """Takes in the pass over what was missing. The request's own draw serves here too, so the two often agree."""
@@ -133,7 +136,9 @@ class Follower:
 
     def _recalled(self) -> Past:
         with self._runner.lock:
-            return self._runner.pages.recall(self._readable(self._tokens[:-1])) if self._uses_prefix_cache else Past()
+            return (
+                self._runner.pages.recall(self._readable(self._tokens[:-1]))[0] if self._uses_prefix_cache else Past()
+            )
 
     def _readable(self, tokens: Tokens) -> Tokens:
         last = self._runner.config.vocab - 1

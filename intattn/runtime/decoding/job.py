@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from ...backend import Array
-from ..engine.pages import Past, Tokens
-from ..engine.runner import Pass, Runner
-from .sequence import SequenceState
+from ..engine.past import Keeping, Past, Tokens
+from ..engine.prefixes import turn_mark
+from ..engine.runner import Addition, Pass, Runner
+from .sequence import KEEPING, SequenceState
 
 _RESERVED_TOKENS = 256  # of a reply; reserving them keeps batch mates' pages from interleaving
 
@@ -20,6 +21,8 @@ class Job(ABC):
         # A sequence may come from a blob, whose pages no other request should trust.
         self._uses_prefix_cache = prefix_cache and sequence is None
         self.past: Past | None = None  # it holds pages only while it runs
+        spares = KEEPING.spares if sequence else int(prefix_cache)
+        self._keeping = Keeping(spares, (turn_mark(len(tokens)),) if spares else ())
         self.error: Exception | None = None
 
     @property
@@ -31,22 +34,24 @@ class Job(ABC):
         """Whether it can take a step with no pass."""
         return False
 
-    def next_tokens(self, room: int, *, frugal: bool = False) -> tuple[Past, Tokens]:
+    def next_tokens(self, room: int, *, frugal: bool = False) -> Addition:
         """Up to `room` tokens to feed, and the past that they follow, with pages for them.
 
         A `frugal` job takes no spare pages, and may take a draft's memory.
         """
+        if frugal and self.past is not None:
+            self.past = self.past.cut(self.past.length)
         past = self._start(frugal) if self.past is None else self.past
         tokens = self._tokens[past.length : past.length + room]
-        self.past = self._runner.reserve(past, past.length + len(tokens), insist=frugal)
-        return self.past, tokens
+        self.past = self._runner.prepare(past, past.length + len(tokens), insist=frugal)
+        return Addition(self.past, tokens, self._keeping)
 
     def could_fit(self) -> bool:
         """Whether the budget would hold its tokens if it ran alone."""
         return len(self._tokens) <= self._runner.most_tokens
 
     def set_aside(self) -> None:
-        """Frees its pages. It starts again from its tokens, which give the same keys and values."""
+        """Frees its pages. It starts again from its tokens, which give the same caches."""
         self._remember()
         self.past = None
 
@@ -96,7 +101,9 @@ class Job(ABC):
             past = known.share(int(differing.min(initial=length)))
         elif self._uses_prefix_cache:
             with runner.lock:
-                past = runner.pages.recall(skippable)
+                past, branch = runner.pages.recall(skippable)
+            if branch > past.length:
+                self._keeping = self._keeping._replace(marks=(self._keeping.marks[0], branch))
         spare = 0 if frugal or not self.could_fit() else min(self._tokens_to_come(), _RESERVED_TOKENS)
         return runner.reserve(past, len(self._tokens) + spare, insist=frugal)
 

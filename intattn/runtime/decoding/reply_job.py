@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ...backend import Array
-from ..engine.pages import Past, as_tokens
+from ..engine.past import Past, as_tokens
 from ..engine.runner import Pass, Runner
 from .constraint import ConstraintError
 from .drafting import Follower, Lookup
@@ -43,8 +43,13 @@ class ReplyJob(Job):
 
     @property
     def is_decoding(self) -> bool:
-        """Whether it has only the token that it chose last to feed."""
-        return self.past is not None and self._prompt_length <= self.past.length == len(self._tokens) - 1
+        """Whether it has only the tokens that it chose last to feed. A state goes back to before its right drafts."""
+        past = self.past
+        return past is not None and self._prompt_length <= past.length and 0 < self.unfed <= MAX_DRAFTS + 1
+
+    @property
+    def unfed(self) -> int:
+        return len(self._tokens) - (self.past.length if self.past else 0)
 
     @property
     def speculates(self) -> bool:
@@ -118,7 +123,8 @@ class ReplyJob(Job):
         if self.is_done:
             self._remember()
             if self._sequence is not None and self.past is not None:
-                self._sequence.replace(self._settled_past(self.past), logits.copy())
+                past = self._settled_past(self.past)
+                self._sequence.replace(past, self._tokens[past.length : self._settled_length()], logits.copy())
             self._release()
 
     def set_aside(self) -> None:
@@ -134,8 +140,12 @@ class ReplyJob(Job):
     def _first_wanted(self) -> int:
         return len(self._tokens) - 1
 
+    def _settled_length(self) -> int:
+        """Up to the last token that it has given, which needs no caches."""
+        return max(len(self._tokens) - len(self._in_hand) - 1, self._prompt_length)
+
     def _settled_past(self, past: Past) -> Past:
-        return past.cut(past.length - len(self._in_hand))
+        return past.cut(min(past.length, self._settled_length()))
 
     def _release(self) -> None:
         self.past = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Generic, Protocol, TypeVar
 
 from ...backend import Array
-from ..engine.pages import Past, Tokens
+from ..engine.past import Past, Tokens
 from ..engine.runner import Pass, Runner
 from .generation import Scored
 from .job import Job

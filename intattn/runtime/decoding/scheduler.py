@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ...checks import integer
-from ..engine.pages import Past, Tokens, as_tokens
+from ..engine.past import as_tokens
+from ..engine.runner import Addition
 from ..formats.receipt import read as read_receipt
 from .generation import Generation, Scored
 from .job import Job
@@ -22,7 +23,7 @@ MAX_BATCH_SIZE = 128
 
 T = TypeVar("T")
 J = TypeVar("J", bound=Job)
-Feeds = dict[Job, tuple[Past, Tokens]]
+Feeds = dict[Job, Addition]
 
 
 class Batch:
@@ -85,13 +86,13 @@ class Batch:
         return self._scan(Scorer(tokens, 1, self._intake.scores(top_logprobs)), prefix_cache)
 
     def add_continuation(self, sequence: Sequence, continuation: Any) -> Pending[Scored]:
-        """Scores a text or ids after a sequence, whose keys and values it shares and leaves as they are."""
+        """Scores a text or ids after a sequence, whose caches it shares and leaves as they are."""
         runner, logits = self._intake.runner, sequence.logits
         ids = self._intake.continuation(continuation, "continuation")
         is_empty = isinstance(ids, list | tuple) and not ids
         added = as_tokens() if is_empty else runner.checked_ids(ids, "continuation", after=len(sequence))
         state = checked_state(sequence, runner).fork()
-        scan = Scan(runner, Scorer(state.past.tokens + added, len(sequence), self._intake.scores(0)), state, False)
+        scan = Scan(runner, Scorer(state.tokens + added, len(sequence), self._intake.scores(0)), state, False)
         scan.read([logits] if added else [])
         return Pending(self._queued(scan), self.step, self._still_waiting.discard)
 
@@ -179,18 +180,19 @@ class Batch:
                     continue
                 feeds[job] = feed
             jobs.append(job)
-            room -= len(feeds[job][1]) if job in feeds else 1
+            room -= len(feeds[job].tokens) if job in feeds else 1
         if not jobs:
             return None
         decoding = [job for job in jobs if isinstance(job, ReplyJob) and job.is_decoding]
-        if may_draft and feeds and len(decoding) == len(jobs):
+        are_whole = all(len(feeds[job].tokens) == job.unfed for job in decoding if job in feeds)
+        if may_draft and feeds and len(decoding) == len(jobs) and are_whole:
             try:
                 return self._with_drafts(decoding, feeds)
             except MemoryError:
                 self._stop_speculating()
         return Work(self._intake.runner, jobs, feeds)
 
-    def _feed(self, job: Job, room: int) -> tuple[Past, Tokens] | None:
+    def _feed(self, job: Job, room: int) -> Addition | None:
         """When pages are short, the youngest job gives up its own. So the oldest always gets on, or fails alone."""
         frugal = False
         while True:
@@ -219,14 +221,15 @@ class Batch:
     def _with_drafts(self, jobs: list[ReplyJob], needed: Feeds) -> Work:
         """Since the weights must be read, jobs that still have tokens in hand go along."""
         runner, fed = self._intake.runner, [job for job in jobs if job in needed or job.may_run_ahead]
-        feeds: Feeds = {job: needed.get(job) or job.next_tokens(1) for job in fed}
+        feeds: Feeds = {job: needed.get(job) or job.next_tokens(job.unfed) for job in fed}
         if not any(job.speculates for job in fed):
             return Work(runner, jobs, feeds)
         draftings = [job.drafting() for job in fed]
         self._speculator.fill(draftings)
         for job, drafting in zip(fed, draftings, strict=True):
             if drafts := drafting.tokens:
-                past, tokens = feeds[job]
-                job.past = past = runner.reserve(past, past.length + 1 + len(drafts), insist=False)
-                feeds[job] = past, tokens + as_tokens(drafts)
+                past, tokens, keeping = feeds[job]
+                certain = past.length + len(tokens)
+                job.past = past = runner.prepare(past, certain + len(drafts), insist=False)
+                feeds[job] = Addition(past, tokens + as_tokens(drafts), keeping._replace(guesses_from=certain))
         return Work(runner, jobs, feeds, sum(len(drafting.tokens) for drafting in draftings))

@@ -1,14 +1,17 @@
-"""A run of tokens with its keys and values, for callers that drive the model themselves."""
+"""A run of tokens with its caches, for callers that drive the model themselves."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from ...backend import Array
 from ...checks import integer
-from ..engine.pages import Past, Tokens
-from ..engine.runner import Pass, Runner
+from ..engine.past import Keeping, Past, Tokens, as_tokens
+from ..engine.runner import Addition, Pass, Runner
 from ..formats.saved_state import Owner, read_state, write_state
+
+KEEPING = Keeping(spares=3)  # since its owner may rewind to anywhere
 
 
 def checked_budget(count: int | None, name: str) -> int | None:
@@ -16,34 +19,54 @@ def checked_budget(count: int | None, name: str) -> int | None:
 
 
 class SequenceState:
-    """What a sequence shares with the feeds and the requests that extend it."""
+    """What a sequence shares with the feeds and the requests that extend it.
 
-    def __init__(self, runner: Runner, past: Past, logits: Array | None = None) -> None:
+    Its past may lack its last tokens, as after a rewind. They are `pending`, and go with whatever is fed next.
+    """
+
+    def __init__(self, runner: Runner, past: Past, pending: Iterable[int] = (), logits: Array | None = None) -> None:
         self.runner = runner
-        self.replace(past, logits)
+        self.replace(past, pending, logits)
 
     @property
     def past(self) -> Past:
         return self._contents[0]
 
-    def replace(self, past: Past, logits: Array | None = None) -> None:
+    @property
+    def pending(self) -> Tokens:
+        return self._contents[1]
+
+    @property
+    def length(self) -> int:
+        return self.past.length + len(self.pending)
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.past.tokens + self.pending
+
+    def replace(self, past: Past, pending: Iterable[int] = (), logits: Array | None = None) -> None:
         """Abandons any feed."""
         self.writer: object = None  # stands for the one Feed that may write past the end
-        self._contents = past, logits  # one assignment, so that an interrupt cannot part them
+        self._contents = past, as_tokens(pending), logits  # one assignment, so that an interrupt cannot part them
+
+    def past_of(self, length: int) -> Past:
+        """Of the first tokens. Running any again rewrites their keys and values as they are, which disturbs no feed."""
+        past = self.past.cut(length)
+        return self.runner.after(past, self.tokens[past.length : length], KEEPING)
 
     def logits(self) -> Array:
-        """The last token's. Running it again rewrites its keys and values as they are, which disturbs no feed."""
-        past, logits = self._contents
-        if logits is None:
-            again = Pass(self.runner, [(past.cut(past.length - 1), past.log[past.length - 1 : past.length])])
-            again.run()
-            logits = again.logits([0])[0]
-            self._contents = past, logits
+        """The last token's."""
+        if (logits := self._contents[2]) is None:
+            past = self.past.cut(self.length - 1)
+            for again in self.runner.passes(past, self.tokens[past.length :], KEEPING, ends_only=True):
+                again.run()
+            logits = again.logits([again.rows - 1])[0]
+            self._contents = again.pasts[0] if self.pending else self.past, as_tokens(), logits
         return logits
 
     def fork(self) -> "SequenceState":
-        past, logits = self._contents
-        return SequenceState(self.runner, past.share(past.length), logits)
+        past, pending, logits = self._contents
+        return SequenceState(self.runner, past.share(past.length), pending, logits)
 
 
 class Sequence:
@@ -53,7 +76,7 @@ class Sequence:
         self._state, self._owner = state, owner
 
     def __len__(self) -> int:
-        return self._state.past.length
+        return self._state.length
 
     def __repr__(self) -> str:
         return f"<Sequence of {len(self)} tokens for {self._owner.identity.name}>"
@@ -63,11 +86,11 @@ class Sequence:
 
     @property
     def tokens(self) -> list[int]:
-        return self._state.past.tokens.tolist()
+        return self._state.tokens.tolist()
 
     @property
     def logits(self) -> Array:
-        """int32 [vocab], the last token's. After a rewind they cost one pass."""
+        """int32 [vocab], the last token's. After a rewind they cost a pass."""
         if not len(self):
             raise ValueError("an empty sequence has no logits")
         return self._state.logits().copy()
@@ -85,24 +108,28 @@ class Sequence:
         return Sequence(self._state.fork(), self._owner)
 
     def rewind(self, length: int) -> None:
-        """Keeps the first `length` tokens."""
-        if integer(length, "length", 0, len(self)) < len(self):
-            self._state.replace(self._state.past.cut(int(length)))
+        """Keeps the first `length` tokens. Its next use computes again what a window or a state has forgotten."""
+        if (length := integer(length, "length", 0, len(self))) < len(self):
+            past = self._state.past.cut(length)
+            self._state.replace(past, self._state.tokens[past.length : length])
 
     def save(self) -> bytes:
         """What `Model.restore` takes. The bytes depend only on the model and the tokens."""
         state = self._state
         logits = state.logits() if len(self) else np.zeros(0, np.int32)
-        return write_state(self._owner, np.array(state.past.tokens), logits, state.runner.export(state.past))
+        _, cached, first_key = self._owner.extent(len(self))
+        caches = state.runner.export(state.past_of(cached), first_key)
+        return write_state(self._owner, np.array(state.tokens), logits, caches)
 
 
 def restored(runner: Runner, owner: Owner, blob: Any) -> Sequence:
     """Checks all of the blob before it takes a page."""
-    tokens, logits, layers = read_state(owner, blob)
+    tokens, logits, caches, (_, cached, first_key) = read_state(owner, blob)
     if not len(tokens):
         return Sequence(SequenceState(runner, Past()), owner)
-    past = runner.restore(runner.checked_ids(tokens, "blob"), layers)
-    return Sequence(SequenceState(runner, past, logits.astype(np.int32)), owner)
+    ids = runner.checked_ids(tokens, "blob")
+    past = runner.restore(ids[:cached], caches, first_key) if cached else Past()
+    return Sequence(SequenceState(runner, past, ids[cached:], logits.astype(np.int32)), owner)
 
 
 def checked_state(sequence: Any, runner: Runner) -> SequenceState:
@@ -118,8 +145,8 @@ class Feed:
     """Tokens that join a sequence once `step` has taken them through every layer."""
 
     def __init__(self, state: SequenceState, tokens: Tokens) -> None:
-        self._state, self._tokens = state, tokens
-        self._past, self._end = state.past, state.past.length + len(tokens)  # the past grows with each finished pass
+        self._state, self._tokens = state, state.pending + tokens
+        self._past, self._end = state.past, state.length + len(tokens)  # the past grows with each finished pass
         self._current: Pass | None = None
         self._claim = state.writer = object()
 
@@ -143,7 +170,7 @@ class Feed:
                 self._past, self._current = current.pasts[0], None
                 if self._past.length == self._end:
                     logits = current.logits([current.rows - 1])[0]
-                    state.replace(self._past, logits)
+                    state.replace(self._past, (), logits)
                     return logits.copy()
         state.writer = self._claim
         return None
@@ -154,4 +181,4 @@ class Feed:
         if size < left:  # all its pages at once, so that a feed which cannot fit fails early
             self._past = runner.reserve(self._past, self._end)
         first = len(self._tokens) - left
-        return Pass(runner, [(self._past, self._tokens[first : first + size])], ends_only=True)
+        return Pass(runner, [Addition(self._past, self._tokens[first : first + size], KEEPING)], ends_only=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...backend import Array
-from ..engine.pages import Past, Tokens
-from ..engine.runner import Pass, Runner
+from ..engine.past import Past
+from ..engine.runner import Addition, Pass, Runner
 from .job import Job
 from .speculation import Speculator
 
@@ -16,7 +16,7 @@ _NO_LOGITS = np.zeros((0, 0), np.int32)
 
 class Work:
     def __init__(
-        self, runner: Runner, jobs: Sequence[Job], feeds: dict[Job, tuple[Past, Tokens]], drafts: int | None = None
+        self, runner: Runner, jobs: Sequence[Job], feeds: dict[Job, Addition], drafts: int | None = None
     ) -> None:
         """`drafts` counts those among the tokens to feed. It is None unless some were looked for."""
         self._jobs, self._fed, self._drafts = jobs, list(feeds), drafts
@@ -48,7 +48,8 @@ class Work:
 
     def land(self, speculator: Speculator) -> None:
         if self._drafts is not None:
-            speculator.observe(len(self._fed), self._drafts, time.perf_counter() - self._start)
+            extra_rows = self._pass.rows - len(self._fed) if self._pass else 0  # the drafts, and any fed again
+            speculator.observe(len(self._fed), extra_rows, time.perf_counter() - self._start)
         if self._pass:
             first = 0
             for job, past, count, end in zip(self._fed, self._pasts, self._counts, self._pass.ends, strict=True):

@@ -38,8 +38,9 @@ class PackedTensors:
             self._by_layer[part.layer].append(part)
 
     def bound(self, layer: int | None) -> dict[str, Any]:
-        """A layer's parts by name, each with its bias."""
-        return {part.name: self._bound(part) for part in self._by_layer[layer] if part.kind != "bias"}
+        """A layer's parts by name. A matrix or a norm holds its bias."""
+        parts = (part for part in self._by_layer[layer] if part.kind != "bias" or part.name == "filter_bias")
+        return {part.name: self._bound(part) for part in parts}
 
     def _bound(self, part: Part) -> Any:
         path, bias = part.path, self._vector(f"{part.path}_bias")

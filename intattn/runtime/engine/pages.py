@@ -1,200 +1,119 @@
-"""Which sequence has which page of keys and values, and the cache of prompt prefixes.
+"""Gives pasts the pages that their passes need. Nothing that a token needs here costs more as its sequence grows."""
 
-Python counts the references: a page is free once no `Page` object names it. So there are no counts that an interrupt
-could leave half updated. Nothing that a token needs here costs more as its sequence grows.
-"""
+from typing import NamedTuple
 
-import heapq
-import sys
-import weakref
-from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from ...backend import window_start
+from ..tables.limits import MAX_FREE_REWIND
+from . import prefixes
+from .budget import Budget
+from .engine import Chunk, Engine
+from .groups import PAGE_SIZE, pages_for
+from .past import Keeping, Page, Past, Recent, Shelf, Snapshot, Tokens
+from .pools import Pool
 
-import numpy as np
-from blake3 import blake3
-
-from ...backend import Array
-from .engine import PAGE_SIZE, Engine
-from .memory import can_allocate, memory_limit
-
-PREFIX_CACHE_BYTES = 64 << 20
 _SPARE_SHARE = 16  # a sequence grows by at least 1/16 of its pages, since growing copies its table
 
-# Not numpy, whose every operation is slow once a pass's weights have emptied the caches.
-Tokens: TypeAlias = "array[int]"
 
+class Advance(NamedTuple):
+    """One sequence's part in a pass."""
 
-def as_tokens(ids: Iterable[int] = ()) -> Tokens:
-    return array("q", ids)
-
-
-@dataclass(eq=False)
-class Page:
-    number: int
-    shared: bool = False  # once set, whoever wants to write takes a copy
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-class Past(NamedTuple):
-    """The tokens of a sequence and where their keys and values lie. It is replaced whole, never changed."""
-
-    log: Tokens = as_tokens()  # begins with the tokens; a longer past that grew from this one appends to it
-    length: int = 0
-    pages: tuple[Page, ...] = ()  # may include spare ones for tokens to come
-    table: Array = np.zeros(0, np.int64)  # their numbers
-
-    @property
-    def tokens(self) -> Tokens:
-        return self.log[: self.length]
-
-    def slots(self, start: int = 0) -> Array:
-        page, within = np.divmod(np.arange(start, self.length), PAGE_SIZE)
-        return self.table[page] * PAGE_SIZE + within
-
-    def extended(self, tokens: Tokens) -> "Past":
-        """With more tokens, for which its pages have room."""
-        is_longest = 0 < self.length == len(self.log)
-        log = self.log if is_longest else self.tokens
-        log.extend(tokens)
-        return Past(log, len(log), self.pages, self.table)
-
-    def cut(self, length: int) -> "Past":
-        count = pages_for(length)
-        return Past(self.log[:length], length, self.pages[:count], self.table[:count])
-
-    def rewound(self, length: int) -> "Past":
-        """`cut` at a fixed cost, for an owner who drops this past. It keeps its pages, so none may be shared there."""
-        del self.log[length:]
-        return Past(self.log, length, self.pages, self.table)
-
-    def share(self, length: int) -> "Past":
-        """The first tokens, for a second owner."""
-        past = self.cut(length)
-        for page in past.pages:
-            page.shared = True
-        return past
-
-    def on_pages(self, kept: int, new: tuple[Page, ...]) -> "Past":
-        """The same tokens, on its first `kept` pages and then the new ones."""
-        table = np.concatenate([self.table[:kept], np.array([page.number for page in new], np.int64)])
-        return Past(self.log, self.length, self.pages[:kept] + new, table)
-
-
-def _prefix_keys(tokens: Tokens) -> Iterator[bytes]:
-    """For each full page, a hash of every token up to its end."""
-    hasher = blake3()
-    for end in range(PAGE_SIZE, len(tokens) + 1, PAGE_SIZE):
-        hasher.update(tokens[end - PAGE_SIZE : end].tobytes())
-        yield hasher.digest()
+    tokens: Tokens
+    past: Past  # after them
+    states: list[tuple[int, Page | None]]  # by position: the one that it starts from, and each that it writes
 
 
 class Pages:
-    """Hands out an engine's pages. Its caller holds the engine's lock."""
+    """Its caller holds the engine's lock."""
 
-    def __init__(self, engine: Engine, memory: int | None = None) -> None:
-        """`memory` is a budget in bytes. The prefix cache may fill it, and gives way to any request."""
-        self._engine = engine
-        self._watchers: dict[int, weakref.KeyedRef] = {}  # by page number; each joins `_dropped` when its page dies
-        self._dropped: list[weakref.KeyedRef] = []
-        self._free = list(range(engine.pages))  # a heap: the lowest go first, so a sequence is mostly contiguous
-        self._prefixes: OrderedDict[bytes, Page] = OrderedDict()  # the least recently used first
-        self._page_bytes = PAGE_SIZE * engine.token_bytes
-        self._prefix_limit = (memory or PREFIX_CACHE_BYTES) // self._page_bytes
-        self._budget = (memory or sys.maxsize) // self._page_bytes
-        if not self._budget:
-            raise ValueError(f"memory must hold one page of keys and values, {self._page_bytes} bytes, not {memory}")
+    def __init__(self, engine: Engine, memory: int | None, chunk_tokens: int) -> None:
+        self.budget = Budget(engine, memory, chunk_tokens)
+        self.pools, self._groups = self.budget.pools, engine.groups
+        self._forgets = self.pools.sliding.is_used or self.pools.states.is_used
 
     @property
-    def most_tokens(self) -> int:
-        return self._budget * PAGE_SIZE
-
-    def raise_budget(self, tokens: int) -> None:
-        self._budget = self._prefix_limit = max(self._budget, tokens // PAGE_SIZE)
-
-    def lower_budget(self, tokens: int) -> bool:
-        """Returns whether it could. Pools that are too large start again empty, so no sequence may hold a page."""
-        budget = min(self._budget, tokens // PAGE_SIZE)
-        if self._engine.pages > budget:
-            self._prefixes.clear()
-            if any(watcher() is not None for watcher in self._watchers.values()):
-                return False
-            self._watchers.clear()
-            self._dropped.clear()
-            self._free.clear()
-            self._engine.empty_pools()
-        self._budget = self._prefix_limit = budget
-        return True
+    def epoch(self) -> int:
+        full, sliding, states = self.pools
+        return full.epoch + sliding.epoch + states.epoch
 
     def reserve(self, past: Past, length: int) -> Past:
-        """The same tokens, on pages that their owner may fill up to `length`."""
-        last, filled = divmod(past.length, PAGE_SIZE)
-        if filled and past.pages[last].shared:
-            own = past.on_pages(last, self._take(pages_for(length) - last))
-            source, target = past.slots(last * PAGE_SIZE), own.slots(last * PAGE_SIZE)
-            for store in self._engine.stores:
-                store.copy(source, target)
-            return own
-        held = len(past.pages)
-        missing = pages_for(length) - held
-        return past.on_pages(held, self._take(missing, held // _SPARE_SHARE)) if missing > 0 else past
+        """The same tokens, with room up to `length` in the layers that keep every token."""
+        if not self.pools.full.is_used:
+            return past
+        shelf = self._filled(self.pools.full, past.full, past.length, length, len(past.full.pages) // _SPARE_SHARE)
+        return past if shelf is past.full else past._replace(full=shelf)
 
-    def recall(self, tokens: Tokens) -> Past:
-        """The longest start of `tokens` that the prefix cache holds."""
-        found = []
-        for key in _prefix_keys(tokens):
-            if key not in self._prefixes:
-                break
-            found.append(self._prefixes[key])
-        return Past().on_pages(0, tuple(found)).extended(tokens[: len(found) * PAGE_SIZE])
+    def prepare(self, past: Past, length: int) -> Past:
+        """The same tokens, ready for one pass up to `length`. Windows let go of their oldest pages."""
+        past = self.reserve(past, length)
+        if self.pools.sliding.is_used:
+            shelf, window = past.sliding, self._groups.sliding.window
+            first = max(window_start(past.length - MAX_FREE_REWIND, window) // PAGE_SIZE, shelf.first)
+            if (first, window) != (shelf.first, shelf.window):
+                shelf = Shelf(shelf.pages[first - shelf.first :], first, window)
+            shelf = self._filled(self.pools.sliding, shelf, past.length, length)
+            past = past if shelf is past.sliding else past._replace(sliding=shelf)
+        if self.pools.states.is_used and not past.next_state:
+            past = past._replace(next_state=self.budget.take(self.pools.states, 1)[0])
+        return past
+
+    def advance(self, before: Past, tokens: Tokens, keeping: Keeping) -> Advance:
+        """Of a past that is prepared for them."""
+        after = before.extended(tokens)
+        if not self._forgets:
+            return Advance(tokens, after, [])
+        start, states = before.length, [(before.length, before.state)]
+        snapshots = keeping.thinned(before.snapshots, start)
+        for position in sorted(keeping.positions(after.length) - {snapshot.length for snapshot in snapshots}):
+            if not start <= position < after.length:
+                continue
+            if before.next_state and position > start:
+                try:
+                    states.append((position, *self.budget.take(self.pools.states, 1, insist=False)))  # type: ignore[arg-type]
+                except MemoryError:
+                    if position == keeping.guesses_from:
+                        raise
+                    continue
+            snapshots += (self._snapshot(Recent(position, after.sliding.cut(position), states[-1][1])),)
+        states = [*states, (after.length, after.state)] if after.state else []
+        return Advance(tokens, after._replace(snapshots=snapshots), states)
+
+    def chunk(self, advance: Advance) -> Chunk:
+        """It holds until the epoch changes."""
+        tokens, past, states = advance
+        start, table = past.length - len(tokens), past.full.table(self.pools.full.epoch)
+        if not self._forgets:
+            return Chunk(tokens, start, table)
+        group = self._groups.states
+        arrays = [(position, group.arrays[page.number] if page else group.empty) for position, page in states]
+        return Chunk(tokens, start, table, past.sliding.table(self.pools.sliding.epoch), past.sliding.first, arrays)
+
+    def adopted(self, tokens: Tokens, first_key: int) -> Past:
+        """On pages that the caller fills: the windows' from that key on."""
+        sliding = Shelf((), first_key // PAGE_SIZE, self._groups.sliding.window)
+        past = self.reserve(Past(sliding=sliding), len(tokens))
+        if self.pools.sliding.is_used:
+            sliding = self._filled(self.pools.sliding, sliding, first_key, len(tokens))
+        state = self.budget.take(self.pools.states, 1)[0] if self.pools.states.is_used else None
+        snapshots = (self._snapshot(Recent(len(tokens), sliding, state)),) if self._forgets else ()
+        return Past(tokens, len(tokens), past.full, sliding, state, snapshots)
+
+    def recall(self, tokens: Tokens) -> tuple[Past, int]:
+        return prefixes.recall(self.pools, self._groups.sliding.window, tokens)
 
     def remember(self, past: Past) -> None:
-        full = past.share(min(past.length // PAGE_SIZE, self._prefix_limit) * PAGE_SIZE)
-        # From the end, so that a prefix is dropped only after everything that continues it.
-        for key, page in reversed(list(zip(_prefix_keys(full.tokens), full.pages, strict=True))):
-            self._prefixes.setdefault(key, page)
-            self._prefixes.move_to_end(key)
-        while len(self._prefixes) > self._prefix_limit:
-            self._prefixes.popitem(last=False)
+        prefixes.remember(self.pools, self.budget.cache_limits(), past)
 
-    def _take(self, count: int, welcome: int = 0) -> tuple[Page, ...]:
-        """That many, or up to `welcome` if they are free. An interrupt here can at worst leave a page unused."""
-        if count > self._count_free():
-            self._grow(self._engine.pages + count - len(self._free))
-        while count > self._count_free() and self._prefixes and count <= self._engine.pages:
-            self._prefixes.popitem(last=False)
-        if count > len(self._free):
-            raise MemoryError(f"{count} more pages are not there")
-        taken = max(count, min(welcome, len(self._free)))
-        return tuple(self._watched(heapq.heappop(self._free)) for _ in range(taken))
+    def _snapshot(self, recent: Recent) -> Snapshot:
+        self.budget.snapshots.add(snapshot := Snapshot(recent.length, recent))
+        return snapshot
 
-    def _count_free(self) -> int:
-        while self._dropped:
-            heapq.heappush(self._free, self._dropped.pop().key)
-        return len(self._free)
-
-    def _watched(self, number: int) -> Page:
-        page = Page(number)
-        self._watchers[number] = weakref.KeyedRef(page, self._dropped.append, number)
-        return page
-
-    def _grow(self, needed: int) -> None:
-        """Growing copies the pools, so it doubles them where memory allows."""
-        before = self._engine.pages
-        for pages in (min(max(needed, 2 * before), self._budget), min(needed, self._budget)):
-            if pages > before and self._has_room(pages):
-                self._engine.grow(pages)
-                self._free += range(before, pages)  # above every number in the heap, so it stays one
-                return
-
-    def _has_room(self, pages: int) -> bool:
-        """Asked first, since pools that had grown for only some layers would keep their memory."""
-        engine, total = self._engine, pages * self._page_bytes
-        added = total - engine.pages * self._page_bytes
-        being_copied = total // len(engine.stores)
-        return engine.weight_bytes + total <= memory_limit() and can_allocate(added + being_copied)
+    def _filled(self, pool: Pool, shelf: Shelf, start: int, end: int, welcome: int = 0) -> Shelf:
+        """With pages that its owner may write, for the tokens from `start` to `end`."""
+        last, filled = divmod(start, PAGE_SIZE)
+        if filled and (shared := shelf.pages[last - shelf.first]).shared:
+            own = self.budget.take(pool, pages_for(end) - last)
+            pool.group.copy([shared.number], [own[0].number])
+            return Shelf(shelf.pages[: last - shelf.first] + own, shelf.first, shelf.window)
+        if (missing := pages_for(end) - shelf.end) <= 0:
+            return shelf
+        return Shelf(shelf.pages + self.budget.take(pool, missing, welcome), shelf.first, shelf.window)

@@ -25,7 +25,8 @@ def frequencies(rope: Rope, head_dim: int) -> list[int]:
     with localcontext(_CONTEXT):
         log_theta = _exact(rope.theta).ln()
         pairs = 0 if rope.kind == "none" else rope.pairs or head_dim // 2
-        turns = [(log_theta * (-2 * pair) / (2 * pairs)).exp() / _TURN for pair in range(pairs)]
+        channels = 2 * rope.leading_pairs or head_dim
+        turns = [(log_theta * (-2 * pair) / channels).exp() / _TURN for pair in range(pairs)]
         if rope.kind == "longrope":
             scaled = [turn / _exact(factor) for turn, factor in zip(turns, rope.factors, strict=True)]
         else:
@@ -46,7 +47,7 @@ def _slowed_shares(rope: Rope, turns: list[Decimal]) -> list[Decimal]:
             first, last = first.to_integral_value(ROUND_FLOOR), last.to_integral_value(ROUND_CEILING)
         first, last = max(first, Decimal(0)), min(last, Decimal(2 * pairs - 1))
         return [_ramp(pair - first, last - first) for pair in range(pairs)]
-    return [Decimal(rope.kind == "linear")] * len(turns)
+    return [Decimal(rope.kind in ("linear", "proportional"))] * len(turns)
 
 
 def _ramp(rise: Decimal, run: Decimal) -> Decimal:

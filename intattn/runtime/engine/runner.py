@@ -1,16 +1,21 @@
 """An engine that threads and forked processes can share, and passes over it in slices short enough to interrupt."""
 
 import time
-from collections.abc import Iterator
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ... import floats
-from ...backend import Array, Rows, Stored
-from .engine import PAGE_SIZE, Engine
+from ...backend import Array, Rows, Stored, window_start
+from ..formats.saved_state import Caches
+from ..tables.limits import MAX_CONTEXT, MAX_FREE_REWIND
+from .engine import Engine
+from .groups import PAGE_SIZE
 from .locks import fork_safe_lock
-from .pages import Pages, Past, Tokens, as_tokens, pages_for
+from .pages import Pages
+from .past import Keeping, Past, Tokens, as_tokens
 
 # Both are multiples of every tier's tile height.
 TOKENS_A_THREAD = 48  # in a pass: enough for each thread to keep its own tokens throughout
@@ -19,30 +24,38 @@ _OWNERS = 4, 16  # the threads that a pass is sized for: few would waste reads o
 _SLICE_NANOSECONDS = 250_000_000  # neither Ctrl-C nor another thread gets a turn inside a slice
 
 
+T = TypeVar("T")
+
+
+class Addition(NamedTuple):
+    """New tokens for one sequence."""
+
+    past: Past
+    tokens: Tokens
+    keeping: Keeping = Keeping()
+
+
 class Runner:
     def __init__(self, engine: Engine, context: int | None = None, memory: int | None = None) -> None:
-        self.engine, self.pages = engine, Pages(engine, memory)
-        self.config, self.backend = engine.config, engine.backend
+        self.engine, self.config, self.backend = engine, engine.config, engine.backend
         self.context = self.config.checked_context(context)
         self.chunk_tokens = TOKENS_A_THREAD * min(max(engine.threads, _OWNERS[0]), _OWNERS[1])
+        self.pages = Pages(engine, memory, self.chunk_tokens)
+        self.most_tokens = self.pages.budget.most_tokens  # that the budget holds, once a draft has given way
         self.lock = fork_safe_lock()  # over the engine and the pages
         self.pace = _SLICE_NANOSECONDS  # of one token through one layer, as last seen
         self._memory = memory
         self._draft: Runner | None = None  # one that has part of that memory
 
-    @property
-    def most_tokens(self) -> int:
-        """That the budget holds, once a draft has given way."""
-        if self._draft is None or self._memory is None:
-            return self.pages.most_tokens
-        return self._memory // (PAGE_SIZE * self.engine.token_bytes) * PAGE_SIZE
-
     def share_memory(self, draft: "Runner") -> None:
         """Before either has run. Each starts with room for as many tokens."""
-        if self._memory is not None:
-            self._draft, tokens = draft, self._memory // (self.engine.token_bytes + draft.engine.token_bytes)
-            self.pages.lower_budget(tokens)
-            draft.pages.lower_budget(tokens)
+        if self._memory is None:
+            return
+        own, its, lengths = self.pages.budget, draft.pages.budget, range(PAGE_SIZE, MAX_CONTEXT, PAGE_SIZE)
+        tokens = bisect_right(lengths, self._memory, key=lambda n: own.bytes_for(n) + its.bytes_for(n)) * PAGE_SIZE
+        spare = self._memory - own.bytes_for(tokens) - its.bytes_for(tokens)
+        self._draft = draft
+        self._give_draft(its.bytes_for(tokens) + spare * its.bytes_for(tokens) // (self._memory - spare or 1))
 
     def checked_ids(self, ids: Any, name: str, *, after: int = 0, context: int | None = None) -> Tokens:
         """A private copy of token ids that are to follow `after` others, within this context or the runner's."""
@@ -71,97 +84,136 @@ class Runner:
         return f" (context= or --context raises it, up to {longest})" if longest > context else ""
 
     def reserve(self, past: Past, length: int, *, insist: bool = True) -> Past:
-        """Unless `insist` is off, a draft gives up as much of its memory as this needs."""
+        """Room for tokens that many passes may bring, so that they fail early if they cannot fit.
+
+        Unless `insist` is off, a draft gives up as much of its memory as this needs.
+        """
+        return self._with_room(self.pages.reserve, past, length, insist)
+
+    def prepare(self, past: Past, length: int, *, insist: bool = True) -> Past:
+        """The same for one pass, and with all else that it needs."""
+        return self._with_room(self.pages.prepare, past, length, insist)
+
+    def _with_room(self, take: Callable[[T, int], Past], given: T, length: int, insist: bool = True) -> Past:
         while length <= self.most_tokens:
             try:
                 with self.lock:
-                    return self.pages.reserve(past, length)
+                    return take(given, length)
             except MemoryError:
                 if not (insist and self._take_from_draft(length)):
                     break
         raise self._shortage(length)
 
     def _take_from_draft(self, length: int) -> bool:
-        """By an eighth at least, since growing copies the pools. It never holds both locks, as `fork` takes all."""
-        draft, held = self._draft, self.pages.most_tokens
-        if draft is None or self._memory is None or held == self.most_tokens:
+        """By an eighth at least, since growing copies the pools."""
+        budget = self.pages.budget
+        if self._draft is None or self._memory is None or budget.memory == self._memory:
             return False
-        tokens = min(pages_for(max(length, held + held // 8 + 1)) * PAGE_SIZE, self.most_tokens)
-        rest = self._memory - tokens * self.engine.token_bytes
-        with draft.lock:
-            if not draft.pages.lower_budget(rest // draft.engine.token_bytes):
+        wanted = max(budget.bytes_for(length), budget.memory + budget.memory // 8 + budget.bytes_for(1))
+        return self._give_draft(max(self._memory - wanted, 0))
+
+    def _give_draft(self, memory: int) -> bool:
+        """It never holds both locks, as `fork` takes all."""
+        assert self._draft is not None and self._memory is not None
+        with self._draft.lock:
+            if not self._draft.pages.budget.change(memory):
                 return False
+            self._draft.most_tokens = self._draft.pages.budget.most_tokens
         with self.lock:
-            self.pages.raise_budget(tokens)
-        return True
+            return self.pages.budget.change(self._memory - memory)
 
     def _shortage(self, length: int) -> MemoryError:
-        size = pages_for(length) * PAGE_SIZE * self.engine.token_bytes
-        need = f"the keys and values of {length} tokens need {size / 2**20:.2f} MiB"
-        room = f"memory= or --memory leaves room for {self.most_tokens} tokens"
+        budget, groups = self.pages.budget, self.engine.groups
+        need = f"the caches of {length} tokens need {budget.bytes_for(length) / 2**20:.2f} MiB"
         if length > self.most_tokens:
-            return MemoryError(f"{need}, but {room}")
-        if self.engine.pages * PAGE_SIZE == self.pages.most_tokens:
+            return MemoryError(f"{need}, but memory= or --memory leaves room for {self.most_tokens} tokens")
+        if groups.bytes_held + budget.bytes_for(1) > budget.memory:
+            room = f"memory= or --memory leaves {budget.memory / 2**20:.2f} MiB"
             return MemoryError(f"{need}; {room}, but other sequences hold too much of it")
         return MemoryError(f"{need}, which is not there")
 
-    def passes(self, past: Past, tokens: Tokens, *, ends_only: bool = False) -> Iterator["Pass"]:
+    def passes(self, past: Past, tokens: Tokens, keeping: Keeping, *, ends_only: bool = False) -> Iterator["Pass"]:
         """One for each chunk. The caller finishes each before it asks for the next."""
         if len(tokens) > self.chunk_tokens:
             past = self.reserve(past, past.length + len(tokens))
         for start in range(0, len(tokens), self.chunk_tokens):
-            current = Pass(self, [(past, tokens[start : start + self.chunk_tokens])], ends_only=ends_only)
+            current = Pass(
+                self, [Addition(past, tokens[start : start + self.chunk_tokens], keeping)], ends_only=ends_only
+            )
             yield current
             (past,) = current.pasts
 
+    def after(self, past: Past, tokens: Tokens, keeping: Keeping) -> Past:
+        """Runs tokens whose logits nobody wants."""
+        for current in self.passes(past, tokens, keeping, ends_only=True):
+            current.run()
+            (past,) = current.pasts
+        return past
+
     def logit_rows(self, tokens: Tokens, first: int = 0) -> Iterator[Array]:
         """The logits of tokens[first:], from a prefill of its own that holds only a few rows at a time."""
-        for index, current in enumerate(self.passes(Past(), tokens)):
+        for index, current in enumerate(self.passes(Past(), tokens, Keeping())):
             current.run()
             yield from current.logit_rows(max(first - index * self.chunk_tokens, 0), current.rows)
 
-    def export(self, past: Past) -> Iterator[Stored]:
-        """Each layer's keys and values."""
-        slots = past.slots()
-        for store in self.engine.stores:
-            with self.lock:
-                stored = store.export(slots)
-            yield stored
+    def export(self, past: Past, first_key: int) -> Caches:
+        """The windows' keys and values start with that one. It reads a layer at a time, as it is asked."""
+        layers, states = self.engine.layers, self.engine.groups.states
 
-    def restore(self, tokens: Tokens, layers: list[Stored]) -> Past:
-        """The kernels trust what pages hold, so the layers must have been checked."""
-        past = self.reserve(Past(), len(tokens)).extended(tokens)
-        slots = past.slots()
-        for store, stored in zip(self.engine.stores, layers, strict=True):
+        def keys() -> Iterator[Stored]:
+            for layer in layers:
+                if layer.store and not layer.borrows_keys:
+                    with self.lock:
+                        stored = layer.store.export(self._slots(past, layer.options.left, first_key))
+                    yield stored
+
+        with self.lock:
+            words = states.arrays[past.state.number].copy() if past.state else states.empty
+        return Caches(keys(), [words[x.state_offset : x.state_offset + x.state.words] for x in layers if x.state])
+
+    def restore(self, tokens: Tokens, caches: Caches, first_key: int) -> Past:
+        """The kernels trust what pages hold, so the caches must have been checked."""
+        layers, (_, sliding, states) = self.engine.layers, self.engine.groups
+        kept_from = max(first_key, window_start(len(tokens) - MAX_FREE_REWIND, sliding.window))
+        past = self._with_room(lambda first, _: self.pages.adopted(tokens, first), kept_from, len(tokens))
+        makers = [(x.store, x.options.left) for x in layers if x.store and not x.borrows_keys]
+        for (store, window), stored in zip(makers, caches.keys, strict=True):
             with self.lock:
-                store.restore(slots, stored)
+                slots = self._slots(past, window, kept_from)
+                store.restore(slots, Stored(*(array[len(array) - len(slots) :] for array in stored)))
+        for layer, words in zip((layer for layer in layers if layer.state), caches.states, strict=True):
+            assert past.state is not None
+            with self.lock:
+                states.arrays[past.state.number][layer.state_offset :][: len(words)] = words
         return past
+
+    def _slots(self, past: Past, window: int, first_key: int) -> Array:
+        if window < 0:
+            return past.full.slots(self.pages.pools.full.epoch, 0, past.length)
+        return past.sliding.slots(self.pages.pools.sliding.epoch, first_key, past.length)
 
 
 class Pass:
     """New tokens of some sequences, on their way through the layers. Its rows are those tokens in order.
 
     It writes only beyond each past's end, so dropping it changes nothing. One that has raised must be dropped.
-    With `ends_only` it gives logits for each sequence's last row alone, and spares the others most of the last layer.
+    With `ends_only` it gives logits for each sequence's last row alone, and spares the others whatever stores nothing.
     `drafts` of its rows are guesses, which need their logits too.
     """
 
-    def __init__(
-        self, runner: Runner, additions: list[tuple[Past, Tokens]], *, ends_only: bool = False, drafts: int = 0
-    ) -> None:
-        self._runner, self._engine = runner, runner.engine
+    def __init__(self, runner: Runner, additions: list[Addition], *, ends_only: bool = False, drafts: int = 0) -> None:
+        self._runner, self._engine, self._ends_only = runner, runner.engine, ends_only
         self.pasts: list[Past] = []  # valid once no layer is left
         self.ends: list[int] = []  # for each sequence, the row after its last
-        self._tokens: list[int] = []
-        chunks = []
-        for before, tokens in additions:
-            past = runner.reserve(before, before.length + len(tokens)).extended(tokens)
-            chunks.append((tokens, before.length, past.table))
-            self.pasts.append(past)
-            self._tokens += tokens
-            self.ends.append(len(self._tokens))
-        self._placement = self._engine.placement(chunks, ends_only)
-        self.rows, self.layers_left = len(self._tokens), self._engine.config.layers
+        self.rows, self.layers_left, self._advances = 0, self._engine.config.layers, []
+        for before, tokens, keeping in additions:
+            before = runner.prepare(before, before.length + len(tokens))
+            with runner.lock:
+                self._advances.append(advance := runner.pages.advance(before, tokens, keeping))
+            self.pasts.append(advance.past)
+            self.rows += len(tokens)
+            self.ends.append(self.rows)
+        self._epoch = -1  # of the pages' numbers in its placement
         self._is_decoding = self.rows == len(self.pasts) + drafts  # so every row is likely to be asked for its logits
         self._all_logits: Array | None = None
 
@@ -183,7 +235,7 @@ class Pass:
         """int32 [rows, vocab] in units of LOGIT_SCALE, once no layer is left. The rows are in rising order."""
         if self._all_logits is not None:
             return self._all_logits if len(rows) == self.rows else self._all_logits[rows]
-        if self._placement.ends_only and not {row + 1 for row in rows} <= set(self.ends):
+        if self._ends_only and not {row + 1 for row in rows} <= set(self.ends):
             raise ValueError("this pass has logits only for the last row of each sequence")
         hidden = Rows(self._hidden.codes[rows], self._hidden.scales[rows])
         with self._runner.lock:
@@ -196,12 +248,15 @@ class Pass:
 
     def _run_slice(self, count: int) -> None:
         forward, threads, layers = self._engine.forward, self._engine.threads, self._engine.config.layers
-        first = layers - self.layers_left
+        first, pages = layers - self.layers_left, self._runner.pages
+        if self._epoch != (epoch := pages.epoch):
+            self._placement = self._engine.placement(list(map(pages.chunk, self._advances)), self._ends_only)
+            self._epoch = epoch
         if self._is_decoding and count == layers:
             # One call, since Python starts from cold caches after each that reads weights.
-            self._all_logits = forward.decode(self._tokens, self._placement, threads)
+            self._all_logits = forward.decode(self._placement, threads)
         else:
             if not first:
-                self._hidden = forward.embed(self._tokens)
+                self._hidden = forward.embed(self._placement.tokens)
             forward.run(self._hidden, self._placement, first, first + count, threads)
         self.layers_left -= count

@@ -2,14 +2,26 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from blake3 import blake3
 
-from ...backend import EXPONENT_LIMIT, STEP_BIAS, Array, Stored, StoreShape, padded_width
+from ...backend import (
+    EXPONENT_LIMIT,
+    INPUT_BITS,
+    STATE_REACH,
+    STEP_BIAS,
+    Array,
+    Layer,
+    StateShape,
+    Stored,
+    StoreShape,
+    padded_width,
+    window_start,
+)
 from ...fixed import ARITHMETIC_VERSION
 from ..identity import Identity
 from ..tables.limits import MAX_LOGIT
@@ -28,25 +40,49 @@ class Owner(NamedTuple):
 
     identity: Identity
     vocab: int
-    layers: list[StoreShape]
+    stores: list[tuple[StoreShape, int]]  # of each layer that makes keys, with its window
+    states: list[StateShape]  # of each convolution or delta net
+
+    @classmethod
+    def of(cls, identity: Identity, vocab: int, layers: Sequence[Layer]) -> "Owner":
+        stores = [(x.store.shape, x.options.left) for x in layers if x.store and not x.borrows_keys]
+        return cls(identity, vocab, stores, [layer.state for layer in layers if layer.state])
+
+    def extent(self, count: int, version: int | None = None) -> "Extent":
+        """By default in the first version that fits. 1 has every token's keys, so it fits until some are freed."""
+        window = max((window for _, window in self.stores), default=-1)
+        version = version or (2 if count and (self.states or window_start(count, window)) else 1)
+        return Extent(1, count, 0) if version == 1 else Extent(2, count - 1, window_start(count - 1, window))
 
 
-def _sections(owner: Owner, count: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
-    """The arrays between the header and the checksum: tokens, logits, then each layer's `Stored`."""
+class Extent(NamedTuple):
+    version: int
+    cached: int  # the tokens whose caches it holds. Version 2 leaves out the last, so that it can be run again
+    first_key: int  # of the layers with a window
+
+
+class Caches(NamedTuple):
+    keys: Iterable[Stored]
+    states: list[Array]
+
+
+def _sections(owner: Owner, count: int, extent: Extent) -> list[tuple[np.dtype, tuple[int, ...]]]:
+    """The arrays between the header and the checksum: tokens, logits, each store's `Stored`, and each state."""
     word = np.dtype("<i4")
     sections: list[tuple[np.dtype, tuple[int, ...]]] = [(word, (count,)), (word, (owner.vocab if count else 0,))]
-    for shape in owner.layers:
-        code = word if shape.wide else np.dtype("i1")
-        sections += 2 * [(code, (count, shape.kv_heads, padded_width(shape.head_dim, 16)))]
-        sections += 2 * [(word, (count, shape.kv_heads))]
-    return sections
+    for shape, window in owner.stores:
+        code, keys = word if shape.wide else np.dtype("i1"), extent.cached - (extent.first_key if window >= 0 else 0)
+        sections += 2 * [(code, (keys, shape.kv_heads, padded_width(shape.head_dim, 16)))]
+        sections += 2 * [(word, (keys, shape.kv_heads))]
+    return sections + [(word, (shape.words,)) for shape in owner.states if count]
 
 
-def write_state(owner: Owner, tokens: Array, logits: Array, layers: Iterable[Stored]) -> bytes:
-    """`logits` are the last token's, and empty if there is none."""
-    arrays = chain((tokens, logits), chain.from_iterable(layers))
-    parts = [_HEADER.pack(_MAGIC, 1, ARITHMETIC_VERSION, owner.identity.key, len(tokens))]
-    for array, (dtype, _) in zip(arrays, _sections(owner, len(tokens)), strict=True):
+def write_state(owner: Owner, tokens: Array, logits: Array, caches: Caches) -> bytes:
+    """`logits` are the last token's, and empty if there is none. The caches are those of the owner's extent."""
+    extent = owner.extent(len(tokens))
+    arrays = chain((tokens, logits), chain.from_iterable(caches.keys), caches.states if len(tokens) else ())
+    parts = [_HEADER.pack(_MAGIC, extent.version, ARITHMETIC_VERSION, owner.identity.key, len(tokens))]
+    for array, (dtype, _) in zip(arrays, _sections(owner, len(tokens), extent), strict=True):
         parts.append(array.astype(dtype, copy=False).tobytes())
     hasher = blake3()
     for part in parts:
@@ -54,20 +90,23 @@ def write_state(owner: Owner, tokens: Array, logits: Array, layers: Iterable[Sto
     return b"".join([*parts, hasher.digest()])
 
 
-def read_state(owner: Owner, blob: Any) -> tuple[Array, Array, list[Stored]]:
+def read_state(owner: Owner, blob: Any) -> tuple[Array, Array, Caches, Extent]:
     """What `write_state` took, as views of the blob. All but the tokens is checked to lie in the kernels' ranges."""
-    tokens, logits, *rest = _read_arrays(owner, blob)
+    (tokens, logits, *rest), extent = _read_arrays(owner, blob)
     if not _within(logits, MAX_LOGIT):
         raise ValueError("blob is not a valid saved state: its logits are out of range")
-    layers = [Stored(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
-    for index, (shape, stored) in enumerate(zip(owner.layers, layers, strict=True)):
+    end = 4 * len(owner.stores)
+    caches = Caches([Stored(*rest[start : start + 4]) for start in range(0, end, 4)], rest[end:])
+    for index, ((shape, _), stored) in enumerate(zip(owner.stores, caches.keys, strict=True)):
         for name, are_valid in (("keys", _keys_are_valid), ("values", _values_are_valid)):
             if not are_valid(stored, shape):
                 raise ValueError(f"blob is not a valid saved state: the {name} of layer {index} are out of range")
-    return tokens, logits, layers
+    if not all(map(_state_is_valid, caches.states, owner.states)):
+        raise ValueError("blob is not a valid saved state: the state of a layer is out of range")
+    return tokens, logits, caches, extent
 
 
-def _read_arrays(owner: Owner, blob: Any) -> list[Array]:
+def _read_arrays(owner: Owner, blob: Any) -> tuple[list[Array], Extent]:
     """Views of the blob, once its header, size and checksum are right."""
     try:
         data = memoryview(blob).cast("B")
@@ -82,7 +121,9 @@ def _read_arrays(owner: Owner, blob: Any) -> list[Array]:
     check_version("blob", "arithmetic", arithmetic, (ARITHMETIC_VERSION,))
     if model != owner.identity.key:
         raise ValueError(f"blob was saved by another model, not by {owner.identity.name}")
-    sections = _sections(owner, count)
+    if version != owner.extent(count).version and (version != 1 or owner.states):
+        raise ValueError(f"blob is corrupted: this model saves no {count} tokens in format {version}")
+    sections = _sections(owner, count, extent := owner.extent(count, version))
     sizes = [dtype.itemsize * math.prod(shape) for dtype, shape in sections]
     expected = _HEADER.size + sum(sizes) + _CHECKSUM_BYTES
     if len(data) != expected:
@@ -91,11 +132,20 @@ def _read_arrays(owner: Owner, blob: Any) -> list[Array]:
     if blake3(data[:-_CHECKSUM_BYTES]).digest() != data[-_CHECKSUM_BYTES:]:
         raise ValueError("blob is corrupted: its checksum does not match")
     parts = np.split(np.frombuffer(data[_HEADER.size : -_CHECKSUM_BYTES], np.uint8), np.cumsum(sizes)[:-1])
-    return [part.view(dtype).reshape(shape) for part, (dtype, shape) in zip(parts, sections, strict=True)]
+    return [part.view(dtype).reshape(shape) for part, (dtype, shape) in zip(parts, sections, strict=True)], extent
 
 
 def _within(array: Array, limit: int) -> bool:
     return bool(-limit <= array.min(initial=0) and array.max(initial=0) <= limit)
+
+
+def _state_is_valid(words: Array, shape: StateShape) -> bool:
+    """A head's codes may be any."""
+    _, inputs, units, grids = shape.parts(words)
+    are_scales = bool(((units[:, 0] == 0) | (units[:, 0] >= 1 << 30)).all()) and _within(units[:, 1], STATE_REACH)
+    return (
+        are_scales and _within(inputs, 1 << INPUT_BITS) and _within(grids.astype(np.int64) - STATE_REACH, STATE_REACH)
+    )
 
 
 def _keys_are_valid(stored: Stored, shape: StoreShape) -> bool:

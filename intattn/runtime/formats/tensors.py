@@ -44,7 +44,7 @@ def stored_shape(matrix: Part) -> tuple[int, int]:
 def derived_schema(config: Config, token_bytes: int) -> Schema:
     """The further tensors of an exported file."""
     lengths = {
-        "frequencies": ("int64", len(config.ropes) * config.head_dim // 2),
+        "frequencies": ("int64", sum(config.rope_dims) // 2),
         "longest_context": ("int64", 1),
         "scales": ("int32", 4),
         "score_scales": ("int64", len(config.ropes)),

@@ -11,7 +11,7 @@ import numpy as np
 from ...files import read_json_object
 from ..architectures.config import Config
 from ..architectures.names import Names, Place
-from ..architectures.parts import EMBEDDING, HEAD, TensorKey, tensor_shapes
+from ..architectures.parts import EMBEDDING, HEAD, OWN_TABLE, TensorKey, tensor_shapes
 from ..architectures.wrappers import is_text_tensor
 from .hub import CONFIG_FILES, Folder, locate
 from .lora_settings import MERGE_FIRST, LoraSettings
@@ -105,7 +105,9 @@ class Adapter:
 
         a, b = self._shards.read(factors.a), self._shards.read(factors.b)
         try:
-            return merge(weights, *((a.T, b.T) if factors.transposed else (b[factors.rows], a)), factors.scale)
+            return merge(
+                weights, *((a.T, b[factors.rows].T) if factors.transposed else (b[factors.rows], a)), factors.scale
+            )
         except ValueError as error:
             raise ValueError(f"{self._owner}: cannot merge {factors.a}: {error}") from None
 
@@ -138,7 +140,7 @@ class Adapter:
         return place._replace(module=name, suffix="")
 
     def _factors(self, key: TensorKey, place: Place) -> Factors | None:
-        module, transposed = place.module, key[0] in ("embedding", "positions")
+        module, transposed = place.module, key[0] in ("embedding", "positions", OWN_TABLE)
         names = [f"{module}.lora_embedding_{x}" if transposed else f"{module}.lora_{x}.weight" for x in "AB"]
         a, b = map(self._take, names)
         if a is None and b is None:
@@ -151,7 +153,8 @@ class Adapter:
         outputs, inputs = place.shape[::-1] if transposed or place.is_transposed else place.shape
         for name, expected in ((a, (rank, inputs)), (b, (outputs, rank))):
             self._shards.check(name, expected, "its rank and the base model imply")
-        return Factors(a, b, self._settings.scale(module), transposed, place.rows)
+        outputs_taken = place.columns or (slice(None) if transposed else place.rows)
+        return Factors(a, b, self._settings.scale(module), transposed, outputs_taken)
 
 
 class Adapted:

@@ -66,9 +66,12 @@ class Shards:
         """As [outputs, inputs]."""
         if place.is_transposed:
             return np.ascontiguousarray(self.read(place.name).T[place.rows])
-        return self.read(place.name, place.rows if place.expert is None else (place.expert, place.rows))
+        if place.expert is not None:
+            return self.read(place.name, (place.expert, place.rows))
+        tensor = self.read(place.name, (place.rows, place.columns) if place.columns else place.rows)
+        return tensor[:, 0] if tensor.ndim == 3 else tensor  # a filter
 
-    def read(self, name: str, index: slice | tuple[int, slice] = slice(None)) -> np.ndarray:
+    def read(self, name: str, index: slice | tuple[int | slice, slice] = slice(None)) -> np.ndarray:
         """A new array in the stored dtype."""
         with _mapped(self._paths[name]) as shard:
             if _header(shard, name) != self._headers[name]:

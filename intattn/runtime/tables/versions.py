@@ -12,7 +12,7 @@ from .setting_table import SETTING_RULES
 from .weight_formats import EVEN_WEIGHTS, PLAIN_WEIGHTS, WEIGHT_FORMATS
 
 MODEL_FILE_VERSIONS = (1, 2, 3)
-SAVED_STATE_VERSIONS = (1,)
+SAVED_STATE_VERSIONS = (1, 2)
 RECEIPT_VERSIONS = (1, 2, 3)
 
 # How a model computes with its weights, each with the version of model files and of receipts that brought it.
@@ -39,7 +39,7 @@ _PRECISION = Field("text", 3, PLAIN_PRECISION, choices=MODEL_PRECISIONS)
 # ---- Model files ----
 
 ROPE_FIELDS = {
-    "kind": _choice(default=1, linear=1, llama3=1, yarn=1, longrope=3, none=3),
+    "kind": _choice(default=1, linear=1, llama3=1, yarn=1, longrope=3, proportional=3, none=3),
     "original_context": Field("integer"),
     "truncate": Field("flag"),
     **_first("real", "theta", "factor", "slow_turns", "fast_turns", "attention_factor", "mscale", "mscale_all_dim"),
@@ -61,6 +61,11 @@ CONFIG_FIELDS = {
     **_later("integer", 3, 0, "experts", "active_experts", "expert_mlp"),
     **_later("integers", 3, (), "dense_layers", "layer_needs"),
     **_later("flag", 3, False, "softmax_of_all", "even_embedding", "fine_embedding"),
+    "layer_mixers": Field("integers", 3, ()),
+    **_later("integer", 3, 0, "conv_taps", "delta_key_heads", "delta_key_dim", "delta_heads", "delta_dim"),
+    **_later("integer", 3, 0, "full_head_dim", "full_kv_heads", "shared_layers", "shared_mlp", "own_embedding"),
+    **_later("flag", 3, False, "conv_bias", "gated_attention", "shared_expert"),
+    **_later("flag", 3, False, "value_norm", "keys_as_values", "layer_gains"),
 }
 ENCODER_FIELDS = {
     "pooling": _choice(mean=2, mean_after_prompt=2, first=2),  # so every encoder's file has version 2 or later

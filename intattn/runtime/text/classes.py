@@ -12,6 +12,7 @@ _FAMILY_CLASSES = {
     "qwen3": "Qwen2Tokenizer",
     "qwen3_moe": "Qwen2Tokenizer",
     "internvl": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
     "gpt2": "GPT2Tokenizer",
     "gemma2": "GemmaTokenizer",
     "gemma3": "GemmaTokenizer",
@@ -20,6 +21,8 @@ _FAMILY_CLASSES = {
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
+# transformers takes their usual class, whichever they name.
+_OVERRULED = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 # transformers follows their tokenizer.json, whatever class they name.
 _TRUSTED = (
     "mistral",
@@ -47,6 +50,11 @@ _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endofte
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 counts combining marks as letters.
+_QWEN_SPLITS = {
+    "Qwen2Tokenizer": _QWEN_WORDS,
+    "Qwen3_5Tokenizer": _QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}"),
+}
 _LOWERCASE = {"type": "Lowercase"}
 _JOIN_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}  # idle before a split at spaces
 _PIECE_DECODERS = [
@@ -63,6 +71,8 @@ class TokenizerClass(NamedTuple):
 
 def class_name(settings: dict[str, Any], model_config: dict[str, Any]) -> str:
     usual = _FAMILY_CLASSES.get(str(model_config.get("model_type")))
+    if model_config.get("model_type") in _OVERRULED:
+        return str(usual)
     return str(settings.get("tokenizer_class") or model_config.get("tokenizer_class") or usual).removesuffix("Fast")
 
 
@@ -89,8 +99,8 @@ def tokenizer_class(file: dict[str, Any], settings: dict[str, Any], model_config
         pipeline, tokens = _llama_pipeline(settings), _LLAMA_TOKENS
     elif name == "GemmaTokenizer" and not byte_level:
         pipeline, tokens = _gemma_pipeline(file), _GEMMA_TOKENS
-    elif name == "Qwen2Tokenizer" and byte_level:
-        pipeline, tokens = _qwen_pipeline(settings), _QWEN_TOKENS
+    elif name in _QWEN_SPLITS and byte_level:
+        pipeline, tokens = _qwen_pipeline(settings, _QWEN_SPLITS[name]), _QWEN_TOKENS
     elif (name, family) == ("GPT2Tokenizer", "gpt2") and byte_level:
         pipeline, tokens = _gpt2_pipeline(file, settings), _GPT2_TOKENS
     else:
@@ -180,8 +190,8 @@ def _gemma_pipeline(file: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _qwen_pipeline(settings: dict[str, Any]) -> dict[str, Any]:
-    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+def _qwen_pipeline(settings: dict[str, Any], split: str) -> dict[str, Any]:
+    words = {"type": "Split", "pattern": {"Regex": split}, "behavior": "Isolated", "invert": False}
     prefix_space = bool(settings.get("add_prefix_space"))
     to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": False, "use_regex": False}
     return {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [words, to_bytes]}}

@@ -117,7 +117,8 @@ intattn_status intattn_store_attend_auto(const intattn_tier *tier, const intattn
     for (int64_t i = 0; i < request->span_count; i++) {
         int64_t first = request->spans[i].first_page, pages = ceil_div(request->spans[i].keys, table->page_size);
         if (!within(first, 0, table->count) || pages > table->count - first) return INTATTN_BAD_SLOT;
-        for (int64_t page = first; page < first + pages; page++) {
+        const int64_t unseen = request->left < 0 ? 0 : max64(request->spans[i].offset - request->left, 0) / BAND * BAND;
+        for (int64_t page = first + unseen / table->page_size; page < first + pages; page++) {
             if (!within(table->pages[page], 0, last_page)) return INTATTN_BAD_SLOT;
         }
     }

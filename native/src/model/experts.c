@@ -1,6 +1,7 @@
 /* A mixture of experts. The pass's tokens are grouped by expert, so that each matrix is read once, and only if it is
  * chosen. The grouping decides no bit: a token's outputs are kept apart, and added by rising number. */
 #include "decoder.h"
+#include "gates.h"
 
 #define LONGEST_RUN 192 /* choices, which bounds each worker's buffers */
 
@@ -43,10 +44,14 @@ static void choose_best(int32_t *chosen, int64_t active, const int32_t *logits, 
     }
 }
 
+/* A shared expert is the last of all and of the active, and takes no part in the choice. */
 static void route(pass *p, int64_t token, int32_t *scratch) {
-    const int64_t experts = p->layer->router.outputs, active = p->layer->active_experts;
-    int32_t *logits = scratch, *weights = spare_row(&p->crew, scratch), *chosen = p->experts.chosen + token * active;
-    p->tier->to_logits(logits, take_output(p, token, scratch), experts, 0);
+    const int64_t shared = p->layer->shared_expert, all_active = p->layer->active_experts;
+    const int64_t experts = p->layer->router.outputs - shared, active = all_active - shared;
+    int32_t *logits = scratch, *weights = spare_row(&p->crew, scratch),
+            *chosen = p->experts.chosen + token * all_active;
+    scale *shares = p->experts.shares + token * all_active;
+    p->tier->to_logits(logits, take_output(p, token, scratch), experts + shared, 0);
     choose_best(chosen, active, logits, experts);
     int64_t total = p->tier->token_weights(logits, experts, power_of_two(-16), weights);
     if (!p->layer->softmax_of_all) {
@@ -54,9 +59,9 @@ static void route(pass *p, int64_t token, int32_t *scratch) {
         for (int64_t i = 0; i < active; i++) total += weights[chosen[i]];
     }
     for (int64_t i = 0; i < active; i++)
-        p->experts.shares[token * active + i] =
-            scale_div(make_scale(max64(weights[chosen[i]], 1), 0), make_scale(total, 0));
-    if (p->taps) memcpy(tap_at(p, token) + active * p->layer->mlp_width, chosen, active * sizeof *chosen);
+        shares[i] = scale_div(make_scale(max64(weights[chosen[i]], 1), 0), make_scale(total, 0));
+    if (shared) chosen[active] = (int32_t)experts, shares[active] = sigmoid(logits[experts]);
+    if (p->taps) memcpy(tap_at(p, token) + all_active * p->layer->mlp_width, chosen, all_active * sizeof *chosen);
 }
 
 /* Returns how many there are. */

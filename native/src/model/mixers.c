@@ -7,11 +7,16 @@ static void enter_layer(pass *p, int64_t token, int32_t *scratch) {
     set_normed_input(p, token, &p->layer->attention_norm, scratch);
 }
 
+INLINE int group_of(const intattn_layer *layer) { return layer->window >= 0; }
+
+/* Of the start of the first product's row, which attention leaves there. */
+INLINE int64_t query_and_gate_width(const pass *p) { return mixed_width(p->network, p->layer) << p->layer->is_gated; }
+
 /* A token's queries or its keys pass their norm and RoPE, in place. */
 static void turn_heads(const pass *p, int64_t token, int32_t *codes, scale unit, intattn_vector gain, int64_t heads,
                        scale *scales) {
-    const int64_t dim = p->network->head_dim;
-    const int32_t *turn = p->placement->turns + (p->layer->rope * p->hidden->tokens + token) * dim;
+    const int64_t dim = p->layer->store->head_dim;
+    const int32_t *turn = p->placement->turns + p->layer->rope * p->hidden->tokens + p->origins[token] * dim;
     if (p->layer->whole_qk_norm) {
         unit = normed(p, codes, int32_row(codes, unit), gain, heads * dim).scale;
         gain.codes = NULL;
@@ -27,17 +32,19 @@ static void place_heads(pass *p, int64_t first, int64_t end, int32_t *scratch) {
     head_batch batch;
     start_batch(&batch, INTATTN_INT32, INTATTN_INT32);
     for (int64_t token = first; token < end; token++) {
-        int32_t *q = output_at(p, token), *k = q + heads * dim, *v = k + store->kv_heads * dim;
-        const scale unit = take_output(p, token, q).scale;
+        int32_t *q = output_at(p, token), *k = q + query_and_gate_width(p);
+        const scale unit = p->gate_scales[token] = take_output(p, token, q).scale;
         scale *key_scales = p->attention.output_scales + token * heads; /* which attention has yet to fill */
         turn_heads(p, token, q, unit, p->layer->q_norm, heads, p->attention.query_scales + token * heads);
+        if (p->layer->borrows_keys) continue;
         turn_heads(p, token, k, unit, p->layer->k_norm, store->kv_heads, key_scales);
         for (int64_t head = 0; head < store->kv_heads; head++) {
+            int32_t *v = k + (store->kv_heads + head) * dim;
             batch.keys.data[batch.count] = (const char *)(k + head * dim);
             batch.keys.scales[batch.count] = key_scales[head];
-            batch.values.data[batch.count] = (const char *)(v + head * dim);
-            batch.values.scales[batch.count] = unit;
-            batch.places[batch.count++] = head * store->slots + p->attention.slots[token];
+            batch.values.data[batch.count] = (const char *)v;
+            batch.values.scales[batch.count] = normed(p, v, int32_row(v, unit), p->layer->v_norm, dim).scale;
+            batch.places[batch.count++] = head * store->slots + p->attention.slots[group_of(p->layer)][token];
             if (batch.count == MAX_HEAD_BATCH) store_batch(p->tier, store, &batch, scratch);
         }
     }
@@ -46,18 +53,17 @@ static void place_heads(pass *p, int64_t first, int64_t end, int32_t *scratch) {
 
 static intattn_status attend(pass *p) {
     const attention_buffers *a = &p->attention;
+    const intattn_cache_group *group = &p->placement->groups[group_of(p->layer)];
     const intattn_request request = {.heads = p->network->heads,
-                                     .spans = a->spans,
+                                     .spans = a->has_only_ends ? a->end_spans[group_of(p->layer)] : group->spans,
                                      .span_count = p->placement->span_count,
                                      .left = p->layer->window,
                                      .right = 0,
                                      .scale = p->layer->score_scale,
                                      .softcap = p->layer->softcap,
                                      .scalar_sites = p->layer->scalar_sites};
-    const attention_call call = {.store = p->layer->store,
-                                 .table = &p->placement->table,
-                                 .q_scales = a->query_scales,
-                                 .y_scales = a->output_scales};
+    const attention_call call = {
+        .store = p->layer->store, .table = &group->table, .q_scales = a->query_scales, .y_scales = a->output_scales};
     return attend_from_product(&p->crew, &p->linear, request, call, a->output);
 }
 
@@ -65,7 +71,9 @@ static void join_heads(pass *p, int64_t token, int32_t *scratch) {
     int64_t heads = p->network->heads, dim = p->layer->store->head_dim;
     int32_t *codes = p->attention.output + token * heads * dim;
     scale unit = p->steps->join_heads(codes, p->attention.output_scales + token * heads, heads, dim);
-    set_input(p, token, int32_row(codes, unit), heads * dim, scratch);
+    const row gate = int32_row(output_at(p, token) + heads * dim, p->gate_scales[token]);
+    if (p->layer->is_gated) unit = p->tier->sigmoid_gate(codes, int32_row(codes, unit), gate, heads * dim);
+    set_gained_input(p, token, int32_row(codes, unit), p->layer->mixed_gain, heads * dim, scratch);
 }
 
 INLINE int64_t last_token(const intattn_span *span) { return span->first_query + span->queries - 1; }
@@ -75,38 +83,55 @@ static void move_hidden(pass *p, int64_t to, int64_t from) {
     p->hidden->scales[to] = p->hidden->scales[from];
 }
 
-/* Once the last layer has every key and value, the pass goes on with each span's last token alone, as token i. */
+static intattn_span end_of(intattn_span span, int64_t token) {
+    span.offset += span.queries - 1;
+    span.first_query = token;
+    span.queries = 1;
+    return span;
+}
+
+/* Once every key and value is stored, the pass goes on with each span's last token alone, as token i. */
 static void keep_ends(pass *p) {
-    const int64_t heads = p->network->heads, query_bytes = heads * p->layer->store->head_dim * sizeof(int32_t);
+    const int64_t heads = p->network->heads;
+    const intattn_cache_group *groups = p->placement->groups;
     attention_buffers *attention = &p->attention;
     for (int64_t i = 0; i < p->placement->span_count; i++) {
-        intattn_span span = p->placement->spans[i];
-        int64_t last = last_token(&span);
+        const int64_t last = p->origins[i] = last_token(&groups->spans[i]);
         move_hidden(p, i, last);
-        memmove(output_at(p, i), output_at(p, last), query_bytes);
+        memmove(output_at(p, i), output_at(p, last), query_and_gate_width(p) * sizeof(int32_t));
         memmove(attention->query_scales + i * heads, attention->query_scales + last * heads, heads * sizeof(scale));
-        span.offset += span.queries - 1;
-        span.first_query = i;
-        span.queries = 1;
-        attention->end_spans[i] = span;
+        p->gate_scales[i] = p->gate_scales[last];
+        p->positions[i] = p->positions[last];
+        p->linear.input.fine[i] = p->linear.input.fine[last];
+        for (int g = 0; g < 2; g++) {
+            if (groups[g].table.count) attention->end_spans[g][i] = end_of(groups[g].spans[i], i);
+        }
     }
-    attention->spans = attention->end_spans;
+    attention->has_only_ends = true;
     p->crew.tokens = p->placement->span_count;
 }
 
 void put_ends_back(pass *p) {
-    if (p->attention.spans == p->placement->spans) return;
-    for (int64_t i = p->placement->span_count - 1; i >= 0; i--) move_hidden(p, last_token(&p->placement->spans[i]), i);
+    for (int64_t i = p->placement->span_count - 1; p->attention.has_only_ends && i >= 0; i--)
+        move_hidden(p, p->origins[i], i);
+}
+
+static intattn_status mix_by_attention(pass *p) {
+    for_each_run(&p->crew, place_heads);
+    charge(&p->clock, INTATTN_STAGE_ROPE);
+    if (p->placement->ends_only && p->layer->ends_suffice && !p->attention.has_only_ends) keep_ends(p);
+    const intattn_status status = attend(p);
+    charge(&p->clock, INTATTN_STAGE_ATTENTION);
+    if (!status) project(p, join_heads, INTATTN_STAGE_JOIN, mixed_width(p->network, p->layer), &p->layer->out);
+    return status;
 }
 
 intattn_status mix(pass *p) {
-    const intattn_network *network = p->network;
-    project(p, enter_layer, INTATTN_STAGE_NORM, network->hidden, &p->layer->qkv);
-    for_each_run(&p->crew, place_heads);
-    charge(&p->clock, INTATTN_STAGE_ROPE);
-    if (p->placement->ends_only && p->layer == &network->layers[network->layer_count - 1]) keep_ends(p);
-    const intattn_status status = attend(p);
-    charge(&p->clock, INTATTN_STAGE_ATTENTION);
-    if (!status) project(p, join_heads, INTATTN_STAGE_JOIN, query_width(network), &p->layer->out);
-    return status;
+    project(p, enter_layer, INTATTN_STAGE_NORM, p->network->hidden, &p->layer->qkv);
+    switch (p->layer->mixer_kind) {
+    case INTATTN_MIXER_ATTENTION: return mix_by_attention(p);
+    case INTATTN_MIXER_CONVOLUTION: mix_by_convolution(p); break;
+    case INTATTN_MIXER_DELTA_NET: mix_by_delta_net(p); break;
+    }
+    return INTATTN_OK;
 }

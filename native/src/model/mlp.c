@@ -26,12 +26,15 @@ void feed_forward(pass *p) {
         project(p, enter_mlp, INTATTN_STAGE_NORM, p->network->hidden, &layer->gate_up);
         project(p, apply_gate, INTATTN_STAGE_GATE, layer->mlp_width, &layer->down);
     }
-    p->unfinished = layer;
 }
 
 void finish_layer(pass *p, int64_t token, int32_t *scratch) {
     const intattn_layer *layer = p->unfinished;
     if (!layer) return;
     const row y = (layer->mlp_kind == INTATTN_MLP_EXPERTS ? sum_of_experts : take_output)(p, token, scratch);
-    add_to_stream(p, token, y, layer->mlp_output_norm, scratch);
+    add_to_stream(p, token, y, layer->own_table.rows ? layer->own_output_norm : layer->mlp_output_norm, scratch);
+    if (!layer->layer_gain.codes) return;
+    const row gain = vector_row(layer->layer_gain);
+    p->hidden->scales[token] =
+        p->tier->apply_gains(hidden_at(p, token), hidden_row(p, token), gain, p->network->hidden);
 }

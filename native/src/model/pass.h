@@ -67,6 +67,9 @@ INLINE row table_row(intattn_vector table, int64_t index, int64_t width) {
     return int32_row(table.codes + index * width, table.scale);
 }
 
+/* A row of a matrix of `width` columns, in the first of two padded rows of scratch. */
+row matrix_row(int32_t *scratch, const intattn_tier *tier, const intattn_matrix *table, int64_t r, int64_t width);
+
 /* Of a token's row of an encoder's taps, and of a text's result. */
 INLINE int64_t encoder_tap_width(const intattn_encoder *encoder) { return 3 * encoder->hidden + encoder->mlp; }
 INLINE int64_t pooled_width(const intattn_encoder *encoder) { return encoder->scorer.rows ? 1 : encoder->hidden; }

@@ -1,5 +1,5 @@
 /* Converting and packing weight matrices, and reading a row back as an embedding. */
-#include "../tier.h"
+#include "pass.h"
 
 #define CONVERT_RUN 64 /* rows a task */
 
@@ -171,14 +171,17 @@ static void read_packed_codes(int32_t *out, const intattn_tier *tier, const inta
     }
 }
 
-/* In the first of two padded rows of scratch. */
+row matrix_row(int32_t *scratch, const intattn_tier *tier, const intattn_matrix *table, int64_t r, int64_t width) {
+    const int64_t padded = round_up(width, 64);
+    (table->bits < 8 ? read_packed_codes : read_codes)(scratch + padded, tier, table, r, padded);
+    tier->unrotate(scratch, width);
+    return int32_row(scratch, make_scale(table->row_scales[r], table->exponent - 6));
+}
+
 static row read_embedding(int32_t *scratch, const intattn_tier *tier, const intattn_network *network,
                           const intattn_matrix *table, int64_t r) {
-    const int64_t padded = round_up(network->hidden, 64);
-    (table->bits < 8 ? read_packed_codes : read_codes)(scratch + padded, tier, table, r, padded);
-    tier->unrotate(scratch, network->hidden);
-    const scale row_scale = make_scale(table->row_scales[r], table->exponent - 6);
-    return int32_row(scratch, scale_mul(row_scale, network->embedding_scale));
+    const row x = matrix_row(scratch, tier, table, r, network->hidden);
+    return int32_row(x.codes, scale_mul(x.scale, network->embedding_scale));
 }
 
 intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *network, const int64_t *tokens,

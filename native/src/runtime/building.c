@@ -1,6 +1,7 @@
 /* From a header to a network: which tensors its config implies, and where each goes. */
 #include <stdlib.h>
 
+#include "../model/state_layout.h"
 #include "model.h"
 
 /* The derived tensors that are only needed here. */
@@ -93,21 +94,68 @@ static matrix_form form_in(const model_config *c, int64_t layer, bool has_bias) 
     return (matrix_form){c->weights.layer_bits, c->layer_needs[layer] & NEED_FINE_WEIGHTS, has_bias};
 }
 
+INLINE bool has_ratios(const model_config *c) { return c->qk_norm && !c->shared_layers; }
+
 static void place_attention(builder *b, int index) {
     const model_config *c = &b->header->config;
     intattn_layer *layer = &b->model->layers[index];
-    const int64_t query_width = c->heads * c->head_dim, kv_width = c->kv_heads * c->head_dim;
-    place_matrix(b, &layer->qkv, "qkv", query_width + 2 * kv_width, c->hidden, form_in(c, index, c->qkv_bias));
-    place_matrix(b, &layer->out, "out", c->hidden, query_width, form_in(c, index, c->out_bias));
+    intattn_store *store = &b->model->store_shapes[index];
+    const bool has_keys = key_owner(c, index) == index;
+    const int64_t dim = head_dim_of(c, index), width = c->heads * dim;
+    store->kv_heads = has_keys * (c->layer_windows[index] < 0 ? c->full_kv_heads : c->kv_heads);
+    store->head_dim = store->v_head_dim = dim;
+    const int64_t kv_width = store->kv_heads * dim, outputs = (width << c->gated_attention) + 2 * kv_width;
+    place_matrix(b, &layer->qkv, "qkv", outputs, c->hidden, form_in(c, index, c->qkv_bias));
+    place_matrix(b, &layer->out, "out", c->hidden, width, form_in(c, index, c->out_bias));
     if (c->qk_norm || c->whole_qk_norm) {
-        place_vector(b, &layer->q_norm, "q_norm", c->qk_norm ? c->head_dim : query_width);
-        place_vector(b, &layer->k_norm, "k_norm", c->qk_norm ? c->head_dim : kv_width);
+        place_vector(b, &layer->q_norm, "q_norm", c->qk_norm ? dim : width);
+        if (has_keys) place_vector(b, &layer->k_norm, "k_norm", c->qk_norm ? dim : kv_width);
     }
-    if (c->qk_norm) {
+    if (has_ratios(c)) {
         int64_t *ratios = carve(&b->rest, kv_width, sizeof *ratios);
-        b->model->store_shapes[index].ratios =
-            send(expect(b, "ratios", "", TYPE_I64, c->head_dim, 0), ratios, 0, MAX_RATIO);
+        store->ratios = send(expect(b, "ratios", "", TYPE_I64, dim, 0), ratios, 0, MAX_RATIO);
     }
+    if (c->value_norm) place_vector(b, &layer->mixed_gain, "mixed_gain", width);
+    if (c->value_norm && has_keys) place_vector(b, &layer->v_norm, "v_norm", dim);
+}
+
+static void place_convolution(builder *b, int index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    layer->state = (intattn_state_shape){.taps = c->conv_taps, .channels = c->hidden};
+    place_matrix(b, &layer->qkv, "qkv", 3 * c->hidden, c->hidden, form_in(c, index, c->conv_bias));
+    place_matrix(b, &layer->out, "out", c->hidden, c->hidden, form_in(c, index, c->conv_bias));
+    place_vector(b, &layer->filter, "filter", c->conv_taps * c->hidden);
+    if (c->conv_bias) place_bias(b, &layer->filter_bias, "filter", c->hidden);
+}
+
+static void place_delta_net(builder *b, int index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    const int64_t heads = c->delta_heads, width = heads * c->delta_dim;
+    const int64_t channels = 2 * c->delta_key_heads * c->delta_key_dim + width;
+    layer->state =
+        (intattn_state_shape){c->conv_taps, channels, c->delta_key_heads, c->delta_key_dim, heads, c->delta_dim};
+    place_matrix(b, &layer->qkv, "qkv", channels + width + 2 * heads, c->hidden, form_in(c, index, false));
+    place_matrix(b, &layer->out, "out", c->hidden, width, form_in(c, index, false));
+    place_vector(b, &layer->filter, "filter", c->conv_taps * channels);
+    place_vector(b, &layer->step_offsets, "step_offsets", heads);
+    place_vector(b, &layer->rate_logs, "rate_logs", heads);
+    place_vector(b, &layer->mixed_gain, "mixed_gain", width);
+}
+
+static void place_own_embedding(builder *b, int index) {
+    const model_config *c = &b->header->config;
+    intattn_layer *layer = &b->model->layers[index];
+    const matrix_form form = form_in(c, index, false);
+    const int64_t width = c->own_embedding;
+    place_matrix(b, &layer->own_projection, "own_projection", width, c->hidden, form);
+    place_matrix(b, &layer->own_gate, "own_gate", width, c->hidden, form);
+    place_matrix(b, &layer->own_out, "own_out", c->hidden, width, form);
+    place_matrix(b, &layer->own_table, "own_table", c->vocab, width, (matrix_form){.bits = c->weights.table_bits});
+    place_vector(b, &layer->own_projection_gain, "own_projection_gain", c->hidden);
+    place_vector(b, &layer->own_gate_gain, "own_gate_gain", c->hidden);
+    place_vector(b, &layer->own_output_norm, "own_output_norm", c->hidden);
 }
 
 static void place_dense_mlp(builder *b, int index) {
@@ -115,23 +163,25 @@ static void place_dense_mlp(builder *b, int index) {
     intattn_layer *layer = &b->model->layers[index];
     const matrix_form form = form_in(c, index, c->mlp_bias);
     layer->mlp_kind = c->plain_mlp ? INTATTN_MLP_PLAIN : INTATTN_MLP_GATED;
-    layer->mlp_width = c->mlp;
-    place_matrix(b, &layer->gate_up, "gate_up", c->plain_mlp ? c->mlp : 2 * c->mlp, c->hidden, form);
-    place_matrix(b, &layer->down, "down", c->hidden, c->mlp, form);
-    if (c->plain_mlp) place_vector(b, &layer->up_gain, "up_gain", c->mlp);
+    const int64_t width = layer->mlp_width = index < c->layers - c->shared_layers ? c->mlp : c->shared_mlp;
+    place_matrix(b, &layer->gate_up, "gate_up", c->plain_mlp ? width : 2 * width, c->hidden, form);
+    place_matrix(b, &layer->down, "down", c->hidden, width, form);
+    if (c->plain_mlp) place_vector(b, &layer->up_gain, "up_gain", width);
 }
 
 static void place_experts(builder *b, int index) {
     const model_config *c = &b->header->config;
     intattn_layer *layer = &b->model->layers[index];
-    intattn_expert *experts = b->model->experts + index * c->experts;
+    const int64_t count = c->experts + c->shared_expert;
+    intattn_expert *experts = b->model->experts + index * count;
     const matrix_form form = form_in(c, index, false);
     layer->mlp_kind = INTATTN_MLP_EXPERTS;
     layer->mlp_width = c->expert_mlp;
     layer->experts = experts;
-    layer->active_experts = c->active_experts;
-    place_matrix(b, &layer->router, "router", c->experts, c->hidden, (matrix_form){.bits = 8, .is_fine = form.is_fine});
-    for (int i = 0; i < c->experts; i++) {
+    layer->active_experts = c->active_experts + c->shared_expert;
+    layer->shared_expert = c->shared_expert;
+    place_matrix(b, &layer->router, "router", count, c->hidden, (matrix_form){.bits = 8, .is_fine = form.is_fine});
+    for (int i = 0; i < count; i++) {
         snprintf(b->prefix, sizeof b->prefix, "layers.%d.experts.%d.", index, i);
         place_matrix(b, &experts[i].gate_up, "gate_up", 2 * c->expert_mlp, c->hidden, form);
         place_matrix(b, &experts[i].down, "down", c->hidden, c->expert_mlp, form);
@@ -148,8 +198,14 @@ static void place_layer(builder *b, int index) {
         place_vector(b, &layer->attention_output_norm, "attention_output_norm", c->hidden);
         place_vector(b, &layer->mlp_output_norm, "mlp_output_norm", c->hidden);
     }
-    place_attention(b, index);
+    if (c->layer_gains) place_vector(b, &layer->layer_gain, "layer_gain", c->hidden);
+    switch (layer->mixer_kind = (intattn_mixer_kind)c->layer_mixers[index]) {
+    case INTATTN_MIXER_ATTENTION: place_attention(b, index); break;
+    case INTATTN_MIXER_CONVOLUTION: place_convolution(b, index); break;
+    case INTATTN_MIXER_DELTA_NET: place_delta_net(b, index); break;
+    }
     (c->experts && !c->is_dense[index] ? place_experts : place_dense_mlp)(b, index);
+    if (c->own_embedding) place_own_embedding(b, index);
 }
 
 /* Of a tensor whose length the config leaves open. */
@@ -164,6 +220,12 @@ static void *place_derived(builder *b, const char *name, tensor_type type, int64
     return send(expect(b, "derived.", name, type, length, 0), destination, low, high);
 }
 
+static int64_t channels_before(const model_config *c, int64_t rope) {
+    int64_t channels = 0;
+    for (int64_t i = 0; i < rope; i++) channels += c->rope_dims[i];
+    return channels;
+}
+
 static void place_all_derived(builder *b) {
     static const double largest_softcap = MAX_MODEL_SOFTCAP, largest_score_scale = 1e6;
     const model_config *c = &b->header->config;
@@ -175,7 +237,8 @@ static void place_all_derived(builder *b) {
     place_derived(b, "scales", TYPE_I32, 4, d->scales, INT32_MIN, INT32_MAX);
     place_derived(b, "score_scales", TYPE_I64, c->ropes, d->score_scales, 0, bits_of(&largest_score_scale));
     place_derived(b, "softcaps", TYPE_I64, 2, d->softcaps, 0, bits_of(&largest_softcap));
-    model->frequencies = place_derived(b, "frequencies", TYPE_I64, c->ropes * c->head_dim / 2, NULL, 0, INT64_MAX);
+    model->rope_channels = channels_before(c, c->ropes);
+    model->frequencies = place_derived(b, "frequencies", TYPE_I64, model->rope_channels / 2, NULL, 0, INT64_MAX);
     model->token_ends = place_derived(b, "token_ends", TYPE_I32, 2 * c->vocab, NULL, 0, b->token_bytes - 1);
     model->token_bytes = place_derived(b, "token_bytes", TYPE_U8, b->token_bytes, NULL, 0, 0);
 }
@@ -191,6 +254,7 @@ static bool lay_out(builder *b) {
     if (!c->tied_head) place_matrix(b, &network->head, "head", c->vocab, c->hidden, table);
     if (c->even_embedding) place_vector(b, &network->embedding_gain, "embedding_gain", c->hidden);
     if (c->learned_positions) place_vector(b, &network->positions, "positions", c->context * c->hidden);
+    if (c->own_embedding) place_vector(b, &network->own_norm, "own_norm", c->own_embedding);
     place_norm(b, &network->final_norm, "final_norm");
     send(expect(b, "wide_layers", "", TYPE_I8, c->layers, 0), b->wide_layers, 0, 1);
     expect(b, "text", "", TYPE_U8, length_of(b, "text"), 0);
@@ -236,30 +300,42 @@ static void balance_gains(intattn_layer *layer, const int64_t *ratios, int64_t h
     }
 }
 
-static void settle_layer(const builder *b, int64_t index) {
+static void settle_store(const builder *b, int64_t index, bool was_predicted) {
     const model_config *c = &b->header->config;
-    intattn_layer *layer = &b->model->layers[index];
-    layer->skips_input_norms = c->no_input_norms;
-    layer->whole_qk_norm = c->whole_qk_norm;
-    layer->softmax_of_all = c->softmax_of_all;
-    layer->rope = c->layer_ropes[index];
-    layer->window = c->layer_windows[index];
-    layer->score_scale = b->derived.score_scales[layer->rope];
-    layer->softcap = b->derived.softcaps[0];
-
     intattn_store *shape = &b->model->store_shapes[index];
-    shape->kv_heads = c->kv_heads;
-    shape->head_dim = shape->v_head_dim = c->head_dim;
-    const bool was_predicted =
-        b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
     const bool wide = was_predicted || c->layer_needs[index] & NEED_WIDE_ATTENTION;
-    layer->fine_inputs = was_predicted || c->layer_needs[index] & NEED_FINE_INPUTS || index == c->layers - 1;
+    const int64_t dim = shape->head_dim;
     shape->wide = wide ? INTATTN_ARITHMETIC_WIDE : b->model->network.precision;
-    if (c->qk_norm && arithmetic_of(shape) != INTATTN_ARITHMETIC_INT8 && !was_predicted)
-        balance_gains(layer, shape->ratios, c->head_dim);
+    if (shape->ratios && arithmetic_of(shape) != INTATTN_ARITHMETIC_INT8 && !was_predicted)
+        balance_gains(&b->model->layers[index], shape->ratios, dim);
     if (arithmetic_of(shape) != INTATTN_ARITHMETIC_INT8) shape->ratios = NULL;
     int64_t *ratios = (int64_t *)shape->ratios; /* the file has one head's */
-    for (int64_t i = c->head_dim; ratios && i < c->kv_heads * c->head_dim; i++) ratios[i] = ratios[i - c->head_dim];
+    for (int64_t i = dim; ratios && i < shape->kv_heads * dim; i++) ratios[i] = ratios[i - dim];
+}
+
+static void settle_layer(const builder *b, int64_t index) {
+    const model_config *c = &b->header->config;
+    intattn_model *model = b->model;
+    intattn_layer *layer = &model->layers[index];
+    const bool was_predicted =
+        b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
+    layer->fine_inputs = was_predicted || c->layer_needs[index] & NEED_FINE_INPUTS || index == c->layers - 1;
+    layer->skips_input_norms = c->no_input_norms;
+    layer->softmax_of_all = c->softmax_of_all;
+    layer->state_offset = model->state_words;
+    model->state_words += round_up(state_words(&layer->state), BLOCK);
+    if (layer->mixer_kind != INTATTN_MIXER_ATTENTION) return;
+
+    layer->store = &model->store_shapes[key_owner(c, index)];
+    layer->borrows_keys = key_owner(c, index) != index;
+    layer->ends_suffice = index >= c->layers - c->shared_layers - 1;
+    layer->whole_qk_norm = c->whole_qk_norm;
+    layer->is_gated = c->gated_attention;
+    layer->rope = channels_before(c, c->layer_ropes[index]);
+    layer->window = c->layer_windows[index];
+    layer->score_scale = b->derived.score_scales[c->layer_ropes[index]];
+    layer->softcap = b->derived.softcaps[0];
+    settle_store(b, index, was_predicted);
 }
 
 static void settle(const builder *b) {
@@ -268,7 +344,6 @@ static void settle(const builder *b) {
     intattn_network *network = &model->network;
     network->hidden = c->hidden;
     network->heads = c->heads;
-    network->head_dim = c->head_dim;
     network->layer_count = c->layers;
     network->gelu = c->gelu;
     network->precision = b->header->is_fast ? INTATTN_ARITHMETIC_FAST : INTATTN_ARITHMETIC_INT8;
@@ -280,7 +355,9 @@ static void settle(const builder *b) {
         if (b->plans[i].vector) settle_vector(b->plans[i].vector);
     }
     for (int64_t i = 0; i < c->layers; i++) settle_layer(b, i);
+    model->window = c->longest_window;
     model->ropes = c->ropes;
+    memcpy(model->rope_dims, c->rope_dims, sizeof c->rope_dims);
 
     intattn_model_facts *facts = &model->facts;
     memcpy(facts->digest, b->header->digest, HASH_DIGITS);
@@ -323,7 +400,7 @@ intattn_status build_model(intattn_model *model, const model_source *source, con
     builder b = {.model = model, .header = header, .plans = calloc((size_t)header->tensor_count + 1, sizeof *b.plans)};
     model->layers = calloc((size_t)header->config.layers, sizeof *model->layers);
     model->store_shapes = calloc((size_t)header->config.layers, sizeof *model->store_shapes);
-    model->experts = calloc((size_t)(header->config.layers * header->config.experts) + 1, sizeof *model->experts);
+    model->experts = calloc((size_t)(header->config.layers * (header->config.experts + 1)), sizeof *model->experts);
     const bool has_memory = b.plans && model->layers && model->store_shapes && model->experts;
     intattn_status status = has_memory ? build(&b, source) : INTATTN_NO_MEMORY;
     free(b.plans);

@@ -3,7 +3,7 @@
 #pragma once
 #include "fields.h"
 #define NEWEST_MODEL_FILE_VERSION 3
-#define NEWEST_SAVED_STATE_VERSION 1
+#define NEWEST_SAVED_STATE_VERSION 2
 #define MAX_VOCAB 1048576
 #define MAX_HIDDEN 8192
 #define MAX_MLP 65536
@@ -16,7 +16,11 @@
 #define MAX_POSITIONS 32768
 #define MAX_EXPERTS 1024
 #define MAX_ALL_EXPERTS 16384
+#define MAX_TAPS 8
+#define MAX_DELTA_DIM 192
+#define MAX_STATE_WORDS 134217728
 #define MAX_MODEL_SOFTCAP 10000
+#define MAX_FREE_REWIND 256
 #define MAX_HEADER_BYTES 16777216
 #define MAX_CODE 1073741824
 #define MAX_RATIO 2147483648
@@ -48,6 +52,7 @@ static const stored_choice MODEL_FILE_CONFIG_ROPES_KIND[] = {
     {"llama3", 1},
     {"yarn", 1},
     {"longrope", 3},
+    {"proportional", 3},
     {"none", 3},
     {0}};
 static const stored_field MODEL_FILE_CONFIG_ROPES[] = {
@@ -76,6 +81,12 @@ static const stored_field MODEL_FILE_CONFIG[] = {
     {"activation", "\"", 1, 0, MODEL_FILE_CONFIG_ACTIVATION},
     {"active_experts", "-0123456789", 3, 0, 0},
     {"context", "-0123456789", 1, 0, 0},
+    {"conv_bias", "tf", 3, 0, 0},
+    {"conv_taps", "-0123456789", 3, 0, 0},
+    {"delta_dim", "-0123456789", 3, 0, 0},
+    {"delta_heads", "-0123456789", 3, 0, 0},
+    {"delta_key_dim", "-0123456789", 3, 0, 0},
+    {"delta_key_heads", "-0123456789", 3, 0, 0},
     {"dense_layers", "[", 3, 0, 0},
     {"embedding_multiplier", "-0123456789", 3, 0, 0},
     {"even_embedding", "tf", 3, 0, 0},
@@ -83,11 +94,17 @@ static const stored_field MODEL_FILE_CONFIG[] = {
     {"experts", "-0123456789", 3, 0, 0},
     {"family", "\"", 1, 0, 0},
     {"fine_embedding", "tf", 3, 0, 0},
+    {"full_head_dim", "-0123456789", 3, 0, 0},
+    {"full_kv_heads", "-0123456789", 3, 0, 0},
     {"gain_offset", "tf", 1, 0, 0},
+    {"gated_attention", "tf", 3, 0, 0},
     {"head_dim", "-0123456789", 1, 0, 0},
     {"heads", "-0123456789", 1, 0, 0},
     {"hidden", "-0123456789", 1, 0, 0},
+    {"keys_as_values", "tf", 3, 0, 0},
     {"kv_heads", "-0123456789", 1, 0, 0},
+    {"layer_gains", "tf", 3, 0, 0},
+    {"layer_mixers", "[", 3, 0, 0},
     {"layer_needs", "[", 3, 0, 0},
     {"layer_norm", "tf", 3, 0, 0},
     {"layer_ropes", "[", 1, 0, 0},
@@ -102,6 +119,7 @@ static const stored_field MODEL_FILE_CONFIG[] = {
     {"norm_eps", "-0123456789", 1, 0, 0},
     {"out_bias", "tf", 1, 0, 0},
     {"output_norms", "tf", 1, 0, 0},
+    {"own_embedding", "-0123456789", 3, 0, 0},
     {"plain_mlp", "tf", 3, 0, 0},
     {"qk_norm", "tf", 1, 0, 0},
     {"qkv_bias", "tf", 1, 0, 0},
@@ -110,9 +128,13 @@ static const stored_field MODEL_FILE_CONFIG[] = {
     {"scale_embedding", "tf", 1, 0, 0},
     {"score_divisor", "-0123456789", 1, 0, 0},
     {"score_softcap", "-0123456789", 1, 0, 0},
+    {"shared_expert", "tf", 3, 0, 0},
+    {"shared_layers", "-0123456789", 3, 0, 0},
+    {"shared_mlp", "-0123456789", 3, 0, 0},
     {"softmax_of_all", "tf", 3, 0, 0},
     {"stop_tokens", "[", 1, 0, 0},
     {"tied_head", "tf", 1, 0, 0},
+    {"value_norm", "tf", 3, 0, 0},
     {"vocab", "-0123456789", 1, 0, 0},
     {"weights", "\"", 2, 0, MODEL_FILE_CONFIG_WEIGHTS},
     {"whole_qk_norm", "tf", 3, 0, 0},
@@ -157,13 +179,22 @@ static const stored_field MODEL_FILE_FIELDS[] = {
     X(learned_positions) \
     X(softmax_of_all) \
     X(even_embedding) \
-    X(fine_embedding)
+    X(fine_embedding) \
+    X(conv_bias) \
+    X(gated_attention) \
+    X(shared_expert) \
+    X(value_norm) \
+    X(keys_as_values) \
+    X(layer_gains)
 #define EXCLUSIVE_FIELDS(X) \
     X(experts, mlp_bias) \
     X(experts, plain_mlp) \
     X(whole_qk_norm, qk_norm) \
     X(layer_norm, no_input_norms) \
-    X(layer_norm, output_norms)
+    X(layer_norm, output_norms) \
+    X(experts, own_embedding) \
+    X(whole_qk_norm, shared_layers) \
+    X(conv_taps, shared_layers)
 #define NEED_FINE_INPUTS 1
 #define NEED_WIDE_ATTENTION 2
 #define NEED_FINE_WEIGHTS 4

@@ -6,12 +6,14 @@ struct intattn_model {
     intattn_model_facts facts;
     hash_words key; /* stands for the digest in saved states and in the chain */
     intattn_network network;
-    /* Without their stores: each sequence has copies of these, with its own. */
+    /* Each sequence has copies of these, in which the stores have memory. */
     intattn_layer *layers;
-    intattn_store *store_shapes;
+    intattn_store *store_shapes; /* by layer; with no heads where it makes no keys */
     intattn_expert *experts; /* [layers, experts] */
-    int64_t ropes;
-    const uint64_t *frequencies; /* [ropes, head_dim / 2], in 2^-64 turns a position */
+    int64_t window; /* the longest, or -1 */
+    int64_t state_words; /* of all its convolutions and delta nets */
+    int64_t ropes, rope_dims[MAX_ROPES], rope_channels; /* the last is the sum */
+    const uint64_t *frequencies; /* [head_dim / 2] for each rope, in 2^-64 turns a position */
     const int32_t *token_ends; /* [2, vocab] in `token_bytes`: within a text, and opening one */
     const char *token_bytes;
     int32_t *stop_tokens;
@@ -36,7 +38,7 @@ intattn_status read_tensors(const model_source *source, const model_header *head
 /* Gives a model, whose tier and threads are set, all the rest. */
 intattn_status build_model(intattn_model *model, const model_source *source, const model_header *header);
 
-/* Q30 cosines and sines, [ropes, count, head_dim], from the position `start` on. */
+/* Q30 cosines and sines, [count, head_dim] for each rope, from the position `start` on. */
 void write_turns(const intattn_model *model, int64_t start, int64_t count, int32_t *turns);
 
 INLINE bool tokens_are_valid(const intattn_model *model, const int32_t *tokens, int64_t count) {

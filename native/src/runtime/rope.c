@@ -29,9 +29,9 @@ static void cos_sin(uint64_t angle, int32_t *cosine, int32_t *sine) {
 }
 
 void write_turns(const intattn_model *model, int64_t start, int64_t count, int32_t *turns) {
-    const int64_t pairs = model->network.head_dim / 2;
-    for (int64_t rope = 0; rope < model->ropes; rope++) {
-        const uint64_t *frequencies = model->frequencies + rope * pairs;
+    const uint64_t *frequencies = model->frequencies;
+    for (int64_t rope = 0; rope < model->ropes; frequencies += model->rope_dims[rope++] / 2) {
+        const int64_t pairs = model->rope_dims[rope] / 2;
         for (int64_t position = start; position < start + count; position++, turns += 2 * pairs) {
             for (int64_t i = 0; i < pairs; i++)
                 cos_sin((uint64_t)position * frequencies[i], turns + i, turns + pairs + i);

@@ -1,89 +1,50 @@
-/* A run of tokens with its keys and values, fed through the same forward pass as Python's. */
+/* A run of tokens, fed through the same forward pass as Python's. */
 #include "sequence.h"
 
 #include <stdlib.h>
 
-#define LEAST_ROOM 256
-#define TOKENS_A_THREAD 48 /* in a pass: enough for each thread to keep its own tokens throughout */
 #define LOGIT_ROWS 48
-
-/* ---- Room ---- */
-
-static int64_t slot_bytes(const intattn_store *store) { return round_up(store->head_dim, BLOCK) * planes_of(store); }
-
-static intattn_store carve_store(arena *memory, intattn_store store, int64_t slots) {
-    store.slots = slots;
-    store.keys = carve(memory, store.kv_heads * slots * slot_bytes(&store), 1);
-    store.values = carve(memory, store.kv_heads * slots * slot_bytes(&store), 1);
-    store.key_steps = carve(memory, store.kv_heads * slots, sizeof *store.key_steps);
-    store.value_steps = carve(memory, store.kv_heads * slots, sizeof *store.value_steps);
-    return store;
-}
-
-static void copy_store(const intattn_store *to, const intattn_store *from, int64_t slots) {
-    for (int64_t i = 0; i < 2 * from->kv_heads; i++) {
-        const head_codes old = codes_of(from, i / 2, i % 2), new = codes_of(to, i / 2, i % 2);
-        memcpy(new.codes, old.codes, (size_t)(slots * slot_bytes(from)));
-        memcpy(new.steps, old.steps, (size_t)slots * sizeof *old.steps);
-    }
-}
-
-static intattn_status make_room(intattn_sequence *s, int64_t needed) {
-    if (needed <= s->room) return INTATTN_OK;
-    const int64_t ample = min64(max64(s->room + s->room / 2, LEAST_ROOM), longest_sequence(s->model));
-    const int64_t room = round_up(max64(needed, ample), BLOCK), layers = s->network.layer_count;
-    arena memory = {0};
-    carve(&memory, room, sizeof *s->tokens);
-    for (int64_t i = 0; i < layers; i++) carve_store(&memory, s->stores[i], room);
-    void *block = arena_allocate_zeroed(&memory);
-    if (!block) return INTATTN_NO_MEMORY;
-
-    int32_t *tokens = carve(&memory, room, sizeof *tokens);
-    if (s->length) memcpy(tokens, s->tokens, (size_t)s->length * sizeof *tokens);
-    for (int64_t i = 0; i < layers; i++) {
-        const intattn_store larger = carve_store(&memory, s->stores[i], room);
-        if (s->length) copy_store(&larger, &s->stores[i], round_up(s->length, BLOCK));
-        s->stores[i] = larger;
-    }
-    free(s->memory);
-    s->memory = block;
-    s->tokens = tokens;
-    s->room = room;
-    return INTATTN_OK;
-}
 
 /* ---- Passes ---- */
 
-static void carve_pass(arena *memory, running_pass *pass, const intattn_model *model) {
+/* Once the arena has memory, the pass is placed too. */
+static void carve_pass(arena *memory, running_pass *pass, intattn_sequence *s, int64_t start) {
     const int64_t count = pass->hidden.tokens;
-    pass->hidden.codes = carve(memory, count * model->network.hidden, sizeof *pass->hidden.codes);
+    pass->hidden.codes = carve(memory, count * s->network.hidden, sizeof *pass->hidden.codes);
     pass->hidden.scales = carve(memory, count, sizeof *pass->hidden.scales);
-    pass->turns = carve(memory, model->ropes * count * model->network.head_dim, sizeof *pass->turns);
+    int32_t *turns = carve(memory, count * s->model->rope_channels, sizeof *turns);
+    int64_t *ids = carve(memory, count, sizeof *ids), *pages = carve(memory, s->ring / BLOCK + 1, sizeof *pages);
+    if (!memory->base) return;
+    for (int64_t i = 0; i < count; i++) ids[i] = s->tokens[start + i];
+    write_turns(s->model, start, count, turns);
+    pass->placement = (intattn_placement){.tokens = ids, .turns = turns};
+    place_pass(s, pass, start, pages);
 }
 
 static intattn_status begin_pass(intattn_sequence *s, running_pass *pass, int64_t start, int64_t count) {
-    *pass = (running_pass){.start = start, .hidden.tokens = count};
+    *pass = (running_pass){.hidden.tokens = count};
+    if (start == s->recent.done) keep_snapshot(s);
     arena memory = {0};
-    carve_pass(&memory, pass, s->model);
-    carve(&memory, count, sizeof(int64_t));
+    carve_pass(&memory, pass, s, start);
     if (!arena_allocate(&memory)) return INTATTN_NO_MEMORY;
     pass->memory = memory.base;
-    carve_pass(&memory, pass, s->model);
-    int64_t *ids = carve(&memory, count, sizeof *ids), clocks[INTATTN_STAGES] = {0};
-    for (int64_t i = 0; i < count; i++) ids[i] = s->tokens[start + i];
-    write_turns(s->model, start, count, pass->turns);
-    return intattn_embed(s->model->facts.tier, &s->network, ids, &pass->hidden, clocks);
+    carve_pass(&memory, pass, s, start);
+    int64_t clocks[INTATTN_STAGES] = {0};
+    return intattn_embed(s->model->facts.tier, &s->network, pass->placement.tokens, &pass->hidden, clocks);
 }
 
 static intattn_status run_pass(intattn_sequence *s, running_pass *pass, int64_t layers, bool ends_only) {
-    const int64_t count = pass->hidden.tokens, page = 0, first = pass->layers_done;
-    const intattn_span span = {.queries = count, .keys = pass->start + count, .offset = pass->start};
-    const intattn_placement placement = {pass->turns, &span, 1, {&page, 1, s->room}, ends_only};
     const intattn_model_facts *facts = &s->model->facts;
+    const int64_t first = pass->layers_done;
     int64_t clocks[INTATTN_STAGES] = {0};
     pass->layers_done += layers;
-    return intattn_run_layers(facts->tier, &s->network, first, pass->layers_done, &placement, &pass->hidden, NULL,
-                              facts->threads, clocks);
+    pass->placement.ends_only = ends_only;
+    const intattn_status status = intattn_run_layers(facts->tier, &s->network, first, pass->layers_done,
+                                                     &pass->placement, &pass->hidden, NULL, facts->threads, clocks);
+    const bool is_through = !status && pass->layers_done == facts->layers;
+    if (is_through) s->recent.done = max64(s->recent.done, pass->spans->keys);
+    s->is_spoilt = s->model->state_words && !is_through;
+    return status;
 }
 
 /* Of the rows from `first` on, once no layer is left. */
@@ -105,25 +66,46 @@ static void end_pass(running_pass *pass) {
     pass->memory = NULL;
 }
 
+/* A whole pass, apart from any feed's. `logits` is null, or gets the last token's. */
+static intattn_status run_again(intattn_sequence *s, int64_t start, int64_t count, int32_t *logits) {
+    running_pass again;
+    intattn_status status = begin_pass(s, &again, start, count);
+    if (!status) status = run_pass(s, &again, s->network.layer_count, true);
+    if (!status && logits) status = write_logits(s, &again, count - 1, logits);
+    end_pass(&again);
+    return status;
+}
+
+/* A feed that is under way loses its progress, and no more. */
+intattn_status catch_up(intattn_sequence *s, int64_t tokens) {
+    if (caches_serve(s, tokens)) return INTATTN_OK;
+    end_pass(&s->pass);
+    fall_back(s, tokens);
+    intattn_status status = INTATTN_OK;
+    while (!status && s->recent.done < tokens)
+        status = run_again(s, s->recent.done, min64(longest_pass(s->model), tokens - s->recent.done), NULL);
+    return status;
+}
+
 /* ---- Feeds ---- */
 
 static void end_feed(intattn_sequence *s) {
     end_pass(&s->pass);
-    s->fed = s->feed_end = s->length;
+    fall_back(s, s->feed_end = s->length);
 }
 
 /* `rows` is null, or has room for the logits of the whole feed. */
 static intattn_status finish_pass(intattn_sequence *s, int32_t *rows) {
-    const int64_t count = s->pass.hidden.tokens, vocab = s->model->facts.vocab;
+    const int64_t start = s->pass.spans->offset, end = s->pass.spans->keys, vocab = s->model->facts.vocab;
+    const int64_t first = max64(start, s->length);
     intattn_status status = INTATTN_OK;
-    if (rows) status = write_logits(s, &s->pass, 0, rows + (s->fed - s->length) * vocab);
-    s->fed += count;
-    if (!status && s->fed == s->feed_end) {
+    if (rows) status = write_logits(s, &s->pass, first - start, rows + (first - s->length) * vocab);
+    if (!status && end == s->feed_end) {
         if (rows)
-            memcpy(s->logits, rows + (s->fed - s->length - 1) * vocab, (size_t)vocab * sizeof *rows);
+            memcpy(s->logits, rows + (end - s->length - 1) * vocab, (size_t)vocab * sizeof *rows);
         else
-            status = write_logits(s, &s->pass, count - 1, s->logits);
-        if (!status) s->length = s->fed;
+            status = write_logits(s, &s->pass, end - start - 1, s->logits);
+        if (!status) s->length = end;
         s->has_logits = !status;
     }
     end_pass(&s->pass);
@@ -131,12 +113,13 @@ static intattn_status finish_pass(intattn_sequence *s, int32_t *rows) {
 }
 
 static intattn_status advance_feed(intattn_sequence *s, int64_t layers, int64_t tokens, int32_t *rows) {
-    /* Sized for 4 to 16 threads: for fewer a pass would waste reads of the weights, and for more, memory. */
-    const int64_t chunk = TOKENS_A_THREAD * clamp64(s->model->facts.threads, 4, 16);
     intattn_status status = INTATTN_OK;
     while (!status && layers > 0 && tokens > 0 && s->length < s->feed_end) {
-        if (!s->pass.memory)
-            status = begin_pass(s, &s->pass, s->fed, min64(min64(chunk, tokens), s->feed_end - s->fed));
+        if (!s->pass.memory) {
+            fall_back(s, s->recent.done); /* which does nothing, unless a pass has failed */
+            const int64_t start = s->recent.done, most = min64(longest_pass(s->model), tokens);
+            status = begin_pass(s, &s->pass, start, min64(most, s->feed_end - start));
+        }
         const int64_t count = min64(layers, s->network.layer_count - s->pass.layers_done);
         if (!status) status = run_pass(s, &s->pass, count, !rows);
         layers -= count;
@@ -155,7 +138,7 @@ intattn_status intattn_sequence_begin(intattn_sequence *s, const int32_t *tokens
     if (!copy) return INTATTN_NO_MEMORY;
     memcpy(copy, tokens, (size_t)count * sizeof *copy);
     end_feed(s);
-    intattn_status status = make_room(s, s->length + count);
+    intattn_status status = grow_caches(s, s->length + count);
     if (!status) {
         memcpy(s->tokens + s->length, copy, (size_t)count * sizeof *copy);
         s->feed_end += count;
@@ -200,9 +183,9 @@ intattn_status intattn_sequence_new(const intattn_model *model, int64_t reserved
     for (int i = 0; !status && i < model->facts.layers; i++) {
         s->stores[i] = model->store_shapes[i];
         s->layers[i] = model->layers[i];
-        s->layers[i].store = &s->stores[i];
+        if (s->layers[i].store) s->layers[i].store = s->stores + (model->layers[i].store - model->store_shapes);
     }
-    if (!status) status = make_room(s, reserved);
+    if (!status) status = grow_caches(s, reserved);
     if (status)
         intattn_sequence_free(s);
     else
@@ -216,7 +199,7 @@ void intattn_sequence_free(intattn_sequence *s) {
     release(s->logits);
     free(s->layers);
     free(s->stores);
-    free(s->memory);
+    free_caches(s);
     free(s);
 }
 
@@ -227,11 +210,8 @@ intattn_status intattn_sequence_logits(intattn_sequence *s, const int32_t **logi
     if (!s || !s->length || !logits) return INTATTN_BAD_ARGUMENT;
     intattn_status status = INTATTN_OK;
     if (!s->has_logits) { /* running the last token again rewrites its keys and values as they are */
-        running_pass again;
-        status = begin_pass(s, &again, s->length - 1, 1);
-        if (!status) status = run_pass(s, &again, s->network.layer_count, true);
-        if (!status) status = write_logits(s, &again, 0, s->logits);
-        end_pass(&again);
+        status = catch_up(s, s->length - 1);
+        if (!status) status = run_again(s, s->length - 1, 1, s->logits);
         s->has_logits = !status;
     }
     *logits = status ? NULL : s->logits;

@@ -74,8 +74,10 @@ def test_an_adapter_on_every_matrix_is_merged(folder, tmp_path):
     adapter = save_adapter(tmp_path, folder, sorted({place.module for place in places.values()}))
     merged, factors = Checkpoint.open(folder, adapter=adapter), load_file(adapter / "adapter_model.safetensors")
     for key, place in places.items():
-        a, b = (factors[f"base_model.model.{place.module}.lora_{factor}.weight"] for factor in "AB")
-        np.testing.assert_allclose(merged.tensor(*key), plain.tensor(*key) + 2 * (b @ a)[place.rows], atol=1e-6)
+        form = "lora_embedding_{}" if place.columns else "lora_{}.weight"
+        a, b = (factors[f"base_model.model.{place.module}.{form.format(factor)}"] for factor in "AB")
+        change = (b @ a)[place.columns].T if place.columns else (b @ a)[place.rows]
+        np.testing.assert_allclose(merged.tensor(*key), plain.tensor(*key) + 2 * change, atol=1e-6)
     expected, model = FloatModel(merged).logits(IDS), intattn.load(folder, adapter=adapter)
     assert mean_kl(expected, model.logits(IDS)) < 0.005 < mean_kl(expected, opened(folder).logits(IDS))
 
@@ -101,7 +103,7 @@ def test_a_mistral_with_layer_types_loads_once_it_is_saved_again(tmp_path):
     assert mean_kl(transformers_logits(first, IDS), model.logits(IDS)) < 0.005
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "qwen3_5_moe_text"])
 def test_experts_are_read_in_either_of_transformers_layouts(tmp_path, family):
     transformers = pytest.importorskip("transformers")
     first = Checkpoint.open(save_checkpoint(tmp_path, family, tied=False))
@@ -119,6 +121,6 @@ def test_learned_positions_end_with_their_table(tmp_path):
     with pytest.raises(ValueError, match="context"):
         intattn.load(tmp_path, context=21)
     with pytest.raises(ValueError, match="past the learned positions"):
-        model._engine.placement([([1], 20, np.arange(2))])
+        model._engine.fixed_placement([([1], 20)], 32)
     with pytest.raises(ValueError, match="learned positions"):
         replace(model.config, context=2**15 + 1)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from intattn.runtime.architectures.config import Rope
@@ -122,3 +124,50 @@ def test_unsupported_settings_are_refused_by_name(settings, cause):
 def test_layers_without_rope_do_not_limit_what_yarn_reaches():
     yarn = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 65536}
     assert read("smollm3", max_position_embeddings=65536, rope_scaling=yarn).longest_context == 131072
+
+
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        ("gemma4_text", dict(global_head_dim=128, num_global_key_value_heads=2, use_bidirectional_attention="vision")),
+        ("gemma4_text", dict(attention_k_eq_v=True, num_global_key_value_heads=2, hidden_size_per_layer_input=0)),
+        ("gemma4_text", dict(num_hidden_layers=13, num_kv_shared_layers=4, use_double_wide_mlp=True)),
+        ("lfm2", dict(block_ff_dim=6656, full_attn_idxs=[2, 5], tie_embedding=False, rope_theta=5e5)),
+        (
+            "qwen3_5_text",
+            dict(full_attention_interval=3, rope_parameters=dict(rope_theta=1e7, mrope_section=[11, 11, 10])),
+        ),
+    ],
+)
+def test_published_keys_mean_what_transformers_saves_them_as(family, published):
+    saved = pytest.importorskip("transformers").AutoConfig.for_model(family, **published).to_json_string()
+    assert read(family, **published) == read_config(json.loads(saved)) != read(family)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cause"),
+    [
+        ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+        ("gemma4_text", {"per_layer_config": {"5": {"head_dim": 64}}}, "per_layer_config"),
+        ("gemma4_text", {"per_layer_config": [5]}, "per_layer_config"),
+        ("gemma4_text", {"num_kv_shared_layers": 28}, "no layer of its kind"),
+        ("gemma4_text", {"num_kv_shared_layers": 30}, "shared_layers"),
+        ("gemma4_text", {"global_head_dim": 1024}, "head_dim"),
+        ("gemma4_unified_text", {}, "gemma4_unified_text"),
+        ("gemma4_assistant", {}, "gemma4_assistant"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
+        ("lfm2", {"conv_L_cache": 9, "full_attn_idxs": [0]}, "conv_taps"),
+        ("lfm2", {"layer_types": ["sliding_attention"] * 32}, "sliding_attention"),
+        ("lfm2_moe", {}, "lfm2_moe"),
+        ("qwen3_5_text", {"hidden_act": "gelu_new"}, "gelu_new"),
+        ("qwen3_5_text", {"linear_key_head_dim": 256}, "delta_key_dim"),
+        ("qwen3_5_text", {"linear_value_head_dim": 100}, "multiple of 16"),
+        ("qwen3_5_text", {"linear_num_value_heads": 24}, "multiple of delta_key_heads"),
+        ("qwen3_5_moe_text", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+    ],
+)
+def test_a_variant_that_is_left_out_is_refused_by_name(family, settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(family, **settings)

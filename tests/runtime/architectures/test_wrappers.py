@@ -15,6 +15,7 @@ from tests.runtime.generating import same
 
 IDS = token_ids(40)
 HALVES = {"gemma3": "gemma3_text", "mistral3": "mistral", "internvl": "qwen2", "llava_onevision": "qwen2"}
+HALVES |= {"gemma4": "gemma4_text", "lfm2_vl": "lfm2", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
 VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 
 
@@ -22,12 +23,17 @@ VISION = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_att
 def test_each_wrapper_gives_transformers_logits_on_text(tmp_path, wrapper):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     half = save_llama(tmp_path / "half", model_type=HALVES.get(wrapper, "llama"), head_dim=32, tied=False)
-    usual = transformers.AutoConfig.for_model(wrapper).vision_config.to_dict()
-    text = json.loads((half / "config.json").read_text())
-    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=usual | VISION)
+    usual = transformers.AutoConfig.for_model(wrapper, vision_config={} if wrapper == "gemma4" else None).vision_config
+    text = json.loads((half / "config.json").read_text()) | {"pad_token_id": 0}
+    audio = {"audio_config": VISION} if wrapper == "gemma4" else {}
+    config = transformers.AutoConfig.for_model(
+        wrapper, text_config=text, vision_config=usual.to_dict() | VISION, **audio
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     model.save_pretrained(tmp_path / "whole")
+    unused = ("mtp.fc.weight", "model.language_model.layers.3.self_attn.k_proj.weight")  # a draft's, and a shared key's
+    edit_tensors(tmp_path / "whole/model.safetensors", dict.fromkeys(unused, np.ones(3, np.float32)))
     with torch.no_grad():
         expected = model(input_ids=torch.tensor([IDS]), use_cache=False).logits[0].numpy()
     np.testing.assert_allclose(FloatModel(Checkpoint.open(tmp_path / "whole")).logits(IDS), expected, atol=1e-5)

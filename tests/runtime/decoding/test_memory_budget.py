@@ -7,7 +7,6 @@ import pytest
 
 import intattn
 from intattn.runtime.decoding.job import Job
-from intattn.runtime.decoding.speculation import PassCost, _lead_by_model
 from intattn.runtime.model import _reopen
 from tests.checkpoints import token_ids
 from tests.runtime.engine.test_memory import PAGE_BYTES
@@ -61,23 +60,14 @@ def test_one_that_can_never_fit_fails_at_once_and_one_that_just_fits_runs(tiny):
 def test_a_named_draft_shares_the_budget_and_a_pickle_keeps_it(tiny):
     model = intattn.load(tiny, draft=tiny, memory=40 * PAGE_BYTES)
     for each in (model, model.draft, pickle.loads(pickle.dumps(model))):
-        assert each._runner.pages.most_tokens == 320
+        assert each._runner.pages.budget.most_tokens == 320
     options = SAMPLED | {"max_tokens": 100}
     prompts = [token_ids(n) for n in (5, 90, 200)]
     assert model.generate_batch(prompts, **options) == opened(tiny).generate_batch(prompts, **options)
 
 
 def pool_pages(model):
-    return model._engine.pages + (model.draft._engine.pages if model.draft else 0)
-
-
-@pytest.fixture
-def always_drafting(monkeypatch):
-    """Drafts follow the clock, so their cost is fixed here."""
-    monkeypatch.setattr(PassCost, "observe", lambda cost, *_: vars(cost).update(plain=1.0, per_draft=0.0))
-    monkeypatch.setattr(
-        "intattn.runtime.decoding.speculation._lead_by_model", lambda *given: 9 * _lead_by_model(*given)
-    )
+    return model._engine.groups.full.pages + (model.draft._engine.groups.full.pages if model.draft else 0)
 
 
 @pytest.mark.parametrize("pages", [1, 14, 24])
@@ -93,7 +83,7 @@ def test_the_draft_gives_way_to_whatever_fits_without_it(tiny, always_drafting, 
         model = pickle.loads(pickle.dumps(intattn.load(tiny, draft=tiny, memory=pages * PAGE_BYTES)))
         _reopen.cache_clear()
         model.generate([2], **SAMPLED)
-        assert (model.draft._engine.pages > 0) == (pages > 1)
+        assert (model.draft._engine.groups.full.pages > 0) == (pages > 1)
         assert call(model) == call(free) and pool_pages(model) <= pages
         assert model.generate([2], **SAMPLED) == free.generate([2], **SAMPLED) and pool_pages(model) <= pages
 
@@ -106,7 +96,7 @@ def test_the_draft_keeps_what_no_request_needs(tiny, always_drafting):
     assert model.draft._runner.most_tokens == 240
     model.generate(token_ids(300), **SAMPLED)
     model.generate([2], **SAMPLED)
-    assert model.draft._engine.pages > 0 and pool_pages(model) <= 30
+    assert model.draft._engine.groups.full.pages > 0 and pool_pages(model) <= 30
 
 
 def test_the_error_states_the_requests_own_need(tiny):
@@ -115,7 +105,7 @@ def test_the_error_states_the_requests_own_need(tiny):
     with pytest.raises(MemoryError, match=r"of 321 tokens need 0.14 MiB, but .* room for 320 tokens$"):
         model.generate(token_ids(321))
     (held := model.sequence()).feed(token_ids(200))
-    with pytest.raises(MemoryError, match=r"of 150 tokens need 0.07 MiB; .* 320 tokens, but other sequences hold"):
+    with pytest.raises(MemoryError, match=r"of 150 tokens need 0.07 MiB; .* 0.13 MiB, but other sequences hold"):
         model.generate(token_ids(150, 2))
     assert len(held) == 200
 

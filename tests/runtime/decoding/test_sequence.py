@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.runtime.engine import pages, runner
+from intattn.runtime.engine import budget, runner
 from tests.checkpoints import VOCAB, save_llama, token_ids
 from tests.runtime.generating import opened, passes, same
 
@@ -71,13 +71,13 @@ def test_slow_prefills_run_layer_by_layer_and_an_interrupt_changes_nothing(tiny,
 
 
 def test_pages_are_reused_and_the_prefix_cache_is_bounded(tiny, monkeypatch):
-    monkeypatch.setattr(pages, "PREFIX_CACHE_BYTES", 100_000)  # 14 pages
+    monkeypatch.setattr(budget, "PREFIX_CACHE_BYTES", 100_000)  # 14 pages
     model = intattn.load(tiny)
     for seed in range(40):
         model.sequence().feed(token_ids(100, seed))
         model.generate(token_ids(100, seed), max_tokens=2)
         next(model.generate("abandoned", stream=True, max_tokens=20), None)
-    assert model._engine.pages <= 32
+    assert model._engine.groups.full.pages <= 32
     with passes() as rows:
         model.generate(token_ids(100, 39), max_tokens=1)
         model.generate(token_ids(100, 0), max_tokens=1)
@@ -144,11 +144,11 @@ def test_reading_a_rewound_sequence_leaves_its_feed_under_way(tiny, kept, forked
 
 
 def test_a_token_copies_neither_the_tokens_before_it_nor_often_their_pages(tmp_path):
-    model = intattn.load(save_llama(tmp_path, model_type="mistral", sliding_window=4, max_position_embeddings=9000))
+    model = intattn.load(save_llama(tmp_path, num_hidden_layers=1, max_position_embeddings=9000))
     sequence, pasts = model.sequence(), []
     sequence.feed(token_ids(8000))
     for token in token_ids(400):
         sequence.feed([token])
         pasts.append(sequence._state.past)
-    assert len({id(past.log) for past in pasts}) == len({id(past.table) for past in pasts}) == 1
+    assert len({id(past.log) for past in pasts}) == len({id(past.full) for past in pasts}) == 1
     assert pasts[0].tokens.tolist() == token_ids(8000) + token_ids(1)

@@ -11,7 +11,7 @@ import intattn
 from intattn.runtime.decoding import speculation
 from intattn.runtime.decoding.drafting import Chance, Guess, Lookup
 from intattn.runtime.decoding.speculation import MAX_DRAFTS, Drafting, PassCost, Speculator
-from intattn.runtime.engine.pages import as_tokens
+from intattn.runtime.engine.past import as_tokens
 from intattn.runtime.engine.runner import Pass
 from tests.checkpoints import save_llama, token_ids
 from tests.runtime.engine.test_memory import with_room

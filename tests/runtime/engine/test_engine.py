@@ -50,6 +50,10 @@ CASES |= {
         "mlp_only_layers": [],
     },
     "qwen3, yarn and biases": {"family": "qwen3", "rope": "yarn", "attention_bias": True, "head_dim": 128},
+    "lfm2, biases and a longer filter": {"family": "lfm2", "conv_bias": True, "conv_L_cache": 5, **ODD_WIDTHS},
+    "qwen3.5, yarn and biases": {"family": "qwen3_5_text", "rope": "yarn", "attention_bias": True, "dtype": "bfloat16"},
+    "gemma4, keys as values": {"family": "gemma4_text", "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "attention_bias": True},
 }
 IDS = token_ids(130)
 PRECISIONS = ("int8", "fast")

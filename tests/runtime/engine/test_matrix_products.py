@@ -10,8 +10,8 @@ import pytest
 import intattn
 from intattn.backend import CODEBOOKS, pack_rows
 from intattn.runtime.engine.engine import Engine
-from intattn.runtime.engine.pages import Past, as_tokens
-from intattn.runtime.engine.runner import Pass, Runner
+from intattn.runtime.engine.past import Past, as_tokens
+from intattn.runtime.engine.runner import Addition, Pass, Runner
 from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import ODD_WIDTHS, save_llama, token_ids
 from tests.runtime.converted import matrices, tensors_of
@@ -48,7 +48,7 @@ def test_every_cut_gives_the_scalar_tier_s_bits(tmp_path, weights, mlp):
     for lengths in LENGTHS:
         logits = []
         for runner in runners:
-            current = Pass(runner, [(Past(), as_tokens(token_ids(n, seed))) for seed, n in enumerate(lengths)])
+            current = Pass(runner, [Addition(Past(), as_tokens(token_ids(n, seed))) for seed, n in enumerate(lengths)])
             current.run()
             logits.append(current.logits(list(range(current.rows))))
         np.testing.assert_array_equal(logits[1:], logits[:1] * 2, err_msg=str(lengths))

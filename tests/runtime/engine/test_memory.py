@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import intattn
-from intattn.runtime.engine import memory, pages
+from intattn.runtime.engine import budget, memory
 from intattn.runtime.engine.runner import Pass
 from tests.checkpoints import save_llama, token_ids
 from tests.runtime.generating import SAMPLED, opened
@@ -17,7 +17,7 @@ OPTIONS = SAMPLED | {"prefix_cache": False}
 
 def with_room(folder, page_count, monkeypatch):
     model = intattn.load(folder)
-    monkeypatch.setattr(pages, "memory_limit", lambda: model._engine.weight_bytes + page_count * PAGE_BYTES)
+    monkeypatch.setattr(budget, "memory_limit", lambda: model._engine.weight_bytes + page_count * PAGE_BYTES)
     return model
 
 
@@ -33,9 +33,9 @@ def test_the_others_run_and_the_error_is_kept(tiny, monkeypatch):
     assert [stream.wait() for stream in streams] == expected[:1] + expected[2:]
     assert (failed.result.finish_reason, failed.result.tokens, streams[0].error) == ("error", [], None)
     for call in (failed.wait, lambda: list(failed), lambda: model.sequence().feed(prompts[1])):
-        with pytest.raises(MemoryError, match="keys and values of"):
+        with pytest.raises(MemoryError, match="caches of"):
             call()
-    assert model._engine.pages <= 20
+    assert model._engine.groups.full.pages <= 20
 
 
 def test_a_reply_that_outgrows_memory_keeps_its_tokens(tiny, monkeypatch):

@@ -5,8 +5,8 @@ import pytest
 
 from intattn import available_tiers, tiers
 from intattn.runtime.engine.engine import Engine
-from intattn.runtime.engine.pages import Past, as_tokens
-from intattn.runtime.engine.runner import Pass, Runner
+from intattn.runtime.engine.past import Past, as_tokens
+from intattn.runtime.engine.runner import Addition, Pass, Runner
 from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import ODD_WIDTHS, save_llama, token_ids
 from tests.runtime.converted import engine_logits, tensors_of
@@ -16,10 +16,11 @@ COMPILED = [name for name in available_tiers() if tiers.TIERS[name].compiled]
 LENGTHS = [(1,), (2,), (70,), (1, 40), (40, 1), (3, 1, 1, 50, 2), (30, 30, 30, 30, 30, 30)]
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "qwen3"])
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen3", "gemma4_text"])
 def weights(request, tmp_path_factory):
     window = {"sliding_window": 24} if request.param == "mistral" else {}
-    folder = save_llama(tmp_path_factory.mktemp("passes"), model_type=request.param, tied=False, **window, **ODD_WIDTHS)
+    sizes = ODD_WIDTHS | ({"vocab_size_per_layer_input": ODD_WIDTHS["vocab_size"]} if "gemma" in request.param else {})
+    folder = save_llama(tmp_path_factory.mktemp("passes"), model_type=request.param, tied=False, **window, **sizes)
     source = Checkpoint.open(folder)
     return source.config, tensors_of(source)
 
@@ -37,7 +38,7 @@ def test_a_pass_for_the_ends_gives_their_logits_and_leaves_the_same_past(weights
         expected = [engine_logits(*weights, text) for text in texts]
         pasts = [Past()] * len(texts)
         for start, end in ((0, -5), (-5, None)):
-            additions = [(past, as_tokens(text[start:end])) for past, text in zip(pasts, texts, strict=True)]
+            additions = [Addition(past, as_tokens(text[start:end])) for past, text in zip(pasts, texts, strict=True)]
             current = Pass(runner, additions, ends_only=True)
             while current.layers_left:
                 current.run(1 if start else None)
@@ -47,7 +48,7 @@ def test_a_pass_for_the_ends_gives_their_logits_and_leaves_the_same_past(weights
 
 
 def test_a_pass_for_the_ends_refuses_other_rows(weights):
-    current = Pass(runner_of(weights, None), [(Past(), as_tokens(token_ids(9)))], ends_only=True)
+    current = Pass(runner_of(weights, None), [Addition(Past(), as_tokens(token_ids(9)))], ends_only=True)
     current.run()
     with pytest.raises(ValueError, match="only for the last row"):
         current.logits([7, 8])

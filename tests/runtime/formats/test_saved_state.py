@@ -49,7 +49,7 @@ def test_every_kind_of_store_is_saved_and_forked(tmp_path, settings):
     for precision in ("int8", "fast"):
         model = intattn.load(folder, weights="int8", precision=precision)
         kinds = {precision, "wide"} if "large_biases" in settings else {precision}
-        assert {store.shape.arithmetic for store in model._engine.stores} == kinds
+        assert {layer.store.shape.arithmetic for layer in model._engine.layers} == kinds
         assert same(model.restore(saved(model)).fork().feed([5]), model.logits([*IDS, 5])[-1])
 
 
@@ -85,7 +85,8 @@ def test_damaged_and_foreign_blobs_are_refused_before_any_page_is_taken(tiny, tm
         (b"PK" + blob[2:], "not an intattn saved state"),
         (blob[:KEYS] + bytes([blob[KEYS] ^ 1]) + blob[KEYS + 1 :], "checksum"),
         (saved(intattn.load(save_llama(tmp_path, seed=1))), "another model"),
-        (forged(blob, 8, word(2)), "format version 2"),
+        (forged(blob, 8, word(3)), "format version 3"),
+        (forged(blob, 8, word(2)), "saves no 21 tokens in format 2"),
         (forged(blob, 12, word(2)), "arithmetic version 2"),
         (forged(blob, 48, b"\xff" * 8), "truncated"),
         (forged(blob, 56, word(VOCAB)), "token id"),
@@ -101,7 +102,7 @@ def test_damaged_and_foreign_blobs_are_refused_before_any_page_is_taken(tiny, tm
             model.restore(bad)
     with pytest.raises(TypeError, match="blob must be"):
         model.restore("state.bin")
-    assert model._engine.pages == 0
+    assert model._engine.groups.full.pages == 0
 
 
 def test_a_forged_state_reaches_no_other_request(tiny):

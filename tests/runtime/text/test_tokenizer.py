@@ -165,7 +165,8 @@ def test_bad_input_names_the_cause(call, argument, cause):
 
 @pytest.mark.parametrize("family", [*LATER_FAMILIES, *WRAPPERS])
 def test_each_later_family_follows_a_class_where_transformers_does(tmp_path, auto_tokenizer, family):
-    layouts = [AMENDED["legacy"], AMENDED["qwen"]]
+    is_overruled = family in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")  # by a class that fits only bytes
+    layouts = [AMENDED["qwen"], *([] if is_overruled else [AMENDED["legacy"]])]
     if family == "gpt2":
         layouts.append(
             (byte_tokenizer(), {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "unk_token": None})
@@ -175,3 +176,15 @@ def test_each_later_family_follows_a_class_where_transformers_does(tmp_path, aut
         if family in WRAPPERS:
             edit_json(folder / "config.json", text_config={"vocab_size": VOCAB})
         assert_alike(tokenizer_of(folder), auto_tokenizer(folder), seeded_texts()[:40])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_text"])
+def test_qwen3_5_keeps_combining_marks_with_their_letters(tmp_path, auto_tokenizer, family):
+    backend, settings = AMENDED["qwen"]
+    folder = save_text(tmp_path, backend, **settings | {"family": family})
+    edit_json(folder / "config.json", text_config={"vocab_size": VOCAB})
+    ours, theirs = tokenizer_of(folder).backend, auto_tokenizer(folder).backend_tokenizer
+    words = ours.pre_tokenizer.pre_tokenize_str("हिन्दी, a\u0316!")
+    assert words == theirs.pre_tokenizer.pre_tokenize_str("हिन्दी, a\u0316!") and (len(words) == 4) == (
+        family == "qwen3_5"
+    )

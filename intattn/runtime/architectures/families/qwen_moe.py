@@ -5,6 +5,14 @@ from ...tables.limits import MAX_LAYERS
 from ..family import ATTENTION_BIASES, NAMES, Family, Settings, has_window
 from .qwen import QWEN_DEFAULTS
 
+# One module for each expert, or all of them stacked.
+EXPERT_SPELLINGS = (
+    {"router": "mlp.gate"} | {f"experts.*.{role}": f"mlp.experts.*.{role}_proj" for role in ("gate", "up", "down")},
+    {"router": "mlp.gate", "experts.*.down": "mlp.experts.down_proj"}
+    | dict.fromkeys(("experts.*.gate", "experts.*.up"), "mlp.experts.gate_up_proj"),
+)
+EXPERT_KEYS = {"experts": "num_experts", "active_experts": "num_experts_per_tok", "expert_mlp": "moe_intermediate_size"}
+
 
 def _experts(settings: Settings) -> Settings:
     step = integer(settings["decoder_sparse_step"], "decoder_sparse_step", 1, MAX_LAYERS)
@@ -26,16 +34,10 @@ QWEN3_MOE = Family(
     | dict(hidden_size=2048, intermediate_size=6144, num_hidden_layers=24, num_key_value_heads=4)
     | dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=False)
     | dict(decoder_sparse_step=1, mlp_only_layers=None),
-    keys=ATTENTION_BIASES
-    | {"experts": "num_experts", "active_experts": "num_experts_per_tok", "expert_mlp": "moe_intermediate_size"}
-    | {"dense_layers": "dense_layers", "softmax_of_all": "softmax_of_all"},
+    keys=ATTENTION_BIASES | EXPERT_KEYS | {"dense_layers": "dense_layers", "softmax_of_all": "softmax_of_all"},
     fixed={"qk_norm": True},
     derive=_experts,
-    names=NAMES.but(
-        {"router": "mlp.gate"} | {f"experts.*.{role}": f"mlp.experts.*.{role}_proj" for role in ("gate", "up", "down")},
-        {"router": "mlp.gate", "experts.*.down": "mlp.experts.down_proj"}
-        | dict.fromkeys(("experts.*.gate", "experts.*.up"), "mlp.experts.gate_up_proj"),
-    ),
+    names=NAMES.but(*EXPERT_SPELLINGS),
     slides=has_window,
     window_switch="use_sliding_window",
     refused=("layer_types",),  # transformers would pass over it

@@ -98,12 +98,12 @@ static scale rmsnorm(int32_t *out, row x, row gain, scale eps, int64_t width) {
     return scale_shift(gain.scale, factor.exponent + shift + gain_shift);
 }
 
-/* out = rnd(gate * 2^lift * share), the share interpolated between two neighbours that one load fetches. */
-static void apply_shares(int32_t *out, const int32_t *gate, int64_t width, scale unit, int lift,
+/* out = rnd(x * 2^lift * the gate's share), which is interpolated between two neighbours that one load fetches. */
+static void apply_shares(int32_t *out, const int32_t *x, const int32_t *gate, int64_t width, scale unit, int lift,
                          const uint16_t *table) {
     enum { RUN = 64 }; /* the look-ups of a run go through memory, which beats both gathers and lane inserts */
     q16_map map = map_to_q16(unit, 1 << 20);
-    for (int64_t start = 0; start < width; start += RUN, gate += RUN, out += RUN) {
+    for (int64_t start = 0; start < width; start += RUN, x += RUN, gate += RUN, out += RUN) {
         int64_t count = min64(width - start, RUN);
         int32_t distances[RUN], pairs[RUN];
         for (int i = 0; i < RUN; i += LANES)
@@ -114,12 +114,12 @@ static void apply_shares(int32_t *out, const int32_t *gate, int64_t width, scale
             KEEP_LOOP;
         }
         for (int64_t i = 0; i < count; i += LANES) {
-            vi32 codes = v_load_upto(gate + i, count - i);
+            vi32 codes = v_load_upto(x + i, count - i), is_negative = v_load_upto(gate + i, count - i) >> 31;
             vi32 pair = v_load(pairs + i);
             vi32 near = pair & 0xFFFF, far = (vi32)((vu32)pair >> 16);
             vi32 fraction = v_load(distances + i) & 2047;
             vi32 negative_share = (near << 11) - v_madd(near - far, fraction);
-            vi32 share = v_select(codes >> 31, negative_share, (1 << 27) - negative_share);
+            vi32 share = v_select(is_negative, negative_share, (1 << 27) - negative_share);
             v_store_upto(out + i, v_mul_rnd((vi32)((vu32)codes << lift), share, 27), count - i);
         }
     }
@@ -130,11 +130,17 @@ static scale swiglu(int32_t *out, row gate, row up, bool gelu, int64_t width) {
     int lift = (int)max64(30 - bit_length(peak_of(gate.codes, width)), 0);
     if (tabulates(gate.narrow, width)) {
         int32_t table[256];
-        apply_shares(table, every_code(table), 256, gate.scale, lift, shares);
+        apply_shares(table, table, every_code(table), 256, gate.scale, lift, shares);
         look_up(out, gate.codes, width, table);
     } else {
-        apply_shares(out, gate.codes, width, gate.scale, lift, shares);
+        apply_shares(out, gate.codes, gate.codes, width, gate.scale, lift, shares);
     }
     int up_shift = multiply(out, up.codes, width);
     return scale_shift(scale_mul(gate.scale, up.scale), up_shift - lift);
+}
+
+static scale sigmoid_gate(int32_t *out, row x, row gate, int64_t width) {
+    const int lift = (int)max64(30 - bit_length(peak_of(x.codes, width)), 0);
+    apply_shares(out, x.codes, gate.codes, width, gate.scale, lift, SILU_TABLE);
+    return scale_shift(x.scale, -lift);
 }

@@ -1,0 +1,111 @@
+"""One budget of memory for the pools of all groups. What is only kept in case gives way to what a pass needs."""
+
+import sys
+import weakref
+from bisect import bisect_right
+
+from ...backend import BAND
+from ..tables.limits import MAX_CONTEXT, MAX_FREE_REWIND
+from .engine import Engine
+from .groups import PAGE_SIZE, pages_for
+from .memory import can_allocate, memory_limit
+from .past import Page, Snapshot
+from .pools import Pool, Pools
+
+PREFIX_CACHE_BYTES = 64 << 20
+_CACHED_STATES = 8  # at least: two each for a few chats
+_CACHED_WINDOWS = 2  # at least: one for a prompt's end, and one for the reply's
+
+
+class Budget:
+    def __init__(self, engine: Engine, memory: int | None, chunk_tokens: int) -> None:
+        """`memory` is in bytes. The prefix cache may fill it."""
+        self._engine, self._groups, self._is_set = engine, engine.groups, memory is not None
+        self.pools = Pools(*map(Pool, engine.groups.each))
+        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self._used = [pool for pool in self.pools if pool.is_used]
+        self._window_pages = pages_for(engine.groups.sliding.window + MAX_FREE_REWIND + BAND) + 1
+        self._passing_pages = 2 * pages_for(chunk_tokens) + 1  # of the last pass and of this one
+        self._set(memory or sys.maxsize)
+        if not self.most_tokens:
+            least = self.bytes_for(PAGE_SIZE)
+            raise ValueError(f"memory must hold one page of each of the caches, {least} bytes, not {memory}")
+
+    def bytes_for(self, tokens: int) -> int:
+        """That a sequence needs by itself. A pass reads one state, and writes another."""
+        (full, sliding, states), pages = self._groups, pages_for(tokens)
+        windowed = min(pages, self._window_pages + self._passing_pages)
+        return pages * full.page_bytes + windowed * sliding.page_bytes + 2 * bool(tokens) * states.page_bytes
+
+    def tokens_in(self, memory: int) -> int:
+        return bisect_right(range(PAGE_SIZE, MAX_CONTEXT, PAGE_SIZE), memory, key=self.bytes_for) * PAGE_SIZE
+
+    def change(self, memory: int) -> bool:
+        """Returns whether it could: sequences may hold more."""
+        if self._groups.bytes_held > memory:
+            self._free_all_that_can_go()
+            for pool in self._used:
+                pool.shrink()
+        if self._groups.bytes_held > memory:
+            return False
+        self._is_set = True
+        self._set(memory)
+        return True
+
+    def cache_limits(self) -> list[int]:
+        """The pages that the prefix cache may hold of each group."""
+        share = (self.memory if self._is_set else PREFIX_CACHE_BYTES) // len(self._used)
+        least = 0, _CACHED_WINDOWS * self._window_pages, _CACHED_STATES
+        return [max(share // (g.page_bytes or 1), pages) for g, pages in zip(self._groups.each, least, strict=True)]
+
+    def take(self, pool: Pool, count: int, welcome: int = 0, *, insist: bool = True) -> tuple[Page, ...]:
+        """That many, or up to `welcome` if they are free. Unless it may `insist`, it costs no sequence a snapshot."""
+        if not self._finds(pool, count) and insist:
+            self._free_all_that_can_go()
+            self._finds(pool, count, takes_any_spare=True)
+        if count > (free := pool.count_free()):
+            raise MemoryError(f"{count} more pages are not there")
+        return pool.take(max(count, min(welcome, free)))
+
+    def _set(self, memory: int) -> None:
+        self.memory, self.most_tokens = memory, self.tokens_in(memory)
+
+    def _free_all_that_can_go(self) -> None:
+        for snapshot in list(self.snapshots):
+            snapshot.recent = None
+        for pool in self._used:
+            pool.cached.clear()
+
+    def _finds(self, pool: Pool, count: int, takes_any_spare: bool = False) -> bool:
+        if count <= pool.count_free() or self._grows(pool, count):
+            return True
+        for other in self._used:
+            if other is not pool and 4 * other.count_free() > (0 if takes_any_spare else other.group.pages):
+                other.shrink()
+                if self._grows(pool, count):
+                    return True
+        while count > pool.count_free() and pool.cached and count <= pool.group.pages:
+            pool.cached.popitem(last=False)
+        return count <= pool.count_free()
+
+    def _grows(self, pool: Pool, count: int) -> bool:
+        """Growing copies keys and values, so it doubles them where memory allows, and leaves other pools a share."""
+        group = pool.group
+        most = group.pages + (self.memory - self._groups.bytes_held) // group.page_bytes
+        needed = min(group.pages + count - pool.count_free(), most)
+        ample = min(max(needed, 2 * group.pages), needed + (most - needed) // len(self._used))
+        for pages in (ample, needed) if group.pieces else (needed,):
+            if pages > group.pages and self._has_room(pool, pages):
+                pool.grow(pages)
+                break
+        return count <= pool.count_free()
+
+    def _has_room(self, pool: Pool, pages: int) -> bool:
+        """Asked first, since pools that had grown for only some layers would keep their memory."""
+        group = pool.group
+        added, being_copied = (
+            (pages - group.pages) * group.page_bytes,
+            group.pieces and pages * group.page_bytes // group.pieces,
+        )
+        fits = self._engine.weight_bytes + self._groups.bytes_held + added <= memory_limit()
+        return fits and can_allocate(added + being_copied)

@@ -1,0 +1,60 @@
+"""Which of a group's pages are free, and which the prefix cache holds."""
+
+import heapq
+import weakref
+from collections import OrderedDict
+from typing import NamedTuple
+
+from .groups import Group
+from .past import Page
+
+
+class Pool:
+    def __init__(self, group: Group) -> None:
+        self.group, self.is_used = group, group.page_bytes > 0
+        self.cached: OrderedDict[bytes, Page] = OrderedDict()  # by prefix, the least recently used first
+        self.epoch = 0  # rises whenever pages get other numbers
+        self._watchers: dict[int, weakref.KeyedRef] = {}  # by page number; each joins `_dropped` when its page dies
+        self._dropped: list[weakref.KeyedRef] = []
+        self._free = list(range(group.pages))  # a heap: the lowest go first, so a sequence is mostly contiguous
+
+    def count_free(self) -> int:
+        while self._dropped:
+            heapq.heappush(self._free, self._dropped.pop().key)
+        return len(self._free)
+
+    def take(self, count: int) -> tuple[Page, ...]:
+        """Of those that are free. An interrupt here can at worst leave a page unused."""
+        return tuple(self._watched(Page(heapq.heappop(self._free))) for _ in range(count))
+
+    def grow(self, pages: int) -> None:
+        before = self.group.pages
+        self.group.resize(pages)
+        self._free += range(before, pages)  # above every number in the heap, so it stays one
+
+    def shrink(self) -> None:
+        """To the pages in use, which move down to make that possible."""
+        live = [page for watcher in self._watchers.values() if (page := watcher())]
+        if len(live) == self.group.pages:
+            return
+        self._free.clear()
+        self._dropped.clear()
+        moving = [page for page in live if page.number >= len(live)]
+        targets = sorted(set(range(len(live))) - {page.number for page in live})
+        self.group.copy([page.number for page in moving], targets)
+        self.epoch += 1
+        for page, number in zip(moving, targets, strict=True):
+            old, page.number = page.number, number
+            del self._watchers[old]
+            self._watched(page)
+        self.group.resize(len(live))
+
+    def _watched(self, page: Page) -> Page:
+        self._watchers[page.number] = weakref.KeyedRef(page, self._dropped.append, page.number)
+        return page
+
+
+class Pools(NamedTuple):
+    full: Pool
+    sliding: Pool
+    states: Pool
