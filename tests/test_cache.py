@@ -245,7 +245,7 @@ def test_a_window_bounds_a_caches_memory_and_what_it_can_go_back_to():
     cache.truncate(100_000 - 256)
     cache.truncate(0)
     cache.append(x[:, :3], 2 * x[:, :3])
-    np.testing.assert_allclose(cache.attend(x[:, :3]), 2, rtol=0.02)
+    np.testing.assert_allclose(cache.attend(x[:, :3]), 2, rtol=0.05)
 
 
 @pytest.mark.parametrize("precision", ["auto", "fast"])

@@ -37,6 +37,7 @@ const intattn_tier TIER_SYMBOL = {
     .unrotate = unrotate,
     .apply_gains = apply_gains,
     .sigmoid_gate = sigmoid_gate,
+    .claim = claim,
     .convolve = convolve,
     .unit_codes = unit_codes,
     .delta_rule = delta_rule,

@@ -103,7 +103,7 @@ typedef struct {
     int32_t *values;
     delta_gates *gates;
     int64_t tokens, key_dim, dim;
-    int64_t stride, gate_stride; /* from one token to the next */
+    int64_t stride; /* of codes, from one token to the next */
 } delta_run;
 
 /* One tap of a convolution: a token's codes, how far they are shifted right, and their weights. */
@@ -159,8 +159,9 @@ struct intattn_tier {
     void (*unrotate)(int32_t *scratch, int64_t width);
     scale (*apply_gains)(int32_t *out, row x, row gain, int64_t width);
     scale (*sigmoid_gate)(int32_t *out, row x, row gate, int64_t width);
+    void (*claim)(const int32_t *words, int64_t count); /* asks for their cache lines, to write them soon */
     void (*convolve)(int32_t *out, const filter_tap *taps, int64_t count, int64_t first, int64_t width);
-    void (*unit_codes)(int32_t *x, scale unit, int64_t width);
+    void (*unit_codes)(int32_t *out, int32_t *x, scale unit, int64_t width);
     scale (*delta_rule)(const delta_run *run, scale state_unit);
     void (*set_operand)(const operand *to, int64_t token, const int16_t *codes);
     void (*linear)(const operand *x, int64_t first_token, int64_t tokens, const intattn_matrix *matrix,

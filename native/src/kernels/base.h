@@ -19,6 +19,15 @@ INLINE bool takes_fast_path(intattn_site site, bool guard) {
 /* The address may lie past the end of the object. */
 INLINE void prefetch(const void *base, int64_t bytes) { __builtin_prefetch((const void *)((uintptr_t)base + bytes)); }
 
+/* A store to a line that another core has would hold up all the stores after it. Every CPU with AVX2 takes this. */
+INLINE void prefetch_to_write(const void *base, int64_t bytes) {
+#if defined __x86_64__ && LANES >= 8
+    __asm__("prefetchw (%0)" : : "r"((uintptr_t)base + bytes));
+#else
+    __builtin_prefetch((const void *)((uintptr_t)base + bytes), 1);
+#endif
+}
+
 #ifndef FAR_LOCALITY
 #define FAR_LOCALITY 2 /* the second cache, which can wait for many more lines at once than the first */
 #endif

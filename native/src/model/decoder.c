@@ -48,6 +48,7 @@ static layer_sizes sizes_of(const intattn_network *network, int64_t first, int64
         for (size_t i = 0; i < sizeof matrices / sizeof *matrices; i++) most.rows = max64(most.rows, matrices[i]->rows);
         most.width = max64(most.width, max64(layer->mlp_width, layer->router.outputs));
         most.width = max64(most.width, max64(mixed_width(network, layer), layer->own_gate.outputs));
+        most.width = max64(most.width, layer->state.key_dim);
         most.own_width = max64(most.own_width, layer->own_gate.outputs);
         most.taps = max64(most.taps, layer->state.taps);
         if (layer->store) most.head_dim = max64(most.head_dim, layer->store->head_dim);

@@ -18,7 +18,7 @@ typedef struct {
     const intattn_segment **segments; /* [spans + 1]: each one's first */
     int32_t *grids; /* [tokens] of the filter's inputs, as a state keeps them */
     int32_t *filtered; /* [tokens, channels] of a delta net */
-    delta_gates *gates; /* [tokens, heads] */
+    delta_gates *gates; /* [heads, tokens], so that threads with different heads share no cache line */
     int32_t *ones; /* [MAX_DELTA_DIM] */
     int32_t *step_offsets, *rate_logs; /* [heads], in Q16 */
 } recurrent_buffers;

@@ -127,8 +127,8 @@ INLINE int64_t values_at(const intattn_state_shape *s) { return 2 * keys_at(s); 
 INLINE int32_t *filtered_at(const pass *p, int64_t token) {
     return p->recurrent.filtered + token * p->layer->state.channels;
 }
-INLINE delta_gates *gates_at(const pass *p, int64_t token) {
-    return p->recurrent.gates + token * p->layer->state.heads;
+INLINE delta_gates *gates_at(const pass *p, int64_t token, int64_t head) {
+    return p->recurrent.gates + head * p->hidden->tokens + token;
 }
 INLINE row ones_row(const pass *p) { return int32_row(p->recurrent.ones, power_of_two(-29)); }
 
@@ -140,7 +140,7 @@ static void enter_delta_net(pass *p, int64_t token, int32_t *scratch) {
     p->tier->to_logits(steps, int32_row(codes + shape->channels + shape->heads * shape->dim, unit), 2 * shape->heads,
                        0);
     for (int64_t head = 0; head < shape->heads; head++) {
-        delta_gates *gates = gates_at(p, token) + head;
+        delta_gates *gates = gates_at(p, token, head);
         gates->decay = decay_of((int64_t)steps[head] + p->recurrent.step_offsets[head], p->recurrent.rate_logs[head]);
         gates->strength = sigmoid(strengths[head]);
     }
@@ -148,19 +148,20 @@ static void enter_delta_net(pass *p, int64_t token, int32_t *scratch) {
 
 /* Each head is activated by itself, so that a large one costs the others no digits. */
 static void filter_heads(pass *p, int64_t token, int32_t *scratch) {
-    (void)scratch;
     const intattn_state_shape *shape = &p->layer->state;
     filter_tap taps[MAX_TAPS];
     const scale unit = find_taps(p, token, taps);
     for (int64_t head = -2 * shape->key_heads, first = 0; head < shape->heads; head++) {
         const int64_t width = head < 0 ? shape->key_dim : shape->dim;
         int32_t *codes = filtered_at(p, token) + first;
-        p->tier->convolve(codes, taps, shape->taps, first, width);
-        const scale active = p->steps->swiglu(codes, int32_row(codes, unit), ones_row(p), false, width);
+        if (first + 3 * width <= shape->channels) p->tier->claim(codes + 2 * width, width);
+        p->tier->convolve(scratch, taps, shape->taps, first, width);
+        const scale active =
+            p->steps->swiglu(head < 0 ? scratch : codes, int32_row(scratch, unit), ones_row(p), false, width);
         if (head < 0)
-            p->tier->unit_codes(codes, active, width);
+            p->tier->unit_codes(codes, scratch, active, width);
         else
-            gates_at(p, token)[head].unit = active;
+            gates_at(p, token, head)->unit = active;
         first += width;
     }
 }
@@ -181,12 +182,11 @@ static void run_head(void *context, int64_t task, int worker) {
                                .queries = filtered + key,
                                .keys = filtered + keys_at(shape) + key,
                                .values = filtered + values_at(shape) + head * shape->dim,
-                               .gates = gates_at(p, first) + head,
+                               .gates = gates_at(p, first, head),
                                .tokens = s->end - first,
                                .key_dim = shape->key_dim,
                                .dim = shape->dim,
-                               .stride = shape->channels,
-                               .gate_stride = shape->heads};
+                               .stride = shape->channels};
         const scale unit = p->tier->delta_rule(&run, (scale){s->from[unit_at], s->from[unit_at + 1]});
         memcpy(s->to + unit_at, &unit, sizeof unit);
     }
@@ -204,7 +204,7 @@ static void leave_delta_net(pass *p, int64_t token, int32_t *scratch) {
         const row gate = int32_row(output_at(p, token) + shape->channels + head * dim, p->gate_scales[token]);
         const row gain = table_row(p->layer->mixed_gain, head, dim);
         const scale normed =
-            p->steps->rmsnorm(result, int32_row(result, gates_at(p, token)[head].unit), gain, eps, dim);
+            p->steps->rmsnorm(result, int32_row(result, gates_at(p, token, head)->unit), gain, eps, dim);
         const scale gated = p->steps->swiglu(all + head * dim, gate, int32_row(result, power_of_two(0)), false, dim);
         scales[head] = scale_mul(gated, normed);
     }
@@ -219,7 +219,7 @@ void mix_by_delta_net(pass *p) {
     for_each_token(&p->crew, enter_delta_net);
     for_each_token(&p->crew, filter_heads);
     keep_all_inputs(p);
-    parallel_for(p->crew.threads, p->placement->span_count * layer->state.heads, run_head, p);
+    parallel_ranges(p->crew.threads, p->placement->span_count * layer->state.heads, run_head, p);
     charge(&p->clock, INTATTN_STAGE_RECURRENCE);
     project(p, leave_delta_net, INTATTN_STAGE_JOIN, mixed_width(p->network, layer), &layer->out);
 }

@@ -1,11 +1,16 @@
 /* A convolution, and a delta net's recurrence: see docs/arithmetic-recurrent.md. */
 #pragma once
 #include "../../model/state_layout.h"
+#include "../dot.h"
 #include "fast_rows.h"
 
 #define UNIT_BITS 12 /* of a query or a key of length 1 */
 #define CHANGE_BITS 18 /* so that a key times a change stays within 2^30 */
 #define MOST_COLUMNS (LANES == 16 ? 8 : 4) /* vectors of a state's row whose two sums fit the registers */
+
+static void claim(const int32_t *words, int64_t count) {
+    for (int64_t line = 0; line < 4 * count; line += 64) prefetch_to_write(words, line);
+}
 
 static void convolve(int32_t *out, const filter_tap *taps, int64_t count, int64_t first, int64_t width) {
     ALONG_ROW(i, left, width, {
@@ -22,16 +27,17 @@ INLINE vi32 v_within_bits(vi32 x, int bits) {
     return v_max(v_min(x, v_splat((1 << bits) - 1)), v_splat(1 - (1 << bits)));
 }
 
-/* The row over its length, in place. The width is a multiple of 16. */
-static void unit_codes(int32_t *x, scale unit, int64_t width) {
+/* The row over its length, by way of x. The width is a multiple of 16. */
+static void unit_codes(int32_t *out, int32_t *x, scale unit, int64_t width) {
     const scale least_square = {1125899907, -50}; /* 10^-6 */
-    const int64_t peak = peak_of(x, width);
-    if (!peak) return;
-    const int drop = (int)max64(bit_length(peak) - 23, 0);
-    const scale square = scale_mul(make_scale(sum_of_squares(x, width, drop), 2 * drop), scale_mul(unit, unit));
-    const scale factor = scale_mul(unit, inverse_sqrt(scale_add(square, least_square)));
-    rescale(x, x, width, factor.mantissa, -factor.exponent - UNIT_BITS);
-    for (int64_t i = 0; i < width; i += LANES) v_store(x + i, v_within_bits(v_load(x + i), UNIT_BITS));
+    const int drop = (int)max64(bit_length(peak_of(x, width)) - 23, 0);
+    const uint64_t squares = sum_of_squares(x, width, drop);
+    if (squares) {
+        const scale square = scale_mul(make_scale(squares, 2 * drop), scale_mul(unit, unit));
+        const scale factor = scale_mul(unit, inverse_sqrt(scale_add(square, least_square)));
+        rescale(x, x, width, factor.mantissa, -factor.exponent - UNIT_BITS);
+    }
+    for (int64_t i = 0; i < width; i += LANES) v_store(out + i, v_within_bits(v_load(x + i), UNIT_BITS));
 }
 
 /* ---- The recurrence. A product of halves reads the top half of each code, or adds to the whole of it. ---- */
@@ -48,6 +54,7 @@ typedef struct {
     _Alignas(64) int32_t key_pairs[MAX_DELTA_DIM]; /* k and 8k */
     _Alignas(64) int32_t change_pairs[MAX_DELTA_DIM]; /* the low three bits, and the rest */
     vi32 sizes; /* the OR of all that the state's codes hold below their signs */
+    bool is_backwards; /* each sweep starts where the last ended, on rows that the first cache still has */
 } delta_buffers;
 
 static void prepare_reading(reading *r, const int32_t *codes, int64_t width) {
@@ -74,19 +81,23 @@ INLINE void sweep_columns(delta_buffers *b, const delta_run *run, const int32_t 
         changes[v] = v_load(b->change_pairs + column + v * LANES);
     }
     from += column;
-    for (int64_t i = 0; i < rows; i++, from += dim, to += dim) {
+    for (int64_t left = rows, i = b->is_backwards ? rows - 1 : 0; left--; i += b->is_backwards ? -1 : 1) {
+        const vi32 next_key = v_splat(b->next_key.words[i]);
+        const vi32 key = v_splat(kind == ONLY_READ ? 0 : b->key_pairs[i]);
+        const vi32 query = v_splat(kind == ONLY_READ ? 0 : b->query.words[i]);
         UNROLLED for (int v = 0; v < vectors; v++) {
-            vi32 codes = v_load(from + v * LANES);
+            vi32 codes = v_load(from + i * dim + v * LANES);
             if (kind != ONLY_READ) {
                 codes = kind == SHIFT_RIGHT ? v_shift_all(codes, shift) : (vi32)v_shift_all_left((vu32)codes, shift);
-                codes = v_madd_add(codes, changes[v], v_splat(b->key_pairs[i]));
-                v_store(to + v * LANES, codes);
-                queried[v] = v_madd_add(queried[v], codes, v_splat(b->query.words[i]));
+                codes = v_madd_add(codes, changes[v], key);
+                v_store(to + i * dim + v * LANES, codes);
+                queried[v] = v_madd_add(queried[v], codes, query);
             } else if (v * LANES % 16 == 0) {
-                prefetch_far(to, v * LANES * 4);
+                prefetch_to_write(to + i * dim, v * LANES * 4);
             }
-            keyed[v] = v_madd_add(keyed[v], codes, v_splat(b->next_key.words[i]));
+            keyed[v] = v_madd_add(keyed[v], codes, next_key);
             sizes |= codes ^ codes >> 31;
+            PIN(sizes);
         }
     }
     UNROLLED for (int v = 0; v < vectors; v++) {
@@ -102,6 +113,7 @@ INLINE void sweep(delta_buffers *b, const delta_run *run, const int32_t *from, i
     for (; column + MOST_COLUMNS * LANES <= run->dim; column += MOST_COLUMNS * LANES)
         sweep_columns(b, run, from, column, shift, MOST_COLUMNS, kind);
     for (; column < run->dim; column += LANES) sweep_columns(b, run, from, column, shift, 1, kind);
+    b->is_backwards = !b->is_backwards;
 }
 
 INLINE vi32 v_pairs(vi32 low, vi32 high) { return (vi32)v_low_halves((vu32)low, (vu32)high); }
@@ -128,12 +140,13 @@ static int plan_changes(delta_buffers *b, row value, scale strength, scale state
 /* The decay goes into the state's unit, and touches no code. Returns the unit after the last token. */
 static scale delta_rule(const delta_run *run, scale unit) {
     delta_buffers b;
+    b.is_backwards = false;
     const int32_t *from = run->from;
     if (!unit.mantissa) unit = (scale){1 << 30, -STATE_REACH};
     prepare_reading(&b.next_key, run->keys, run->key_dim);
     sweep(&b, run, from, 0, ONLY_READ);
     for (int64_t token = 0, at = 0; token < run->tokens; token++, at += run->stride, from = run->to) {
-        delta_gates *gates = run->gates + token * run->gate_stride;
+        delta_gates *gates = run->gates + token;
         const int64_t next = token + 1 < run->tokens ? at + run->stride : at;
         unit = scale_mul(unit, gates->decay);
         const int shift = plan_changes(&b, int32_row(run->values + at, gates->unit), gates->strength, unit, run->dim);
@@ -146,7 +159,7 @@ static scale delta_rule(const delta_run *run, scale unit) {
         for (int64_t line = 0; line < 4 * run->key_dim; line += 64) {
             prefetch(run->queries + next, line);
             prefetch(run->keys + next, 4 * run->stride + line);
-            prefetch(run->values + next, line);
+            prefetch_to_write(run->values + next, line);
         }
         if (shift < 0)
             sweep(&b, run, from, -shift, SHIFT_LEFT);
