@@ -14,8 +14,6 @@ _RESERVED_TOKENS = 256  # of a reply; reserving them keeps batch mates' pages fr
 
 
 class Job(ABC):
-    reads_every_row = False
-
     def __init__(self, runner: Runner, tokens: Tokens, sequence: SequenceState | None, prefix_cache: bool) -> None:
         self._runner, self._tokens, self._sequence = runner, tokens, sequence
         # A sequence may come from a blob, whose pages no other request should trust.
@@ -54,6 +52,10 @@ class Job(ABC):
         """Frees its pages. It starts again from its tokens, which give the same caches."""
         self._remember()
         self.past = None
+
+    def reads_inner_rows(self, end: int) -> bool:
+        """Whether it wants the logits of more than the last row, of a pass that ends after that many tokens."""
+        return False
 
     def rows_to_choose_from(self, past: Past) -> int:
         """How many of the last rows, of the pass that ends on that past, choose a token."""

@@ -41,8 +41,6 @@ class Scorer:
 
 
 class Scan(Job, Generic[T]):
-    reads_every_row = True
-
     def __init__(self, runner: Runner, reader: Reader[T], sequence: SequenceState | None, prefix_cache: bool) -> None:
         super().__init__(runner, reader.tokens[:-1], sequence, prefix_cache)
         self._reader, self._wanted, self._has_ended = reader, reader.first - 1, False
@@ -51,6 +49,9 @@ class Scan(Job, Generic[T]):
     @property
     def is_done(self) -> bool:
         return self._has_ended
+
+    def reads_inner_rows(self, end: int) -> bool:
+        return self._wanted < end - 1
 
     def land(self, past: Past, logits: Array, current: Pass, end: int) -> None:
         if not self.is_done:

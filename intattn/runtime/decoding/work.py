@@ -21,7 +21,8 @@ class Work:
         """`drafts` counts those among the tokens to feed. It is None unless some were looked for."""
         self._jobs, self._fed, self._drafts = jobs, list(feeds), drafts
         self.is_speculative = bool(drafts) or any(job.is_ahead for job in feeds)
-        ends_only = not drafts and not any(job.reads_every_row for job in feeds)
+        inner = (job.reads_inner_rows(past.length + len(tokens)) for job, (past, tokens, _) in feeds.items())
+        ends_only = not drafts and not any(inner)
         self._pass = Pass(runner, list(feeds.values()), ends_only=ends_only, drafts=drafts or 0) if feeds else None
         # Counted even with no pass, so that a step never does more or less because of earlier drafts.
         self._layers_left = runner.config.layers

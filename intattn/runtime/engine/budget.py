@@ -60,7 +60,7 @@ class Budget:
 
     def take(self, pool: Pool, count: int, welcome: int = 0, *, insist: bool = True) -> tuple[Page, ...]:
         """That many, or up to `welcome` if they are free. Unless it may `insist`, it costs no sequence a snapshot."""
-        if not self._finds(pool, count) and insist:
+        if not self._finds(pool, count) and insist and (len(self._used) > 1 or self.snapshots):
             self._free_all_that_can_go()
             self._finds(pool, count, takes_any_spare=True)
         if count > (free := pool.count_free()):

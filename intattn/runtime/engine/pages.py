@@ -63,8 +63,10 @@ class Pages:
             return Advance(tokens, after, [])
         start, states = before.length, [(before.length, before.state)]
         snapshots = keeping.thinned(before.snapshots, start)
-        for position in sorted(keeping.positions(after.length) - {snapshot.length for snapshot in snapshots}):
-            if not start <= position < after.length:
+        for position in sorted(keeping.positions(after.length)):
+            if not start <= position < after.length or (
+                snapshots and snapshots[-1].length == position and snapshots[-1].recent
+            ):
                 continue
             if before.next_state and position > start:
                 try:
@@ -75,7 +77,7 @@ class Pages:
                     continue
             snapshots += (self._snapshot(Recent(position, after.sliding.cut(position), states[-1][1])),)
         states = [*states, (after.length, after.state)] if after.state else []
-        return Advance(tokens, after._replace(snapshots=snapshots), states)
+        return Advance(tokens, after if snapshots is after.snapshots else after._replace(snapshots=snapshots), states)
 
     def chunk(self, advance: Advance) -> Chunk:
         """It holds until the epoch changes."""

@@ -95,6 +95,8 @@ class Keeping(NamedTuple):
 
     def thinned(self, snapshots: tuple[Snapshot, ...], length: int) -> tuple[Snapshot, ...]:
         """Keeps the nearest to each position, and of the rest those that save the most tokens for their age."""
+        if len(snapshots) <= self.spares:
+            return snapshots
         kept = [snapshot for snapshot in snapshots if snapshot.recent]
         nearest = {max((s.length for s in kept if s.length <= mark), default=0) for mark in self.positions(length)}
 

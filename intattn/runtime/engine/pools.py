@@ -25,7 +25,9 @@ class Pool:
 
     def take(self, count: int) -> tuple[Page, ...]:
         """Of those that are free. An interrupt here can at worst leave a page unused."""
-        return tuple(self._watched(Page(heapq.heappop(self._free))) for _ in range(count))
+        pages = tuple(Page(heapq.heappop(self._free)) for _ in range(count))
+        self._watchers.update((page.number, self._watcher(page)) for page in pages)
+        return pages
 
     def grow(self, pages: int) -> None:
         before = self.group.pages
@@ -33,7 +35,7 @@ class Pool:
         self._free += range(before, pages)  # above every number in the heap, so it stays one
 
     def shrink(self) -> None:
-        """To the pages in use, which move down to make that possible."""
+        """To the pages in use, which move down for that. An interrupt can at worst leave pages unused until the next."""
         live = [page for watcher in self._watchers.values() if (page := watcher())]
         if len(live) == self.group.pages:
             return
@@ -44,14 +46,12 @@ class Pool:
         self.group.copy([page.number for page in moving], targets)
         self.epoch += 1
         for page, number in zip(moving, targets, strict=True):
-            old, page.number = page.number, number
-            del self._watchers[old]
-            self._watched(page)
+            page.number = number
+        self._watchers = {page.number: self._watcher(page) for page in live}
         self.group.resize(len(live))
 
-    def _watched(self, page: Page) -> Page:
-        self._watchers[page.number] = weakref.KeyedRef(page, self._dropped.append, page.number)
-        return page
+    def _watcher(self, page: Page) -> weakref.KeyedRef:
+        return weakref.KeyedRef(page, self._dropped.append, page.number)
 
 
 class Pools(NamedTuple):

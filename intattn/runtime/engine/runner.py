@@ -152,9 +152,12 @@ class Runner:
 
     def logit_rows(self, tokens: Tokens, first: int = 0) -> Iterator[Array]:
         """The logits of tokens[first:], from a prefill of its own that holds only a few rows at a time."""
-        for index, current in enumerate(self.passes(Past(), tokens, Keeping())):
+        past = self.after(self.reserve(Past(), len(tokens)), tokens[:first], Keeping())
+        passes = self.passes(past, tokens[first:], Keeping())
+        del past  # whose window and state would else be held to the end
+        for current in passes:
             current.run()
-            yield from current.logit_rows(max(first - index * self.chunk_tokens, 0), current.rows)
+            yield from current.logit_rows(0, current.rows)
 
     def export(self, past: Past, first_key: int) -> Caches:
         """The windows' keys and values start with that one. It reads a layer at a time, as it is asked."""

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from ...fixed import ARITHMETIC_VERSION
 from ..formats.model_reader import ModelReader, read_header
 
-CONVERTER_VERSION = 4  # raised when the same files convert otherwise, or are refused
+CONVERTER_VERSION = 5  # raised when the same files convert otherwise, or are refused
 
 # The origin stands for a checkpoint's place and its adapter's, and the key for what those held. Versions before 4 had
 # no origin.

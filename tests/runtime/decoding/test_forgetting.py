@@ -115,7 +115,7 @@ def test_verifying_is_a_prefill(folder):
     receipt = model.generate(token_ids(20), **QUIET | {"max_tokens": 300}).receipt
     with passes() as rows:
         model.verify(receipt)
-    assert rows == [192, 127]
+    assert rows == [19, 192, 108]
 
 
 def test_one_group_gives_its_memory_to_another_while_a_pass_is_under_way(folder):
