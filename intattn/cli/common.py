@@ -51,7 +51,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory",
         type=_size,
         metavar="SIZE",
-        help="for keys and values, such as 512M; requests wait rather than pass it",
+        help="for the caches, such as 512M; requests wait rather than pass it",
     )
 
 

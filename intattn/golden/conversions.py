@@ -102,4 +102,4 @@ def routing(tier: str, threads: int) -> Iterator[Array]:
         parts = plain_tensors(Assembler(source, tiers.backend(tier), threads))
         engine = Engine(source.config, (item for part in parts for item in part.items()), tier, threads, "fast")
         ids = Formula("routed").integers(tokens, 0, source.config.vocab - 1).tolist()
-        yield engine.forward.decode(engine.fixed_placement([(ids, 0)], tokens), threads)
+        yield engine.forward.decode(engine.placer.fixed_placement([(ids, 0)], tokens), threads)

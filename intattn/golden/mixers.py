@@ -11,7 +11,8 @@ from ..runtime.architectures.layers import layer_spec
 from ..runtime.architectures.parts import parts_of
 from ..runtime.conversion.assembly import Assembler
 from ..runtime.conversion.balance import tap_width
-from ..runtime.engine.engine import Chunk, Engine
+from ..runtime.engine.engine import Engine
+from ..runtime.engine.placing import Chunk
 from .formula import Formula
 from .models import FormulaWeights
 
@@ -56,7 +57,7 @@ def _results(source: _Layer, tier: str, threads: int) -> Iterator[Array]:
         codes[[0, 4, 5, 6, 7]] = 0
         rows = Rows(codes, np.tile(np.array([2**30, -60], np.int32), (_TOKENS, 1)))
         taps = np.zeros((_TOKENS, tap_width(config, layer_spec(config, 0))), np.int32)
-        placement = engine.placement([Chunk([0] * _TOKENS, 0, np.zeros(1, np.int64), states=states)])
+        placement = engine.placer.placement([Chunk([0] * _TOKENS, 0, np.zeros(1, np.int64), states=states)])
         engine.forward.run(rows, placement, 0, 1, threads, taps)
         yield from (taps, *rows, states[1][1], states[2][1])
 

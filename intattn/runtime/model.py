@@ -58,7 +58,8 @@ class Model(Loaded):
         if draft is not None and shares_memory:
             self._runner.share_memory(draft._runner)
         self._intake = Intake(self._runner, self._tokenizer, identity, draft._runner if draft else None)
-        self._owner = Owner.of(identity, engine.config.vocab, engine.layers)
+        stores = [(store.shape, window) for store, window in engine.stores]
+        self._owner = Owner(identity, engine.config.vocab, stores, [x.state for x in engine.layers if x.state])
 
     @property
     def adapter(self) -> AdapterName | None:

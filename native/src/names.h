@@ -58,6 +58,7 @@
 #define parallel_for intattn__parallel_for
 #define parallel_ranges intattn__parallel_ranges
 #define place_pass intattn__place_pass
+#define place_tensors intattn__place_tensors
 #define prefer_huge_pages intattn__prefer_huge_pages
 #define put_ends_back intattn__put_ends_back
 #define read_at intattn__read_at

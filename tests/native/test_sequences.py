@@ -10,7 +10,8 @@ from blake3 import blake3
 import intattn
 from intattn.golden.conversions import spoilt_models
 from intattn.golden.models import export_source
-from intattn.runtime.formats.saved_state import read_state, write_state
+from intattn.runtime.engine import pages
+from intattn.runtime.formats.saved_state import Extent, Owner, read_state, write_state
 from tests.checkpoints import FAMILIES, LATER_FAMILIES
 from tests.native.api import C_TIERS, CModel, StatusError, ffi, generate, lib, ok, refused
 from tests.native.forgery import Forgery
@@ -290,3 +291,21 @@ def test_the_default_model_gives_pythons_digest_and_bytes(smol, export):
     assert generate(model, prompt, max_tokens=12, temperature=0.8, top_p=0.9, top_k=50)[2] == out.digest
     assert b"".join(map(model.token_bytes, out.tokens)).decode() == out.text
     assert intattn.load(export(smol.name)).digest == smol.digest
+
+
+@pytest.mark.parametrize("length", [100, 1500])
+def test_a_first_version_state_with_all_of_a_windows_keys_restores(length, small, monkeypatch):
+    """As the releases before windows were freed wrote it."""
+    path = small("gemma3_text", max_position_embeddings=2500)
+    with monkeypatch.context() as patch:
+        patch.setattr(pages, "MAX_FREE_REWIND", length)
+        patch.setattr(Owner, "extent", lambda owner, count: Extent(1, count, 0))
+        (sequence := intattn.load(path).sequence()).feed(LONG_IDS[:length])
+        blob = sequence.save()
+    expected, newer = opened(path).logits(LONG_IDS[: length + 1]), sequence.save()
+    assert (blob[8], newer[8]) == (1, 2) and len(newer) < len(blob)
+    for model in (opened(path), CModel(path)):
+        restored = model.restore(blob)
+        assert restored.save() == newer and same(restored.feed([LONG_IDS[length]]), expected[-1])
+        restored.rewind(50)
+        assert same(restored.feed([LONG_IDS[50]]), expected[50])

@@ -25,7 +25,7 @@ def sample_text(engine: Engine, opening: tuple[int, ...], tick: Callable[[], Non
     samples = [[*opening, _first_token(engine, index)][:length] for index in range(SAMPLES)]
     samplers = [Sampler(engine.backend, Settings(temperature=1.0, seed=i), start) for i, start in enumerate(samples)]
     for position in range(length - 1):
-        placement = engine.fixed_placement([([sample[position]], position) for sample in samples], length)
+        placement = engine.placer.fixed_placement([([sample[position]], position) for sample in samples], length)
         logits = engine.forward.decode(placement, engine.threads)
         for sample, sampler, row in zip(samples, samplers, logits, strict=True):
             if len(sample) == position + 1:
@@ -44,7 +44,7 @@ def _first_token(engine: Engine, index: int) -> int:
 def layer_inputs(engine: Engine, samples: list[list[int]]) -> Iterator[Inputs]:
     """For each layer, and last for the head. No row has its scale, since the fit makes them all equally large."""
     config, forward, length = engine.config, engine.forward, len(samples[0])
-    placements = [engine.fixed_placement([(sample, 0)], length, index) for index, sample in enumerate(samples)]
+    placements = [engine.placer.fixed_placement([(sample, 0)], length, index) for index, sample in enumerate(samples)]
     states = [forward.embed(sample) for sample in samples]
     for spec in layer_specs(config):
         taps = np.empty((len(samples), length, tap_width(config, spec)), np.int32)

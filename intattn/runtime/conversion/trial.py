@@ -153,7 +153,7 @@ class Trial:
         return Engine(config, bounded(tensors, self._name).items(), tier, threads, self._precision, layers)
 
     def _placement(self, engine: Engine) -> Placement:
-        return engine.fixed_placement(self._runs, max(len(tokens) for tokens, _ in self._runs))
+        return engine.placer.fixed_placement(self._runs, max(len(tokens) for tokens, _ in self._runs))
 
 
 def _first_planes(tensors: Tensors) -> Tensors:

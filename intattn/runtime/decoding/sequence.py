@@ -9,6 +9,7 @@ from ...backend import Array
 from ...checks import integer
 from ..engine.past import Keeping, Past, Tokens, as_tokens
 from ..engine.runner import Addition, Pass, Runner
+from ..engine.saving import exported, imported
 from ..formats.saved_state import Owner, read_state, write_state
 
 KEEPING = Keeping(spares=3)  # since its owner may rewind to anywhere
@@ -118,7 +119,7 @@ class Sequence:
         state = self._state
         logits = state.logits() if len(self) else np.zeros(0, np.int32)
         _, cached, first_key = self._owner.extent(len(self))
-        caches = state.runner.export(state.past_of(cached), first_key)
+        caches = exported(state.runner, state.past_of(cached), first_key)
         return write_state(self._owner, np.array(state.tokens), logits, caches)
 
 
@@ -128,7 +129,7 @@ def restored(runner: Runner, owner: Owner, blob: Any) -> Sequence:
     if not len(tokens):
         return Sequence(SequenceState(runner, Past()), owner)
     ids = runner.checked_ids(tokens, "blob")
-    past = runner.restore(ids[:cached], caches, first_key) if cached else Past()
+    past = imported(runner, ids[:cached], caches, first_key) if cached else Past()
     return Sequence(SequenceState(runner, past, ids[cached:], logits.astype(np.int32)), owner)
 
 

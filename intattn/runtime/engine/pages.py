@@ -6,9 +6,10 @@ from ...backend import window_start
 from ..tables.limits import MAX_FREE_REWIND
 from . import prefixes
 from .budget import Budget
-from .engine import Chunk, Engine
+from .engine import Engine
 from .groups import PAGE_SIZE, pages_for
 from .past import Keeping, Page, Past, Recent, Shelf, Snapshot, Tokens
+from .placing import Chunk
 from .pools import Pool
 
 _SPARE_SHARE = 16  # a sequence grows by at least 1/16 of its pages, since growing copies its table
@@ -61,23 +62,21 @@ class Pages:
         after = before.extended(tokens)
         if not self._forgets:
             return Advance(tokens, after, [])
-        start, states = before.length, [(before.length, before.state)]
-        snapshots = keeping.thinned(before.snapshots, start)
-        for position in sorted(keeping.positions(after.length)):
-            if not start <= position < after.length or (
-                snapshots and snapshots[-1].length == position and snapshots[-1].recent
-            ):
-                continue
-            if before.next_state and position > start:
+        start, state, snapshots = before.length, before.state, keeping.thinned(before.snapshots, before.length)
+        states = [(start, state)]
+        first_new = start + any(snapshot.length == start and snapshot.recent for snapshot in snapshots[-1:])
+        for position in sorted(mark for mark in keeping.positions(after.length) if first_new <= mark < after.length):
+            if after.state and position > start:
                 try:
-                    states.append((position, *self.budget.take(self.pools.states, 1, insist=False)))  # type: ignore[arg-type]
+                    (state,) = self.budget.take(self.pools.states, 1, insist=False)
                 except MemoryError:
                     if position == keeping.guesses_from:
                         raise
                     continue
-            snapshots += (self._snapshot(Recent(position, after.sliding.cut(position), states[-1][1])),)
-        states = [*states, (after.length, after.state)] if after.state else []
-        return Advance(tokens, after if snapshots is after.snapshots else after._replace(snapshots=snapshots), states)
+                states.append((position, state))
+            snapshots += (self._snapshot(Recent(position, after.sliding.cut(position), state)),)
+        after = after if snapshots is after.snapshots else after._replace(snapshots=snapshots)
+        return Advance(tokens, after, [*states, (after.length, after.state)] if after.state else [])
 
     def chunk(self, advance: Advance) -> Chunk:
         """It holds until the epoch changes."""
@@ -90,7 +89,6 @@ class Pages:
         return Chunk(tokens, start, table, past.sliding.table(self.pools.sliding.epoch), past.sliding.first, arrays)
 
     def adopted(self, tokens: Tokens, first_key: int) -> Past:
-        """On pages that the caller fills: the windows' from that key on."""
         sliding = Shelf((), first_key // PAGE_SIZE, self._groups.sliding.window)
         past = self.reserve(Past(sliding=sliding), len(tokens))
         if self.pools.sliding.is_used:

@@ -35,7 +35,7 @@ class Pool:
         self._free += range(before, pages)  # above every number in the heap, so it stays one
 
     def shrink(self) -> None:
-        """To the pages in use, which move down for that. An interrupt can at worst leave pages unused until the next."""
+        """To the pages in use, which move down for that. An interrupt can at worst leave some unused."""
         live = [page for watcher in self._watchers.values() if (page := watcher())]
         if len(live) == self.group.pages:
             return

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ... import floats
-from ...backend import Array, Rows, Stored, window_start
-from ..formats.saved_state import Caches
-from ..tables.limits import MAX_CONTEXT, MAX_FREE_REWIND
+from ...backend import Array, Rows
+from ..tables.limits import MAX_CONTEXT
 from .engine import Engine
 from .groups import PAGE_SIZE
 from .locks import fork_safe_lock
@@ -94,6 +93,10 @@ class Runner:
         """The same for one pass, and with all else that it needs."""
         return self._with_room(self.pages.prepare, past, length, insist)
 
+    def adopt(self, tokens: Tokens, first_key: int) -> Past:
+        """On pages that the caller fills: the windows' from that key on."""
+        return self._with_room(lambda first, _: self.pages.adopted(tokens, first), first_key, len(tokens))
+
     def _with_room(self, take: Callable[[T, int], Past], given: T, length: int, insist: bool = True) -> Past:
         while length <= self.most_tokens:
             try:
@@ -159,42 +162,6 @@ class Runner:
             current.run()
             yield from current.logit_rows(0, current.rows)
 
-    def export(self, past: Past, first_key: int) -> Caches:
-        """The windows' keys and values start with that one. It reads a layer at a time, as it is asked."""
-        layers, states = self.engine.layers, self.engine.groups.states
-
-        def keys() -> Iterator[Stored]:
-            for layer in layers:
-                if layer.store and not layer.borrows_keys:
-                    with self.lock:
-                        stored = layer.store.export(self._slots(past, layer.options.left, first_key))
-                    yield stored
-
-        with self.lock:
-            words = states.arrays[past.state.number].copy() if past.state else states.empty
-        return Caches(keys(), [words[x.state_offset : x.state_offset + x.state.words] for x in layers if x.state])
-
-    def restore(self, tokens: Tokens, caches: Caches, first_key: int) -> Past:
-        """The kernels trust what pages hold, so the caches must have been checked."""
-        layers, (_, sliding, states) = self.engine.layers, self.engine.groups
-        kept_from = max(first_key, window_start(len(tokens) - MAX_FREE_REWIND, sliding.window))
-        past = self._with_room(lambda first, _: self.pages.adopted(tokens, first), kept_from, len(tokens))
-        makers = [(x.store, x.options.left) for x in layers if x.store and not x.borrows_keys]
-        for (store, window), stored in zip(makers, caches.keys, strict=True):
-            with self.lock:
-                slots = self._slots(past, window, kept_from)
-                store.restore(slots, Stored(*(array[len(array) - len(slots) :] for array in stored)))
-        for layer, words in zip((layer for layer in layers if layer.state), caches.states, strict=True):
-            assert past.state is not None
-            with self.lock:
-                states.arrays[past.state.number][layer.state_offset :][: len(words)] = words
-        return past
-
-    def _slots(self, past: Past, window: int, first_key: int) -> Array:
-        if window < 0:
-            return past.full.slots(self.pages.pools.full.epoch, 0, past.length)
-        return past.sliding.slots(self.pages.pools.sliding.epoch, first_key, past.length)
-
 
 class Pass:
     """New tokens of some sequences, on their way through the layers. Its rows are those tokens in order.
@@ -253,7 +220,7 @@ class Pass:
         forward, threads, layers = self._engine.forward, self._engine.threads, self._engine.config.layers
         first, pages = layers - self.layers_left, self._runner.pages
         if self._epoch != (epoch := pages.epoch):
-            self._placement = self._engine.placement(list(map(pages.chunk, self._advances)), self._ends_only)
+            self._placement = self._engine.placer.placement(list(map(pages.chunk, self._advances)), self._ends_only)
             self._epoch = epoch
         if self._is_decoding and count == layers:
             # One call, since Python starts from cold caches after each that reads weights.

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from ...backend import (
     STATE_REACH,
     STEP_BIAS,
     Array,
-    Layer,
     StateShape,
     Stored,
     StoreShape,
@@ -42,11 +41,6 @@ class Owner(NamedTuple):
     vocab: int
     stores: list[tuple[StoreShape, int]]  # of each layer that makes keys, with its window
     states: list[StateShape]  # of each convolution or delta net
-
-    @classmethod
-    def of(cls, identity: Identity, vocab: int, layers: Sequence[Layer]) -> "Owner":
-        stores = [(x.store.shape, x.options.left) for x in layers if x.store and not x.borrows_keys]
-        return cls(identity, vocab, stores, [layer.state for layer in layers if layer.state])
 
     def extent(self, count: int, version: int | None = None) -> "Extent":
         """By default in the first version that fits. 1 has every token's keys, so it fits until some are freed."""

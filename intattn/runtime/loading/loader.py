@@ -63,7 +63,7 @@ def load(
     Both defaults follow from the checkpoint. A converted file has its own weights, and its own default precision.
     `adapter` is a LoRA folder or hub name to merge in; False leaves out one that lies beside the checkpoint.
     `draft` is a smaller model with the same vocabulary, whose guesses speed up decoding and change no result.
-    `memory` is the bytes for keys and values, a named draft's included. Requests wait rather than pass it.
+    `memory` is the bytes for the caches, a named draft's included. Requests wait rather than pass it.
     """
     choices = Choices(revision, weights, precision, adapter, context, tier, threads).checked()._asdict()
     memory = None if memory is None else integer(memory, "memory (in bytes)", 1, 2**62)

@@ -121,6 +121,6 @@ def test_learned_positions_end_with_their_table(tmp_path):
     with pytest.raises(ValueError, match="context"):
         intattn.load(tmp_path, context=21)
     with pytest.raises(ValueError, match="past the learned positions"):
-        model._engine.fixed_placement([([1], 20)], 32)
+        model._engine.placer.fixed_placement([([1], 20)], 32)
     with pytest.raises(ValueError, match="learned positions"):
         replace(model.config, context=2**15 + 1)

@@ -9,6 +9,7 @@ import pytest
 import intattn
 from intattn.runtime import progress
 from intattn.runtime.accuracy.float_model import FloatModel
+from intattn.runtime.architectures.config import Need
 from intattn.runtime.conversion import feedback as matrix
 from intattn.runtime.loading import loader as loading
 from intattn.runtime.loading.files import convert_to_file
@@ -19,7 +20,7 @@ from tests.checkpoints import (
     save_llama,
     token_ids,
 )
-from tests.runtime.converted import Edited, mean_kl
+from tests.runtime.converted import Edited, converted, mean_kl
 
 FITTED = ("fit8", "fit6", "fit4")
 SHORT = {"max_position_embeddings": 48}  # which is the length of each sample too
@@ -169,3 +170,32 @@ def test_experts_that_no_sample_reaches_are_fitted_too(tmp_path):
     )
     model, reference = fitted(source, "fit8"), FloatModel(source)
     assert np.mean([mean_kl(reference.logits([token]), model.logits([token])) for token in range(200)]) < 0.002
+
+
+@pytest.mark.parametrize(
+    ("family", "maker", "row", "reader", "columns"),
+    [
+        ("lfm2", "conv_in", 128 + 3, "conv_out", [3]),
+        ("qwen3_5_text", "delta_norm", 3, "delta_out", [3, 19, 35, 51]),
+        ("qwen3_5_text", "v", 3, "out", [3, 35]),
+    ],
+)
+def test_a_huge_channel_is_balanced_in_every_kind_of_mixer(tmp_path, family, maker, row, reader, columns):
+    def spoil(role, layer, tensor):
+        if role == maker:
+            tensor[row] *= 300
+        elif role == reader:
+            tensor[:, columns] /= 300
+
+    source = Edited(save_llama(tmp_path, model_type=family, tied=False, **SHORT), spoil)
+    assert max(kl(source, "fit8"), kl(source, "even8")) < min(0.003, kl(source, "int8") / 3)
+
+
+def test_a_layer_that_needs_wide_attention_gets_it_from_the_one_whose_keys_it_reads(tmp_path):
+    def sharpen(role, layer, tensor):
+        if (role, layer) == ("q_norm", 2):
+            tensor *= 6
+
+    source = Edited(save_llama(tmp_path, model_type="gemma4_text", tied=False, **SHORT), sharpen)
+    needs = converted(source, "even8")[0].layer_needs
+    assert [need & Need.WIDE_ATTENTION for need in needs] == [2, 0, 2, 0] and kl(source, "even8") < 0.005

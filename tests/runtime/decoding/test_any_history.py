@@ -7,7 +7,7 @@ import pytest
 
 import intattn
 from intattn.runtime.decoding.sampling import Sampler
-from intattn.runtime.engine import budget, pages, runner
+from intattn.runtime.engine import budget, pages, runner, saving
 from intattn.runtime.engine.engine import Engine
 from intattn.runtime.sources.checkpoint import Checkpoint
 from tests.checkpoints import save_llama
@@ -30,7 +30,7 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _soon_forgotten(monkeypatch):
-    for module in (budget, pages, runner):
+    for module in (budget, pages, saving):
         monkeypatch.setattr(module, "MAX_FREE_REWIND", 4)
     monkeypatch.setattr(runner, "TOKENS_A_THREAD", 10)
 
@@ -50,7 +50,7 @@ class Machine:
 
     def plain(self, tokens):
         engine = plain_engine(self.folder)
-        return engine.forward.decode(engine.fixed_placement([(tokens, 0)], len(tokens)), 1)
+        return engine.forward.decode(engine.placer.fixed_placement([(tokens, 0)], len(tokens)), 1)
 
     def some_tokens(self):
         """Of few kinds, so that drafts are looked up, and are right or wrong."""
