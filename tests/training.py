@@ -4,6 +4,7 @@
 """
 
 import argparse
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -58,10 +59,11 @@ def trained(folder, family, text, steps):
 def kl_by_part(folder, ids, parts=5):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", dtype="float32")
-    cache = transformers.DynamicCache(config=model.config)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    cache = {keyword: transformers.DynamicCache(config=model.config)}
     with torch.no_grad():  # in pieces, since a mask over all the tokens would be large
         pieces = torch.tensor([list(ids)]).split(2000, dim=1)
-        expected = np.concatenate([model(piece, past_key_values=cache).logits[0].numpy() for piece in pieces])
+        expected = np.concatenate([model(piece, **cache).logits[0].numpy() for piece in pieces])
     found = intattn.load(folder).logits(list(ids))
     return [mean_kl(*pair) for pair in zip(np.array_split(expected, parts), np.array_split(found, parts), strict=True)]
 

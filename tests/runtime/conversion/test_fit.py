@@ -193,8 +193,8 @@ def test_a_huge_channel_is_balanced_in_every_kind_of_mixer(tmp_path, family, mak
 
 def test_a_layer_that_needs_wide_attention_gets_it_from_the_one_whose_keys_it_reads(tmp_path):
     def sharpen(role, layer, tensor):
-        if (role, layer) == ("q_norm", 2):
-            tensor *= 6
+        if layer == 2:
+            tensor *= {"q_norm": 100, "attention_output_norm": 4}.get(role, 1)
 
     source = Edited(save_llama(tmp_path, model_type="gemma4_text", tied=False, **SHORT), sharpen)
     needs = converted(source, "even8")[0].layer_needs

@@ -46,7 +46,7 @@ def test_verifying_and_scoring_are_one_prefill_with_few_logits_at_a_time(tiny, m
         assert model.verify(out.receipt) == out
         assert sum(held) == 256
         model.score(token_ids(200))
-    assert rows == [192, 192, 71, 192, 7] and max(held) == 48
+    assert rows == [192, 7, 192, 64, 192, 7] and max(held) == 48
 
 
 @pytest.mark.parametrize("index", [0, 5, 11])
