@@ -39,9 +39,10 @@ def write_seeds() -> None:
             folder.mkdir(parents=True)
     for family, weights, precision in _SEEDS:
         name = f"{family}-{precision}"
-        path = export_small_model(
-            _seeds("model") / name, family, weights, precision, max_position_embeddings=32, **_TINY
-        )
+        settings = _TINY | {"max_position_embeddings": 32}
+        if family.startswith("qwen3_5"):  # a quarter of its head turns
+            settings["head_dim"] = 8
+        path = export_small_model(_seeds("model") / name, family, weights, precision, **settings)
         sequence = intattn.load(path).sequence()
         for tokens in ([1], [2, 3, 4] * 6):
             sequence.feed(tokens)

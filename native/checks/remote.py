@@ -51,23 +51,30 @@ def _address(pointer: Any) -> int:
     return int(ffi.cast("intptr_t", pointer))
 
 
+def _members(ctype: Any) -> list[tuple[int, Any]]:
+    """The place and type of each field of a struct, or item of an array."""
+    if ctype.kind == "array":
+        return [(index * ffi.sizeof(ctype.item), ctype.item) for index in range(ctype.length)]
+    return [(field.offset, field.type) for _, field in ctype.fields] if ctype.kind == "struct" else []
+
+
 @cache
 def _pointer_places(ctype: Any) -> tuple[int, ...]:
-    if ctype.kind == "struct":
-        return tuple(field.offset + at for _, field in ctype.fields for at in _pointer_places(field.type))
+    if members := _members(ctype):
+        return tuple(offset + at for offset, member in members for at in _pointer_places(member))
     return (0,) if ctype.kind == "pointer" and ctype is not HANDLE else ()
 
 
 @cache
 def _layout(ctype: Any, pointer_bytes: int) -> Layout:
-    if ctype.kind != "struct":
+    if not (members := _members(ctype)):
         size = pointer_bytes if ctype.kind == "pointer" else ffi.sizeof(ctype)
         return Layout(size, size, ((0, 0, size),))
     end, alignment, scalars = 0, 1, []
-    for _, field in ctype.fields:
-        inner = _layout(field.type, pointer_bytes)
+    for offset, member in members:
+        inner = _layout(member, pointer_bytes)
         start = end + -end % inner.alignment
-        scalars += [(field.offset + here, start + there, size) for here, there, size in inner.scalars]
+        scalars += [(offset + here, start + there, size) for here, there, size in inner.scalars]
         end, alignment = start + inner.size, max(alignment, inner.alignment)
     return Layout(end + -end % alignment, alignment, tuple(scalars))
 
