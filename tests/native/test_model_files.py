@@ -14,8 +14,9 @@ def double(value):
     return np.float64(value).view(np.int64)
 
 
-def test_a_forgery_that_changes_nothing_is_the_file_itself(small):
-    assert Forgery(small("qwen3")).with_digests() == small("qwen3").read_bytes()
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "lfm2", "qwen3_5_text", "gemma4_text"])
+def test_a_forgery_that_changes_nothing_is_the_file_itself(family, small):
+    assert Forgery(small(family)).with_digests() == small(family).read_bytes()
 
 
 def test_each_tokens_bytes_are_pythons(tiny, export, tmp_path):
@@ -131,19 +132,35 @@ def test_a_config_that_is_invalid_or_is_not_the_tensors_is_refused_under_valid_d
         CModel(forgery.with_digests())
 
 
+WRONG_LAYERS = {
+    "qwen3_moe": dict(
+        experts=(0, 2, 4, 1025), active_experts=(0, 4, -1), expert_mlp=(0, 71, 2**31), dense_layers=([], [0], [2], [-1])
+    ),
+    "lfm2": dict(
+        layer_mixers=([0], [0, 0], [1, 0], [0, 2], [0, 3]), conv_taps=(0, 1, 4, 9), layer_windows=([3, -1], [-1, 3])
+    ),
+    "qwen3_5_text": dict(
+        delta_key_heads=(0, 2, 3), delta_heads=(0, 1, 2**31), delta_key_dim=(0, 17, 32), delta_dim=(16, 33, 208)
+    ),
+    "gemma4_text": dict(
+        shared_layers=(1, 3, 4, -1),
+        shared_mlp=(96, 2**31),
+        own_embedding=(0, 11, 2**31),
+        full_head_dim=(16, 31, 514),
+        full_kv_heads=(2, 3),
+        layer_windows=([2, -1, -1, 2], [2] * 4),
+    ),
+}
+
+
 @pytest.mark.parametrize(
-    "change",
-    [
-        *({"experts": value} for value in (0, 2, 4, 1025)),
-        *({"active_experts": value} for value in (0, 4, -1)),
-        *({"expert_mlp": value} for value in (0, 71, 2**31)),
-        *({"dense_layers": value} for value in ([], [0], [2], [-1])),
-    ],
+    ("family", "name", "value"),
+    [(family, name, value) for family, wrong in WRONG_LAYERS.items() for name in wrong for value in wrong[name]],
     ids=str,
 )
-def test_experts_that_are_not_the_tensors_are_refused_by_both_readers(change, small, tmp_path):
-    forgery = Forgery(small("qwen3_moe"))
-    forgery.config |= change
+def test_layers_that_are_not_the_tensors_are_refused_by_both_readers(family, name, value, small, tmp_path):
+    forgery = Forgery(small(family))
+    forgery.config[name] = value
     (tmp_path / "forged").write_bytes(forgery.with_digests())
     with refused("CORRUPTED"):
         CModel(tmp_path / "forged")
