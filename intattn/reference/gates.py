@@ -1,14 +1,9 @@
 """Gates of one number each, as scales, so that a tiny one keeps its digits. Their inputs are in Q16."""
 
-import numpy as np
-
-from .. import fixed
 from .base import Pair, floor_shift, kernel, make_scale, power_of_two, rnd_shift, scale_add, scale_div, scale_mul
-from .softmax import LOG2E
+from .softmax import LOG2E, polynomial_exp
 
 FARTHEST_HALVING = 128
-
-_POLYNOMIAL = np.array(fixed.exp_polynomial(), np.int64)
 
 
 @kernel
@@ -20,10 +15,7 @@ def size_of_q16(x: int) -> Pair:
 def exp_of_minus(x: Pair) -> Pair:
     mantissa, exponent = scale_mul(x, LOG2E)
     gap = FARTHEST_HALVING << 30 if exponent > -24 else rnd_shift(mantissa, -exponent - 30)
-    value = _POLYNOMIAL[5]
-    for i in range(4, -1, -1):
-        value = _POLYNOMIAL[i] - (value * (gap & (1 << 30) - 1) >> 30)
-    return make_scale(value, -30 - (gap >> 30))
+    return make_scale(polynomial_exp(gap, 30), -30 - (gap >> 30))
 
 
 @kernel

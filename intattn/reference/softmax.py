@@ -20,13 +20,19 @@ def logit_bits(wide: bool) -> int:
 
 
 @kernel
+def polynomial_exp(gap: int, bits: int) -> int:
+    """2^-f in Q30, where f is the gap's lowest `bits`, as a fraction."""
+    fraction, value = gap & (1 << bits) - 1, _POLYNOMIAL[5]
+    for i in range(4, -1, -1):
+        value = _POLYNOMIAL[i] - (value * fraction >> bits)
+    return value
+
+
+@kernel
 def exp_mantissa(gap: int, wide: bool) -> int:
     """2^-f in Q30, for the fraction f of a gap."""
     if wide:
-        fraction, value = gap & 0xFFFFF, _POLYNOMIAL[5]
-        for i in range(4, -1, -1):
-            value = _POLYNOMIAL[i] - (value * fraction >> 20)
-        return value
+        return polynomial_exp(gap, 20)
     entry = _TABLE[gap >> 8 & 15]
     return (entry - (entry * ((gap & 255) * _DROP >> 8) >> 16)) << 16
 

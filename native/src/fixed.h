@@ -133,3 +133,10 @@ static inline scale signed_scale(const double *setting) {
     scale size = make_scale(magnitude(x.significand), x.exponent);
     return (scale){(int32_t)with_sign(size.mantissa, x.significand), size.exponent};
 }
+
+/* 2^-f in Q30, where f is the gap's lowest `bits`, as a fraction. */
+INLINE int64_t polynomial_exp(int64_t gap, int bits) {
+    int64_t value = EXP_POLYNOMIAL[5];
+    for (int i = 4; i >= 0; i--) value = EXP_POLYNOMIAL[i] - (value * (gap & ((1 << bits) - 1)) >> bits);
+    return value;
+}

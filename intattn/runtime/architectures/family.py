@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...checks import integer
+from ..tables.limits import MAX_LAYERS
 from .config import Mixer
 from .names import Names
 
@@ -72,3 +74,7 @@ class Family:
 
 def has_window(settings: Settings, layer: int) -> bool:
     return settings["sliding_window"] is not None
+
+
+def layer_count(settings: Settings) -> int:
+    return integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS)

@@ -3,11 +3,11 @@
 from typing import Any
 
 from ...checks import integer
-from ..tables.limits import MAX_CONTEXT, MAX_LAYERS, MAX_MODEL_HEAD_DIM, MAX_POSITIONS
+from ..tables.limits import MAX_CONTEXT, MAX_MODEL_HEAD_DIM, MAX_POSITIONS
 from .config import Config, Mixer
 from .encoder_config import IS_DECODER, IS_ENCODER
 from .families import ENCODER_FAMILIES, FAMILIES
-from .family import Family, Settings
+from .family import Family, Settings, layer_count
 from .ropes import FULL, NO_ROPE, SLIDING, choose, read_rope
 from .wrappers import WRAPPERS, is_wrapper, text_settings
 
@@ -169,7 +169,7 @@ def _refuse_token_rules(generation: Settings) -> None:
 
 
 def _layer_kinds(family: Family, settings: Settings) -> list[str]:
-    layers = integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS)
+    layers = layer_count(settings)
     slides = family.slides if family.window_switch is None or settings[family.window_switch] else None
     kinds = settings.get("layer_types")
     if kinds is None:

@@ -37,9 +37,6 @@ class Budget:
         windowed = min(pages, self._window_pages + self._passing_pages)
         return pages * full.page_bytes + windowed * sliding.page_bytes + 2 * bool(tokens) * states.page_bytes
 
-    def tokens_in(self, memory: int) -> int:
-        return bisect_right(range(PAGE_SIZE, MAX_CONTEXT, PAGE_SIZE), memory, key=self.bytes_for) * PAGE_SIZE
-
     def change(self, memory: int) -> bool:
         """Returns whether it could: sequences may hold more."""
         if self._groups.bytes_held > memory:
@@ -68,7 +65,7 @@ class Budget:
         return pool.take(max(count, min(welcome, free)))
 
     def _set(self, memory: int) -> None:
-        self.memory, self.most_tokens = memory, self.tokens_in(memory)
+        self.memory, self.most_tokens = memory, tokens_in(memory, self)
 
     def _free_all_that_can_go(self) -> None:
         for snapshot in list(self.snapshots):
@@ -109,3 +106,9 @@ class Budget:
         )
         fits = self._engine.weight_bytes + self._groups.bytes_held + added <= memory_limit()
         return fits and can_allocate(added + being_copied)
+
+
+def tokens_in(memory: int, *budgets: Budget) -> int:
+    """The longest sequence, in whole pages, that all these models can hold at once."""
+    lengths = range(PAGE_SIZE, MAX_CONTEXT, PAGE_SIZE)
+    return bisect_right(lengths, memory, key=lambda n: sum(budget.bytes_for(n) for budget in budgets)) * PAGE_SIZE

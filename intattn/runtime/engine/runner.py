@@ -1,7 +1,6 @@
 """An engine that threads and forked processes can share, and passes over it in slices short enough to interrupt."""
 
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,9 +8,8 @@ import numpy as np
 
 from ... import floats
 from ...backend import Array, Rows
-from ..tables.limits import MAX_CONTEXT
+from .budget import tokens_in
 from .engine import Engine
-from .groups import PAGE_SIZE
 from .locks import fork_safe_lock
 from .pages import Pages
 from .past import Keeping, Past, Tokens, as_tokens
@@ -50,8 +48,8 @@ class Runner:
         """Before either has run. Each starts with room for as many tokens."""
         if self._memory is None:
             return
-        own, its, lengths = self.pages.budget, draft.pages.budget, range(PAGE_SIZE, MAX_CONTEXT, PAGE_SIZE)
-        tokens = bisect_right(lengths, self._memory, key=lambda n: own.bytes_for(n) + its.bytes_for(n)) * PAGE_SIZE
+        own, its = self.pages.budget, draft.pages.budget
+        tokens = tokens_in(self._memory, own, its)
         spare = self._memory - own.bytes_for(tokens) - its.bytes_for(tokens)
         self._draft = draft
         self._give_draft(its.bytes_for(tokens) + spare * its.bytes_for(tokens) // (self._memory - spare or 1))

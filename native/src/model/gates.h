@@ -12,9 +12,7 @@ static inline scale exp_of_minus(scale x) {
     const scale halvings = scale_mul(x, LOG2E);
     const int64_t gap = halvings.exponent > -24 ? (int64_t)FARTHEST_HALVING << 30
                                                 : rnd_shift(halvings.mantissa, -halvings.exponent - 30);
-    int64_t value = EXP_POLYNOMIAL[5];
-    for (int i = 4; i >= 0; i--) value = EXP_POLYNOMIAL[i] - (value * (gap & ((1 << 30) - 1)) >> 30);
-    return make_scale((uint64_t)value, -30 - (int)(gap >> 30));
+    return make_scale((uint64_t)polynomial_exp(gap, 30), -30 - (int)(gap >> 30));
 }
 
 static inline scale sigmoid(int64_t x_q16) {

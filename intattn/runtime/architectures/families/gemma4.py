@@ -1,8 +1,8 @@
 """Gemma 4: an embedding for each layer, larger heads where there is no window, and last layers that share keys."""
 
 from ....checks import integer
-from ...tables.limits import MAX_LAYERS, MAX_MLP
-from ..family import ATTENTION_BIASES, OUTPUT_NORM_NAMES, Family, Settings
+from ...tables.limits import MAX_MLP
+from ..family import ATTENTION_BIASES, OUTPUT_NORM_NAMES, Family, Settings, layer_count
 from ..ropes import FULL, SLIDING
 from .gemma import GEMMA3
 
@@ -14,7 +14,7 @@ _ROPES = {
 
 def _layer_types(settings: Settings) -> list[str]:
     """transformers gives the last layer no window, whatever the file says."""
-    layers = range(1, integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS) + 1)
+    layers = range(1, layer_count(settings) + 1)
     kinds = settings.get("layer_types") or [SLIDING if layer % 6 else FULL for layer in layers]
     if not isinstance(kinds, list):
         raise ValueError("layer_types must be a list")

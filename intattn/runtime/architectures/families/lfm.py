@@ -4,9 +4,9 @@ import math
 from fractions import Fraction
 
 from ....checks import integer
-from ...tables.limits import MAX_CONTEXT, MAX_LAYERS
+from ...tables.limits import MAX_CONTEXT
 from ..config import Mixer, real
-from ..family import DEFAULTS, NAMES, Family, Settings
+from ..family import DEFAULTS, NAMES, Family, Settings, layer_count
 from ..ropes import FULL
 
 
@@ -23,7 +23,7 @@ def _mlp_width(settings: Settings) -> int:
 
 
 def _derive(settings: Settings) -> Settings:
-    layers = range(integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS))
+    layers = range(layer_count(settings))
     attending = list(layers) if settings["full_attn_idxs"] is None else settings["full_attn_idxs"]
     if not isinstance(attending, list):
         raise ValueError("full_attn_idxs must be a list of layers")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ....checks import integer
 from ...tables.limits import MAX_LAYERS
 from ..config import Mixer
-from ..family import ATTENTION_BIASES, NAMES, Family, Settings
+from ..family import ATTENTION_BIASES, NAMES, Family, Settings, layer_count
 from ..ropes import FULL, choose
 from .qwen import QWEN_DEFAULTS
 from .qwen_moe import EXPERT_KEYS, EXPERT_SPELLINGS
@@ -21,7 +21,7 @@ _SHARED_MODULES |= {"shared.router": "mlp.shared_expert_gate"}
 
 def _layer_types(settings: Settings) -> Settings:
     choose("activation", settings["hidden_act"], dict.fromkeys(("silu", "swish")))  # which the convolution takes too
-    layers = range(1, integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS) + 1)
+    layers = range(1, layer_count(settings) + 1)
     interval = integer(settings["full_attention_interval"], "full_attention_interval", 1, MAX_LAYERS)
     return {"layer_types": settings.get("layer_types") or [_LINEAR if layer % interval else FULL for layer in layers]}
 

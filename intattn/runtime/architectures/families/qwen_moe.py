@@ -2,7 +2,7 @@
 
 from ....checks import integer
 from ...tables.limits import MAX_LAYERS
-from ..family import ATTENTION_BIASES, NAMES, Family, Settings, has_window
+from ..family import ATTENTION_BIASES, NAMES, Family, Settings, has_window, layer_count
 from .qwen import QWEN_DEFAULTS
 
 # One module for each expert, or all of them stacked.
@@ -16,7 +16,7 @@ EXPERT_KEYS = {"experts": "num_experts", "active_experts": "num_experts_per_tok"
 
 def _experts(settings: Settings) -> Settings:
     step = integer(settings["decoder_sparse_step"], "decoder_sparse_step", 1, MAX_LAYERS)
-    layers = range(integer(settings["num_hidden_layers"], "num_hidden_layers", 1, MAX_LAYERS))
+    layers = range(layer_count(settings))
     listed = settings["mlp_only_layers"] or []
     if not isinstance(listed, list):
         raise ValueError("mlp_only_layers must be a list of layers")

@@ -8,11 +8,7 @@
 
 /* 2^-f in Q30, for the fraction f of a gap. */
 INLINE int64_t exp_mantissa(int64_t gap, bool wide) {
-    if (wide) {
-        int64_t value = EXP_POLYNOMIAL[5];
-        for (int i = 4; i >= 0; i--) value = EXP_POLYNOMIAL[i] - (value * (gap & 0xFFFFF) >> 20);
-        return value;
-    }
+    if (wide) return polynomial_exp(gap, 20);
     int64_t entry = EXP_WORDS[gap >> 8 & 15];
     int64_t drop_q16 = (gap & 255) * EXP_DROP_Q16 >> 8;
     return (entry - (entry * drop_q16 >> 16)) << 16;
