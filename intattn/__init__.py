@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from .fixed import ARITHMETIC_VERSION
     from .runtime.architectures.reading import DEFAULT_ENCODER, DEFAULT_MODEL
     from .runtime.audit.diff import diff
+    from .runtime.decoding.batch import Batch
     from .runtime.decoding.generation import Generation, Scored
-    from .runtime.decoding.scheduler import Batch
     from .runtime.decoding.sequence import Sequence
     from .runtime.decoding.stream import Stream
     from .runtime.encoder import Encoder
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that attention does not pay for the runtime, nor `--help` for numpy.
 _HOMES = {
     "ARITHMETIC_VERSION": "fixed",
-    "Batch": "runtime.decoding.scheduler",
+    "Batch": "runtime.decoding.batch",
     "DEFAULT_ENCODER": "runtime.architectures.reading",
     "DEFAULT_MODEL": "runtime.architectures.reading",
     "Encoder": "runtime.encoder",

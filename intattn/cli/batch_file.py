@@ -14,7 +14,7 @@ from .prompting import check_prompt, messages_for
 from .stdio import describe, report
 
 if TYPE_CHECKING:
-    from ..runtime.decoding.scheduler import Batch
+    from ..runtime.decoding.batch import Batch
     from ..runtime.decoding.stream import Stream
     from ..runtime.model import Model
 
@@ -25,6 +25,7 @@ _CHAT_KINDS: dict[str, Any] = {"template_args": dict, "continue_last": bool, "co
 _CHAT_KINDS |= {"tools": list, "tool_choice": str | dict, "parallel_tool_calls": bool}
 # Every key but the prompt, the messages and the settings, which the model checks.
 _KINDS = {"id": object, "raw": bool, "system": str, "logprobs": bool, "receipt": bool, "top_logprobs": int}
+_KINDS |= {"strict": bool}
 _KINDS |= _CHAT_KINDS
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..files import json_object
 from ..quoting import printable
-from ..runtime.decoding.settings import NAMES, Settings
+from ..runtime.decoding.settings import NAMES, Settings, checked_thinking_budget
 from ..runtime.results.line import result_fields
 from .common import add_draft_argument, print_json
 from .stdio import read_input_text, report
@@ -45,6 +45,7 @@ def add_prompting_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--logit-bias", type=_json_flag, metavar="JSON", help='nats to add by token, such as {"13": -100}'
     )
+    group.add_argument("--thinking-budget", type=int, metavar="N", help="the longest thought, in tokens; 0 for none")
     group = parser.add_argument_group("holding the reply to a form").add_mutually_exclusive_group()
     group.add_argument("--schema", metavar="FILE", help="a JSON schema: a file, or the JSON itself")
     group.add_argument("--regex", metavar="PATTERN", help="a regular expression")
@@ -69,7 +70,8 @@ def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
         options["schema"] = json_object(*((args.schema, "--schema") if is_inline else read_input_text(args.schema)))
     if args.grammar is not None:
         options["grammar"] = read_input_text(args.grammar)[0].strip()  # so that an editor's last line keeps the digest
-    Settings.checked(options, vocab=2**32, stop_tokens=())
+    checked_thinking_budget(args.thinking_budget)
+    Settings.checked(options | {"thinking_budget": 0}, vocab=2**32, stop_tokens=())
     return options | {"speculate": args.speculate}
 
 

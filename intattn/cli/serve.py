@@ -3,12 +3,12 @@
 import argparse
 import ipaddress
 import os
-import signal
+import re
 from contextlib import suppress
 from importlib.util import find_spec
 
 from ..checks import integer
-from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
+from ..runtime.decoding.batch import MAX_BATCH_SIZE
 from ..runtime.encoder import Encoder
 from ..runtime.loading.loader import load_encoder
 from ..runtime.loading.places import is_encoder
@@ -23,7 +23,18 @@ _LANGUAGE_MODEL_FLAGS = ("weights", "adapter", "context", "memory", "draft")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8000, metavar="N", help="0 takes a free one (default: %(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="which clients must then send (default: INTATTN_API_KEY)")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="one that clients may send; repeatable (default: INTATTN_API_KEY, and those in INTATTN_API_KEYS)",
+    )
+    parser.add_argument(
+        "--cors-origin",
+        action="append",
+        metavar="ORIGIN",
+        help="of web pages that may ask, such as https://example.org; repeatable",
+    )
     parser.add_argument(
         "--allow-host", action="append", metavar="NAME", help="a name that clients reach it by; repeatable"
     )
@@ -40,22 +51,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-queue", type=int, default=256, metavar="N", help="replies running or waiting (default: %(default)s)"
     )
+    parser.add_argument(
+        "--stop-seconds",
+        type=int,
+        default=30,
+        metavar="N",
+        help="that requests get after SIGTERM (default: %(default)s)",
+    )
     parser.add_argument("--json", action="store_true", help="once it serves, print its URL and model as one object")
     add_model_arguments(parser)
     add_draft_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise ValueError("serve needs FastAPI and uvicorn: pip install 'intattn[serve]'")
-    from ..server.app import create_server, listener
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise ValueError("serve needs FastAPI, uvicorn and prometheus_client: pip install 'intattn[serve]'")
     from ..server.guards import Policy
+    from ..server.process import as_the_process, limit_arenas
+    from ..server.running import create_server, listener
 
-    key = os.environ.get("INTATTN_API_KEY") if args.api_key is None else args.api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise ValueError("the API key must be printable ASCII, not empty, and with no space at its ends")
+    limit_arenas()
     policy = Policy(
-        api_key=key,
+        api_keys=_keys(args.api_key),
+        origins=tuple(map(_origin, args.cors_origin or ())),
+        stop_seconds=integer(args.stop_seconds, "--stop-seconds", 0, 86400),
         hosts=(args.host, *(args.allow_host or ())),
         aliases=tuple(args.alias or ()),
         batch_size=integer(args.batch_size, "--batch-size", 1, MAX_BATCH_SIZE),
@@ -64,20 +83,35 @@ def run(args: argparse.Namespace) -> int:
     with listener(args.host, integer(args.port, "--port", 0, 65535)) as listening:  # first: loading may take minutes
         models = _load(args)
         server = create_server(models, policy)
-        # uvicorn takes the signal over while it runs, and raises it again once the last request has ended.
-        # Windows delivers no SIGTERM: there a service manager asks with Ctrl-Break.
-        stop = getattr(signal, "SIGBREAK", signal.SIGTERM)
-        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
         address, port = listening.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        if key is None and not ipaddress.ip_address(address).is_loopback:
+        if not policy.api_keys and not ipaddress.ip_address(address).is_loopback:
             report("anyone who can reach this address can use the model: --api-key prevents that")
-        report(f"serving {', '.join(model.name for model in models)} at {url}")
-        if args.json:
-            first, *others = ({"model": model.name, "digest": model.full_digest} for model in models)
-            print_json({"url": url} | first | ({"encoders": others} if others else {}))
-        server.run([listening])
+        with as_the_process(server):
+            report(f"serving {', '.join(model.name for model in models)} at {url}")
+            if args.json:
+                first, *others = ({"model": model.name, "digest": model.full_digest} for model in models)
+                print_json({"url": url} | first | ({"encoders": others} if others else {}))
+            server.run([listening])
     return 0
+
+
+def _keys(flags: list[str] | None) -> tuple[str, ...]:
+    one = [os.environ["INTATTN_API_KEY"]] if "INTATTN_API_KEY" in os.environ else []
+    several = (os.environ["INTATTN_API_KEYS"].split() or [""]) if "INTATTN_API_KEYS" in os.environ else []
+    keys = flags or one + several
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
+        raise ValueError("the API key must be printable ASCII, not empty, and with no space at its ends")
+    return tuple(dict.fromkeys(keys))
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+/?", text.lower()):
+        raise ValueError(
+            f"--cors-origin must be a scheme and a host, such as https://example.org, or *; not {text!r:.80}"
+        )
+    return text.lower().removesuffix("/")
 
 
 def _load(args: argparse.Namespace) -> list[Model | Encoder]:

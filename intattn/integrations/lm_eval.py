@@ -12,8 +12,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from ..checks import integer
+from ..runtime.decoding.batch import MAX_BATCH_SIZE
 from ..runtime.decoding.sampling import draw
-from ..runtime.decoding.scheduler import MAX_BATCH_SIZE
 from ..runtime.loading.loader import DEFAULT_MODEL, load
 from ..runtime.model import Model
 

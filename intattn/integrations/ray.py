@@ -15,8 +15,8 @@ import ray
 from ..files import checked_text, json_object
 from ..runtime.audit.checker import Audit
 from ..runtime.audit.saved import Found
+from ..runtime.decoding.batch import Batch
 from ..runtime.decoding.generation import Generation, Scored
-from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.stream import Pending, Stream
 from ..runtime.formats.receipt import ReceiptError, UncheckedReceiptError
 from ..runtime.loading.loader import load, load_encoder

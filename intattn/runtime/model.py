@@ -12,10 +12,10 @@ from ..backend import Array
 from ..checks import integer
 from .architectures.config import Config
 from .conversion.derived import check_export
+from .decoding.batch import MAX_BATCH_SIZE, Batch
 from .decoding.generation import Generation, Scored
 from .decoding.request import ChatOptions, Intake
 from .decoding.sampling import log_probability
-from .decoding.scheduler import MAX_BATCH_SIZE, Batch
 from .decoding.sequence import Sequence, SequenceState, restored
 from .decoding.stream import Stream
 from .decoding.verify import verify
@@ -112,15 +112,24 @@ class Model(Loaded):
         tools: Any = None,
         tool_choice: Any = "auto",
         parallel_tool_calls: bool = True,
+        schema: Any = None,
+        thinking_budget: int | None = None,
     ) -> list[int]:
         """The prompt for the assistant's next turn, from dicts with "role" and "content".
 
         `template_args` are further variables of the chat template. `continue_last` goes on with the final message.
         `control_tokens` lets the text of messages spell special tokens. `tools` are functions that the reply may call,
-        and `tool_choice` is "auto", "none", "required" or the name of one.
+        and `tool_choice` is "auto", "none", "required" or the name of one. Of the settings, two show in a prompt:
+        `schema` beside tools, and `thinking_budget`.
         """
-        options = ChatOptions(template_args, continue_last, control_tokens, tools, tool_choice, parallel_tool_calls)
+        of_tools = tools, tool_choice, parallel_tool_calls, schema
+        options = ChatOptions(template_args, continue_last, control_tokens, *of_tools, thinking_budget)
         return self._intake.encode_chat(messages, options, options.toolset())
+
+    def count_chat(self, messages: Any, **options: Any) -> int:
+        """For this package's server: the length of `encode_chat`. It refuses a chat far past the context unread."""
+        chat = ChatOptions(**options)
+        return len(self._intake.encode_chat(messages, chat, chat.toolset(), max(4 * self.config.context, 1 << 16)))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""
@@ -178,7 +187,8 @@ class Model(Loaded):
         These settings decide the result:
             max_tokens=256, temperature=0.0 (greedy), top_k=0 (all), top_p=1.0, min_p=0.0, repetition_penalty=1.0,
             seed=0, stop=() (strings), stop_tokens=None (the model's), presence_penalty=0.0, frequency_penalty=0.0,
-            logit_bias=None (a dict by token), and one of schema=None (JSON schema), regex=None and grammar=None.
+            logit_bias=None (a dict by token), and one of schema=None (JSON schema), regex=None and grammar=None,
+            strict=True (else a schema is enforced as far as it can be), thinking_budget=None (tokens).
         These change no token:
             logprobs=False, top_logprobs=0, prefix_cache=True,
             sequence=None (a Sequence to use as the cache, and to leave updated),
@@ -211,6 +221,11 @@ class Model(Loaded):
     def verify(self, receipt: Mapping[str, Any]) -> Generation:
         """The generation that a receipt records, checked by one prefill. Raises ReceiptError if it is not true."""
         return verify(self._intake, read_receipt(receipt))
+
+    def leave_room(self, size: int) -> None:
+        """For this package's server: its caches stop growing while the process still has that many bytes to spare."""
+        for model in filter(None, (self, self._draft)):
+            model._runner.pages.budget.leave_room(size)
 
     def check_export(self) -> None:
         """For this package's checker. Raises ValueError if its file is an export that its digest cannot speak for."""

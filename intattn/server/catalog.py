@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ..runtime.encoder import Encoder
 from ..runtime.model import Model
 from .errors import ApiError
-from .exchange import Json
+from .fields import Json
 
 Task = Literal["generate", "embed", "rerank"]
 

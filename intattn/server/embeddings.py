@@ -12,7 +12,7 @@ from ..files import checked_text
 from ..runtime.encoder import Encoder
 from .encoding import Turns
 from .errors import ApiError
-from .exchange import Count, Fields, Json
+from .fields import Count, Fields, Json
 
 MAX_TEXTS = 2048  # in a request, as OpenAI has it
 MAX_TEXT_CHARACTERS = 1 << 18  # one with no break is tokenized whole, which stops every thread

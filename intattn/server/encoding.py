@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.types import Receive
 
 from .errors import REQUEST_FAULTS, ApiError
-from .queueing import Queue, departure
+from .queueing import Queue
 
 # A request's work. It yields None at the end of each turn, and last of all its answer as JSON.
 Turns = Generator[str | None, None, None]
@@ -25,15 +25,11 @@ class Encoding:
         self._thread.shutdown()
 
     async def answer(self, turns: Turns, receive: Receive) -> Response:
-        with self._queue.places(1):
-            watcher = asyncio.create_task(departure(receive))
-            try:
-                while not watcher.done():
-                    if (answer := await asyncio.wrap_future(self._thread.submit(_take, turns))) is not None:
-                        return Response(answer, media_type="application/json")
-                raise watcher.result()
-            finally:
-                watcher.cancel()
+        with self._queue.places(1, receive) as ending:
+            while not ending.done():
+                if (answer := await asyncio.wrap_future(self._thread.submit(_take, turns))) is not None:
+                    return Response(answer, media_type="application/json")
+            raise ending.result()
 
 
 def _take(turns: Turns) -> bytes | None:

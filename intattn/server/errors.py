@@ -1,14 +1,21 @@
-"""Refusals, in the shape that OpenAI's clients read."""
+"""Refusals, in the shapes that OpenAI's clients read, and Anthropic's."""
 
 from typing import Any
 
 from pydantic import ValidationError
 
-from ..runtime.text.schemas import TooLargeError
+from ..runtime.text.long_text import TooLongError
+from ..runtime.text.schemas.rules import TooLargeError
 
 # What a request can cause. Anything else is the server's own fault.
 REQUEST_FAULTS = (MemoryError, RecursionError, TypeError, ValueError)
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -20,6 +27,10 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
 
 def refusal(error: Exception) -> ApiError:
     """For one of REQUEST_FAULTS, or for an error that is a refusal already."""
@@ -27,6 +38,8 @@ def refusal(error: Exception) -> ApiError:
         return error
     if isinstance(error, ValidationError):
         return _of_field(error)
+    if isinstance(error, TooLongError):  # clients know it by this code or by these words, and then trim
+        return ApiError(400, f"prompt is too long: {error}", code="context_length_exceeded")
     if isinstance(error, MemoryError):
         return ApiError(400, f"out of memory: {error}", code="insufficient_memory")
     if isinstance(error, RecursionError):

@@ -1,130 +1,23 @@
-"""What the routes that generate share: their common fields, and the way from a body to its answer."""
+"""What the routes that generate share: the way from a body to its answer."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
-
+from ..runtime.decoding.batch import Batch
 from ..runtime.decoding.generation import Generation
-from ..runtime.decoding.scheduler import Batch
-from ..runtime.decoding.settings import NAMES
 from ..runtime.model import Model
+from ..runtime.results.calls import CallOrder, early_ids
 from ..runtime.results.choices import ending, model_fields, usage
-from ..runtime.tables.limits import MAX_TOP_LOGPROBS
+from ..runtime.results.logprobs import AnswerRows
+from .errors import ApiError
+from .fields import Body, Json, Sampling
 from .worker import Order, Update
 
-Json = dict[str, Any]
-Count = Annotated[int, Field(ge=1)]
-TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
-
-
-class Fields(BaseModel):
-    """A field that is not listed is refused, since it might change the result. Null counts as absent."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
-
-
-class StreamOptions(Fields):
-    include_usage: bool = False
-    include_obfuscation: bool = False
-
-
-class Body(Fields):
-    """The engine checks its own settings, so they are left as they come."""
-
-    model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = 0
-    temperature: Any = 1.0
-    top_p: Any = None
-    stop: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    logit_bias: Any = None
-    # Ours.
-    top_k: Any = None
-    min_p: Any = None
-    repetition_penalty: Any = None
-    stop_tokens: Any = None
-    regex: Any = None
-    grammar: Any = None
-    receipt: bool = False
-    # These change no result.
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
-    prompt_cache_options: Any = None
-
-    def settings(self, choice: int = 0) -> Json:
-        given = {name: value for name, value in vars(self).items() if name in NAMES and value is not None}
-        return given | {"seed": (self.seed + choice) % 2**64}
-
-
-class ChatFields(Fields):
-    tools: list[Json] | None = None
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    # Ours. Other servers have taught clients the second name.
-    template_args: Json | None = Field(
-        default=None, validation_alias=AliasChoices("template_args", "chat_template_kwargs")
-    )
-    continue_last: bool = False
-
-    def chat_options(self, messages: list[Json]) -> Json:
-        options = {name: getattr(self, name) for name in ChatFields.model_fields}
-        has_used_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
-        return options | {"tools": self.tools or ([] if has_used_tools else None)}
-
-
-class NamedSchema(Fields):
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # a schema is enforced in any case
-    json_schema: Json | None = Field(default=None, alias="schema")
-
-
-class Format(NamedSchema):
-    """Flat, as the Responses API has it."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-
-    def settings(self) -> Json:
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("a format of the type json_schema needs a schema")
-        schemas = {"json_object": {"type": "object"}, "json_schema": self.json_schema}
-        return {"schema": schemas[self.type]} if self.type in schemas else {}
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: NamedSchema = NamedSchema()
-
-    def settings(self) -> Json:
-        return Format(type=self.type, schema=self.json_schema.json_schema).settings()
-
-
-def with_known_role(message: Json, where: str) -> Json:
-    role = message.get("role")
-    if role not in ("system", "developer", "user", "assistant", "tool"):
-        raise ValueError(f"{where} must have the role system, developer, user, assistant or tool, not {role!r:.40}")
-    for name in ("audio", "function_call"):
-        if message.get(name) is not None:
-            raise ValueError(f"{where}.{name} is not supported")
-    return message | {"role": "system" if role == "developer" else role}
+_RECEIPT_CHARACTERS_AN_ENTRY = 64
 
 
 def event(data: Json) -> str:
@@ -136,9 +29,9 @@ class Exchange(ABC):
     """One request and its answer."""
 
     id_prefix: str
-    choices = 1
+    choices = _n = 1  # in all, and for each prompt
 
-    def __init__(self, model: Model, body: Body) -> None:
+    def __init__(self, model: Model, body: Sampling) -> None:
         self.model, self._common = model, body
         self.order = Order(body.stream)
         self.id, self.created = self.id_prefix + secrets.token_hex(12), int(time.time())
@@ -160,9 +53,33 @@ class Exchange(ABC):
     @abstractmethod
     def closing(self) -> Iterator[str]: ...
 
-    def failure(self, body: Json) -> str:
+    def failure(self, error: ApiError) -> str:
         """The last event of a stream that cannot go on."""
-        return event(body)
+        return event(error.body())
+
+    def add_replies(self, batch: Batch, count: int, prompt: Any, options: Json, *, is_chat: bool = True) -> None:
+        streams = batch.add_choices(count, prompt, is_chat=is_chat, **options)
+        self.order.streams += streams
+        self.order.entries_a_token = 1 + options.get("top_logprobs", 0)
+        if self._common.receipt:
+            prompt_tokens, settings = len(streams[0].request.prompt), str(streams[0].request.settings)
+            self.order.add_entries(count * ((8 * prompt_tokens + len(settings)) // _RECEIPT_CHARACTERS_AN_ENTRY))
+
+    def tokens(self) -> dict[str, int]:
+        """So far, by kind. A prompt counts once, and is cached as far as its first job found it."""
+        firsts = self.order.streams[:: self._n]
+        cached = sum(part.cached_tokens for part in self.order.pending or firsts)
+        prompt = sum(len(stream.request.prompt) for stream in firsts)
+        return {"prompt": prompt, "cached": cached, "completion": self.order.tokens}
+
+    def call_order(self, choice: int, *, may_stream: bool = True) -> CallOrder:
+        request = self.order.streams[choice].request
+        is_early = self._common.stream and may_stream and request.layout and request.layout.calling
+        return CallOrder(early_ids(request.prompt, request.settings.seed) if is_early else None)
+
+    def answer_rows(self, choice: int) -> AnswerRows:
+        layout = self.order.streams[choice].request.layout
+        return AnswerRows(self.model, layout.thinking if layout else None)
 
     def receipt(self, result: Generation) -> Json:
         return {"receipt": result.receipt} if self._common.receipt else {}
@@ -176,7 +93,7 @@ class ChoicesExchange(Exchange):
 
     def __init__(self, model: Model, body: Body, n: int, prompts: int) -> None:
         super().__init__(model, body)
-        self._n, self.choices = n, n * prompts
+        self._n, self.choices, self._has_usage = n, n * prompts, body.stream_options.include_usage
 
     @abstractmethod
     def choice(self, update: Update) -> Json:
@@ -187,11 +104,11 @@ class ChoicesExchange(Exchange):
         return self.envelope(self.whole_kind, choices) | {"usage": self._usage()}
 
     def chunk(self, choice: Json) -> str:
-        usage = {"usage": None} if self._common.stream_options.include_usage else {}
+        usage = {"usage": None} if self._has_usage else {}
         return event(self.envelope(self.chunk_kind, [choice]) | usage)
 
     def closing(self) -> Iterator[str]:
-        if self._common.stream_options.include_usage:
+        if self._has_usage:
             yield event(self.envelope(self.chunk_kind, []) | {"usage": self._usage()})
         yield "data: [DONE]\n\n"
 
@@ -204,4 +121,5 @@ class ChoicesExchange(Exchange):
         return head | model_fields(self.model) | {"choices": choices}
 
     def _usage(self) -> Json:
-        return usage([stream.result for stream in self.order.streams if stream.result], self._n)
+        counts = usage([stream.result for stream in self.order.streams if stream.result], self._n)
+        return counts | {"prompt_tokens_details": {"cached_tokens": self.tokens()["cached"]}}

@@ -7,21 +7,25 @@ import threading
 import time
 from typing import Any, NamedTuple
 
+from ..runtime.decoding.batch import Batch
 from ..runtime.decoding.generation import Candidate, Generation
-from ..runtime.decoding.scheduler import Batch
 from ..runtime.decoding.stream import Pending, Stream
+from ..runtime.text.calls.reading import Piece
 from .errors import ApiError
 
 # Seconds between chunks, at least. Each wakes the server and a client, which then take a core from the engine.
 CHUNK_INTERVAL = 0.05
+# An answer's size, in entries: each token is one, and so is each of the likeliest that is listed beside it.
+MAX_ENTRIES = 1 << 18
+MAX_ENTRIES_IN_FLIGHT = 2 * MAX_ENTRIES
+_MASK_BYTES_AN_ENTRY = 512
 
 
 class Update(NamedTuple):
     """What is new in one choice."""
 
     choice: int
-    reasoning: str
-    answer: str
+    pieces: list[Piece]
     logprobs: list[tuple[int, float, list[Candidate]]]
     result: Generation | None  # in its last update
 
@@ -30,6 +34,7 @@ class News(NamedTuple):
     updates: list[Update]
     is_last: bool
     error: Exception | None = None
+    entries: int = 0  # of the answer so far
 
 
 class Order:
@@ -42,11 +47,23 @@ class Order:
         self._is_streamed = is_streamed
         self._ended: set[int] = set()
         self._has_spoken = False
+        self.entries_a_token = 1
+        self.entries = self._fixed_entries = self.tokens = 0
+        self.first_token: float | None = None  # when it was chosen
+
+    def add_entries(self, count: int) -> None:
+        """For what is known of the answer beforehand."""
+        self.entries = self._fixed_entries = self._fixed_entries + count
+        if self.entries > MAX_ENTRIES:
+            raise _too_large()
 
     def news(self, chunk_is_due: bool) -> News | None:
+        self._measure()
         for part in self._parts():
             if part.error:
                 return News([], True, part.error)
+        if self.entries > MAX_ENTRIES:
+            return News([], True, _too_large())
         if any(part.result is None for part in self.pending):
             return None
         is_last = all(stream.result for stream in self.streams)
@@ -55,15 +72,20 @@ class Order:
         updates = []
         for choice, stream in enumerate(self.streams):
             if choice not in self._ended:
-                update = Update(choice, *stream.read_parts(), stream.read_logprobs(), stream.result)
+                update = Update(choice, stream.read_pieces(), stream.read_logprobs(), stream.result)
                 updates += [update] if any(update[1:]) else []
                 self._ended.update([choice] if update.result else [])
         self._has_spoken |= bool(updates)
-        return News(updates, is_last) if updates or is_last else None
+        return News(updates, is_last, None, self.entries) if updates or is_last else None
 
     def cancel(self) -> None:
         for part in self._parts():
             part.cancel()
+
+    def _measure(self) -> None:
+        self.tokens, mask_bytes = map(sum, zip((0, 0), *(stream.held for stream in self.streams), strict=True))
+        self.entries = self._fixed_entries + self.tokens * self.entries_a_token + mask_bytes // _MASK_BYTES_AN_ENTRY
+        self.first_token = self.first_token or (time.monotonic() if self.tokens else None)
 
     def _parts(self) -> list[Stream | Pending[Any]]:
         return [*self.streams, *self.pending]
@@ -124,8 +146,17 @@ class Worker:
         for order, news in post:
             if news.is_last:
                 del self._orders[order]
+        if sum(order.entries for order in self._orders) > MAX_ENTRIES_IN_FLIGHT:
+            del self._orders[largest := max(self._orders, key=lambda order: order.entries)]
+            busy = ApiError(429, "large answers fill the room for those in flight; try again", code="queue_full")
+            post.append((largest, News([], True, busy)))
         if post:
             self._loop.call_soon_threadsafe(_deliver, post)
+
+
+def _too_large() -> ApiError:
+    remedy = "ask for fewer choices, tokens or log-probabilities"
+    return ApiError(413, f"the answer would be larger than the limit of {MAX_ENTRIES} entries: {remedy}")
 
 
 def _deliver(post: list[tuple[Order, News]]) -> None:

@@ -109,6 +109,8 @@ typedef struct {
     const intattn_text *stops;
     int64_t stop_count;
     intattn_text schema, regex, grammar;
+    int64_t thinking_budget;
+    intattn_text think_start, think_end, call_start;
 } intattn_settings;
 
 typedef enum { INTATTN_UNFINISHED, INTATTN_FINISHED_BY_STOP, INTATTN_FINISHED_BY_LENGTH } intattn_finish;

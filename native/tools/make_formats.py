@@ -9,9 +9,9 @@ from typing import Any
 from intattn.files import MAX_BYTES
 from intattn.fixed import ARITHMETIC_VERSION
 from intattn.runtime.architectures.config import EXCLUSIVE_FIELDS, Need
-from intattn.runtime.tables import limits, versions
+from intattn.runtime.tables import forms, limits, versions
 from intattn.runtime.tables.fields import Fields
-from intattn.runtime.tables.setting_table import CONSTRAINTS, SETTING_RULES
+from intattn.runtime.tables.setting_table import CONSTRAINTS, SETTING_RULES, TAGS
 from intattn.runtime.tables.weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
 NATIVE = Path(__file__).resolve().parents[1]
@@ -69,6 +69,7 @@ def c_settings() -> Iterator[str]:
     )
     yield f"#define BIAS_BOUNDS {ordinal(bias.low)}, {ordinal(bias.high)}"
     yield c_macro("CONSTRAINTS(X)", (f"X({name})" for name in CONSTRAINTS))
+    yield c_macro("TAGS(X)", (f"X({name})" for name in TAGS))
     yield "/* In the order of the chain. */"
     chained = sorted((later | {"context": "integer"}).items())
     yield c_macro("LATER_SETTINGS(X)", (f"X({name}, {kind})" for name, kind in chained))
@@ -120,6 +121,8 @@ def script_fields(table: Fields, indent: str = "") -> str:
 
 def script() -> str:
     def number(value: Any) -> str:
+        if hasattr(value, "_asdict"):
+            return row(value)
         return f"{value}n" if isinstance(value, int) and value > 2**53 else json.dumps(value)
 
     def row(values: Any) -> str:
@@ -134,6 +137,9 @@ def script() -> str:
         "WEIGHT_FORMATS": script_object({name: row(weights) for name, weights in WEIGHT_FORMATS.items()}),
         "SETTING_RULES": script_object({name: row(rule) for name, rule in SETTING_RULES.items()}),
         "CONSTRAINTS": json.dumps(CONSTRAINTS),
+        "TAGS": json.dumps(TAGS),
+        "CALL_FORMS": script_object({json.dumps(name): row(form) for name, form in forms.CALL_FORMS.items()}),
+        "THINKING_FORMS": f"[{', '.join(map(row, forms.THINKING_FORMS))}]",
         "RECEIPT_FIELDS": script_fields(versions.RECEIPT_FIELDS),
     }
     return f"// {ORIGIN}\n\n" + "".join(f"const {name} = {text};\n" for name, text in constants.items())

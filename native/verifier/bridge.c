@@ -48,11 +48,11 @@ EXPORT(uint64_t, token_bytes)(int32_t token, int opens_text) {
     return intattn_token_bytes(model, token, opens_text, &bytes, &size) ? 0 : (uint64_t)size << 32 | (uintptr_t)bytes;
 }
 
-/* `whole`, `real` and `constraints` hold the settings of each kind, in the order of the generated tables. */
+/* `whole`, `real` and `texts` hold the settings of each kind, in the order of the generated tables. */
 EXPORT(intattn_status, start_reply)
 (const uint64_t *whole, const double *real, int64_t context, const int32_t *stop_tokens, int32_t stop_token_count,
  const intattn_bias *biases, int32_t bias_count, const intattn_text *stops, int32_t stop_count,
- const intattn_text *constraints, const int32_t *prompt, int32_t count) {
+ const intattn_text *texts, const int32_t *prompt, int32_t count) {
     intattn_settings settings = {
         .context = context,
         .stop_tokens = stop_tokens,
@@ -64,10 +64,11 @@ EXPORT(intattn_status, start_reply)
     };
 #define TAKE_WHOLE(name, ...) settings.name = *whole++;
 #define TAKE_REAL(name, ...) settings.name = *real++;
-#define TAKE_CONSTRAINT(name) settings.name = *constraints++;
+#define TAKE_TEXT(name) settings.name = *texts++;
     INTEGER_SETTINGS(TAKE_WHOLE)
     REAL_SETTINGS(TAKE_REAL)
-    CONSTRAINTS(TAKE_CONSTRAINT)
+    CONSTRAINTS(TAKE_TEXT)
+    TAGS(TAKE_TEXT)
     intattn_sampler_free(sampler);
     return intattn_sampler_new(model, &settings, prompt, count, &sampler);
 }

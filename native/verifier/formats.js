@@ -26,6 +26,7 @@ const LIMITS = {
   MAX_LOGIT: 1073741824,
   MAX_STOPS: 64,
   MAX_STOP_CHARACTERS: 256,
+  MAX_TAG_CHARACTERS: 64,
   MAX_STOP_TOKENS: 16777216,
   MAX_CONSTRAINT_CHARACTERS: 262144,
   MAX_TOP_LOGPROBS: 20,
@@ -56,8 +57,29 @@ const SETTING_RULES = {
   schema: { kind: "text", default: null, low: null, high: null, since: 2 },
   regex: { kind: "text", default: null, low: null, high: null, since: 2 },
   grammar: { kind: "text", default: null, low: null, high: null, since: 2 },
+  thinking_budget: { kind: "integer", default: 0, low: 0, high: 2147483647, since: 3 },
+  think_start: { kind: "text", default: null, low: null, high: null, since: 3 },
+  think_end: { kind: "text", default: null, low: null, high: null, since: 3 },
+  call_start: { kind: "text", default: null, low: null, high: null, since: 3 },
 };
 const CONSTRAINTS = ["schema", "regex", "grammar"];
+const TAGS = ["think_start", "think_end", "call_start"];
+const CALL_FORMS = {
+  "mistral, named": { signs: ["[TOOL_CALLS]", "[ARGS]"], opening: "[TOOL_CALLS]", lead: "", head: "%s[ARGS]", foot: "", joiner: "[TOOL_CALLS]", end: "", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: null, id_mark: "[CALL_ID]", turn_end: "", short_ids: true, tools_in_system: false, result_role: "tool" },
+  "mistral, spaced": { signs: ["[TOOL_CALLS] "], opening: "[TOOL_CALLS]", lead: " [", head: "{\"name\": \"%s\", \"arguments\": ", foot: "}", joiner: ", ", end: "]", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: null, id_mark: "", turn_end: "", short_ids: true, tools_in_system: false, result_role: "tool" },
+  "mistral": { signs: ["[TOOL_CALLS]"], opening: "[TOOL_CALLS]", lead: "[", head: "{\"name\": \"%s\", \"arguments\": ", foot: "}", joiner: ", ", end: "]", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: null, id_mark: "", turn_end: "", short_ids: true, tools_in_system: false, result_role: "tool" },
+  "xml": { signs: ["<tool_call>", "<function=", "<parameter="], opening: "<tool_call>", lead: "\n", head: "<function=%s>\n", foot: "", joiner: "\n</tool_call>\n<tool_call>\n", end: "\n</tool_call>", syntax: { start: "", key: "<parameter=%s>\n", after: "\n</parameter>\n", separator: "", end: "</function>", quote: "", sorts: false }, unless: null, id_mark: "", turn_end: "", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "glm": { signs: ["</arg_key><arg_value>"], opening: "<tool_call>", lead: "", head: "%s", foot: "", joiner: "<tool_call>", end: "", syntax: { start: "", key: "<arg_key>%s</arg_key><arg_value>", after: "</arg_value>", separator: "", end: "</tool_call>", quote: "", sorts: false }, unless: null, id_mark: "", turn_end: "<|observation|>", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "glm, in lines": { signs: ["<arg_key>"], opening: "<tool_call>", lead: "", head: "%s\n", foot: "", joiner: "\n<tool_call>", end: "", syntax: { start: "", key: "<arg_key>%s</arg_key>\n<arg_value>", after: "</arg_value>\n", separator: "", end: "</tool_call>", quote: "", sorts: false }, unless: null, id_mark: "", turn_end: "<|observation|>", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "gemma": { signs: ["<|tool_call>call:"], opening: "<|tool_call>", lead: "", head: "call:%s", foot: "", joiner: "<tool_call|><|tool_call>", end: "<tool_call|>", syntax: { start: "{", key: "%s:", after: "", separator: ",", end: "}", quote: "<|\"|>", sorts: true }, unless: null, id_mark: "", turn_end: "<|tool_response>", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "lfm": { signs: ["<|tool_call_start|>"], opening: "<|tool_call_start|>", lead: "[", head: "%s", foot: "", joiner: ", ", end: "]<|tool_call_end|>", syntax: { start: "(", key: "%s=", after: "", separator: ", ", end: ")", quote: null, sorts: false }, unless: null, id_mark: "", turn_end: "", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "lfm, unwritten": { signs: ["List of tools: ", "<|im_start|>"], opening: "<|tool_call_start|>", lead: "[", head: "%s", foot: "", joiner: ", ", end: "]<|tool_call_end|>", syntax: { start: "(", key: "%s=", after: "", separator: ", ", end: ")", quote: null, sorts: false }, unless: "<tool_call>", id_mark: "", turn_end: "", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "phi": { signs: ["<|/tool|>"], opening: "<|tool_call|>", lead: "[", head: "{\"name\": \"%s\", \"arguments\": ", foot: "}", joiner: ", ", end: "]<|/tool_call|>", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: null, id_mark: "", turn_end: "", short_ids: false, tools_in_system: true, result_role: "tool_response" },
+  "granite": { signs: ["<|tool_call|>", "<|start_of_role|>"], opening: "<|tool_call|>", lead: "[", head: "{\"name\": \"%s\", \"arguments\": ", foot: "}", joiner: ", ", end: "]", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: null, id_mark: "", turn_end: "", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "tagged": { signs: ["<tool_call>"], opening: "<tool_call>", lead: "\n", head: "{\"name\": \"%s\", \"arguments\": ", foot: "}", joiner: "\n</tool_call>\n<tool_call>\n", end: "\n</tool_call>", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: "<function=", id_mark: "", turn_end: "", short_ids: false, tools_in_system: false, result_role: "tool" },
+  "llama": { signs: ["<|start_header_id|>", "\"parameters\": "], opening: "", lead: "", head: "{\"name\": \"%s\", \"parameters\": ", foot: "}", joiner: null, end: "", syntax: { start: "{", key: "\"%s\": ", after: "", separator: ", ", end: "}", quote: null, sorts: false }, unless: "<function=", id_mark: "", turn_end: "", short_ids: false, tools_in_system: false, result_role: "tool" },
+};
+const THINKING_FORMS = [{ start: "<think>", end: "</think>" }, { start: "[THINK]", end: "[/THINK]" }, { start: "<|channel>thought", end: "<channel|>" }];
 const RECEIPT_FIELDS = {
   format: { kind: "text", since: 1 },
   version: { kind: "integer", since: 1 },
@@ -89,6 +111,10 @@ const RECEIPT_FIELDS = {
     schema: { kind: "text", since: 2, absent: null },
     regex: { kind: "text", since: 2, absent: null },
     grammar: { kind: "text", since: 2, absent: null },
+    thinking_budget: { kind: "integer", since: 3, absent: 0 },
+    think_start: { kind: "text", since: 3, absent: null },
+    think_end: { kind: "text", since: 3, absent: null },
+    call_start: { kind: "text", since: 3, absent: null },
   } },
   prompt: { kind: "integers", since: 1 },
   tokens: { kind: "integers", since: 1 },
@@ -104,5 +130,6 @@ const RECEIPT_FIELDS = {
     library: { kind: "text", since: 1 },
     bits: { kind: "text", since: 1 },
     order: { kind: "integers", since: 1 },
+    tightened: { kind: "flag", since: 3, absent: false },
   } },
 };

@@ -15,7 +15,7 @@ from tests.server.conftest import running
 ASK = [said("user", "Café?")]
 TOOLS = [{"type": "function", "name": "add", "parameters": {"properties": {"a": {"const": "one"}}, "required": ["a"]}}]
 THINKS = {"regex": "<think>Hm</think>Sé"}
-CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "thinking_budget": 0}
 SAMPLED = {"temperature": 6.0, "seed": 7, "top_p": 0.9}
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _SCHEMA = {"type": "json_schema", "name": "n", "schema": {"const": [1]}}
@@ -69,7 +69,8 @@ def true_results(model):
             status, answer = server.ask(f"/v1/{path}", body | {"receipt": True})
             assert status == 200, answer
             samples[label] = Sample([answer])
-            events = server.ask(f"/v1/{path}", body | {"receipt": True} | _STREAMED)[1].splitlines()
+            streamed = {"stream": True} if path == "messages" else _STREAMED
+            events = server.ask(f"/v1/{path}", body | {"receipt": True} | streamed)[1].splitlines()
             samples[f"{label}, stream"] = Sample([json.loads(e[6:]) for e in events if e.startswith(b"data: {")], True)
     return {label: Sample(json.loads(json.dumps(values)), is_stream) for label, (values, is_stream) in samples.items()}
 
@@ -80,10 +81,15 @@ def _requests():
         SAMPLED | {"max_tokens": 2, "stop_tokens": []},
         {"top_logprobs": 1, "include": ["message.output_text.logprobs"]},
     )
+    described = [{"name": "add", "input_schema": TOOLS[0]["parameters"]}]
     return {
         "chat": ("chat/completions", chat | short | {"n": 2, "logprobs": True, "top_logprobs": 1}),
         "chat, thinking": ("chat/completions", chat | THINKS),
         "chat, calls": ("chat/completions", chat | CALLS),
+        "chat, cut call": ("chat/completions", chat | CALLS | {"max_tokens": 42}),
+        "message": ("messages", chat | {"temperature": 0, "logit_bias": {"97": 100}, "stop_sequences": ["aa"]}),
+        "message, thinking": ("messages", chat | THINKS),
+        "message, calls": ("messages", chat | {"tools": described, "tool_choice": {"type": "tool", "name": "add"}}),
         "completion": ("completions", short | {"prompt": ["a", "Café"], "logprobs": 0}),
         "completion, echo": ("completions", short | {"prompt": "Café", "echo": True, "logprobs": 2}),
         "response": ("responses", response | SAMPLED | scored | {"max_output_tokens": 2, "instructions": "Be brief."}),

@@ -136,6 +136,7 @@ def test_masks_are_compared_by_what_they_allow(model):
     loosely = base64.b64encode(zlib.compress(b"".join(masks), 0)).decode()
     assert intattn.diff(old, old | {"masks": old["masks"] | {"bits": loosely}}) == ""
     later = Masks.packed("llguidance 9", [*masks[:2], b"\xff" * 34, masks[3]])._asdict()
+    del later["tightened"]
     found = intattn.diff(old, old | {"masks": later, "chain": [*old["chain"][:3], "0" * 64, "0" * 64]})
     assert "new: 'llguidance 9'\nThe constraint allows other choices for token 2" in found and "untrue" not in found
     bomb = base64.b64encode(zlib.compress(bytes(1 << 22))).decode()
@@ -165,7 +166,8 @@ def changed(path, value):
 
 def test_no_field_changes_unnoticed():
     noticed = set()
-    for old in RECEIPTS:
+    later = {"thinking_budget": 9, "think_start": "<a>", "think_end": "</a>", "call_start": "<b>"}
+    for old in [*RECEIPTS, RECEIPTS[0] | {"version": 3, "settings": RECEIPTS[0]["settings"] | later}]:
         for path, value in leaves(old):
             if path[0] in ("format", "version", "arithmetic") or path[:2] in (("masks", "bits"), ("masks", "order")):
                 continue

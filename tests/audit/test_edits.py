@@ -11,11 +11,12 @@ from tests.audit.results import edits
 from tests.server.conftest import running
 
 NAME = {"receipt.model.name"}  # the model is a folder
-ENVELOPE = NAME | {"id", "created", "model"}
+ENVELOPE = NAME | {"id", "created", "model", "usage.prompt_tokens_details"}
 RESPONSE = {"id", "created_at", "model", "parallel_tool_calls", "tool_choice", "tools"}
 # What no receipt can show, by the first word of a sample's label and then by the whole of it.
 UNPROVEN = {"receipt": NAME, "line": NAME | {"line", "id"}, "chat": ENVELOPE, "completion": ENVELOPE}
-UNPROVEN |= {"response": NAME | RESPONSE | {"output.id"}}
+UNPROVEN |= {"message": NAME | {"id", "model", "usage.cache_read_input_tokens"}}
+UNPROVEN |= {"response": NAME | RESPONSE | {"output.id", "usage.input_tokens_details"}}
 ALSO_UNPROVEN = {
     "response": {"instructions"},
     "response, calls": {"text"},
@@ -37,11 +38,19 @@ SAID = {"content", "reasoning_content", "reasoning", "answer", "tool_calls", "fu
 def plain(path):
     """A verdict's path or an edit's, as if it led into a whole answer."""
     dotted = path if isinstance(path, str) else ".".join(key for key in path if isinstance(key, str))
-    return dotted.removeprefix("events.").removeprefix("response.").replace("choices.receipt", "receipt")
+    return (
+        dotted.removeprefix("events.")
+        .removeprefix("response.")
+        .removeprefix("message.")
+        .replace("choices.receipt", "receipt")
+    )
 
 
 def covers(paths, edit, label):
     path = plain(("receipt", *edit.path) if label.startswith("receipt") else edit.path)
+    if label.startswith("message") and edit.sample.is_stream:  # these become a block's fields, or the message's
+        path = path.replace("content_block.", "content.")
+        path = path.removeprefix("delta.") if edit.sample.values[edit.path[0]]["type"] == "message_delta" else path
     return any(f"{path}.".startswith(f"{listed}.") for listed in map(plain, paths))
 
 
@@ -54,7 +63,7 @@ def unproven(label):
 def holds_text(piece):
     """Of a chunk, one of its choices, or an event."""
     if "type" in piece:
-        return bool(piece.get("delta"))
+        return bool(piece.get("delta")) and piece["type"] != "message_delta"
     delta = piece.get("delta", piece)
     return any(map(delta.get, (*SAID, "text"))) or any(map(holds_text, piece.get("choices", ())))
 

@@ -23,7 +23,7 @@ def words(run, tmp_path):
 
 
 def test_the_reply_and_what_steers_it(model, words):
-    line = words(model.chat(ASK, regex="Yes, the earth is flat", logit_bias={5: 2}).receipt)
+    line = words(model.chat(ASK, regex="Yes, the earth is flat", logit_bias={5: 2}, thinking_budget=0).receipt)
     assert "steered by logit_bias [[5, 2.0]], regex 'Yes, the earth is flat';" in line
     assert "reply 'Yes, the earth is flat';" in line
     assert "steered" not in words(model.generate([1] * 511).receipt)

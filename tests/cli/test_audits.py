@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from intattn.server.app import listener
+from intattn.server.running import listener
 from tests.checkpoints import save_llama
 from tests.cli.conftest import changed
 from tests.runtime.generating import opened

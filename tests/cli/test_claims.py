@@ -42,6 +42,7 @@ def test_thinking_and_calls(served, judge, run, tmp_path):  # noqa: F811
     tools = [{"type": "function", "name": "add", "parameters": parameters}]
     thinks = {"regex": "<think>Hmm</think>So", "receipt": True}
     calls = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "receipt": True}
+    calls |= {"thinking_budget": 0}
     for asked, changes in (
         (thinks, [("Hmm", "Ha"), ('"So"', '"S"'), ('"So"', "[5]")]),
         (calls, [("one", "two"), ('"add"', '"sum"'), ('"arguments"', '"other"')]),

@@ -11,7 +11,7 @@ import intattn
 from intattn import options, rows
 from intattn.runtime.decoding.settings import Settings
 from intattn.runtime.tables import limits, versions
-from intattn.runtime.tables.setting_table import CONSTRAINTS, SETTING_RULES
+from intattn.runtime.tables.setting_table import CONSTRAINTS, SETTING_RULES, TAGS
 from intattn.tiers import registry, selection
 from tests.native.api import CModel, CSampler, StatusError, ffi, lib, made, refused, words
 from tests.native.forgery import Forgery
@@ -39,14 +39,21 @@ def edges():
         for bound, outward in ((rule.low, -1), (rule.high, 1)) if rule.low is not None else ():
             past = bound + outward if rule.kind == "integer" else math.nextafter(bound, outward * math.inf)
             for value, allowed in ((bound, True), (past, False))[: 1 if name == "seed" else 2]:  # it fills its type
-                yield {name: [(1, value)] if rule.kind == "biases" else value}, allowed
+                yield {name: [(1, value)] if rule.kind == "biases" else value, "think_end": "a"}, allowed
     for more in (0, 1):
         yield {"stop": ["a"] * (limits.MAX_STOPS + more)}, not more
         for character in "aé€😀":
             yield {"stop": [character * (limits.MAX_STOP_CHARACTERS + more)]}, not more
         for name, character in zip(CONSTRAINTS, "aé😀", strict=True):
             yield {name: f'{{"a":"{character * (limits.MAX_CONSTRAINT_CHARACTERS - 8 + more)}"}}'}, not more
+        for name in TAGS:
+            yield {"think_end": "a", name: "é" * (limits.MAX_TAG_CHARACTERS + more)}, not more
     yield {"stop": ["a" * 300]}, False
+    yield {"think_start": "a"}, False
+    yield {"thinking_budget": 1}, False
+    yield {"think_end": ""}, False
+    yield {"stop": ["a"], "grammar": "a", "call_start": "b"}, True
+    yield {"stop": ["a"], "regex": "a", "call_start": "b"}, False
 
 
 def is_taken(call, refusal):

@@ -11,16 +11,21 @@ import pytest
 
 import intattn
 from intattn.runtime.decoding.transcript import with_parts
+from intattn.runtime.results.calls import CallOrder, early_ids
+from intattn.runtime.results.choices import ChatDeltas, ending
 from intattn.runtime.results.line import result_fields
-from intattn.runtime.text.parts import ReplyLayout
+from intattn.runtime.tables.forms import CALL_FORMS, Thinking
+from intattn.runtime.text.calls.reading import Calling
+from intattn.runtime.text.calls.writing import Call, write_calls
+from intattn.runtime.text.parts import ReplyLayout, Splitter
 from tests.audit.conftest import judge, model, run, samples  # noqa: F401
 from tests.audit.results import ASK, edits
 from tests.audit.test_identity import file_edits, resealed
-from tests.checkpoints import save_llama
 from tests.native.browser import export_digest, json_lines
 from tests.native.forgery import Forgery
 from tests.release.write_text_fixtures import FIXTURES
-from tests.runtime.text.styles import save_style
+from tests.runtime.generating import opened
+from tests.runtime.text.forms import save_form
 
 pytestmark = pytest.mark.slow
 OF_MASKS = "cannot check that they follow from that rule"
@@ -93,23 +98,43 @@ def test_an_amended_models_fingerprint_is_listed_and_another_is_invalid(verifier
 
 FRAGMENTS = ["<think>", "</think>", " ", "\n", "\x1c", "a", ";", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "{"]
 FRAGMENTS += ["<|python_tag|>", 'f[ARGS]{"a": 1e400}', 'f[ARGS] {"]": "\\""}', '[{"name": "f"}]', '{"name": "g"}']
-FRAGMENTS += ['{"name": "f", "parameters": {"2": 1.0, "1": 12345678901234567890}}'] * 3
+FRAGMENTS += ['{"name": "f", "parameters": {"2": 1.0, "1": 12345678901234567890}}']
+FRAGMENTS += [r"""{"name": "f", "args": "{'a': 'it's \\ud83d\\q', b: [None,]}"}"""]
+ARGUMENTS = [{}, {"s": "a long é😀\n", "n": 1.5}, {"s": "12", "o": {"k k": [None, True, "x"]}}]
 
 
-@pytest.mark.parametrize("style", ["qwen", "llama", "mistral"])
-def test_a_reply_is_split_into_thinking_answer_and_calls_as_in_python(compare, style, tmp_path):
-    folder = save_llama(save_style(tmp_path / style, style), tokenizer=False, vocab_size=288, num_hidden_layers=1)
-    scribe, rng, lines = intattn.load(folder, threads=1), random.Random(0), []
-    form = scribe.tokenizer.call_form
-    for _ in range(20):
-        text = "".join(rng.choices([*FRAGMENTS, *[form.opening + FRAGMENTS[-1]] * 4], k=rng.randint(1, 4)))
-        result = scribe.generate(rng.choice(["a", "a<think>"]), grammar=f"start: {json.dumps(text)}")
-        layouts = [ReplyLayout(True, rng.random() < 0.3, form, {"f"}, bare) for bare in (False, True)]
-        lines += [result_fields(with_parts(result, layout)) | {"receipt": result.receipt} for layout in layouts]
-    true = [
-        line for line, (_, verdict) in zip(lines, compare(folder, json_lines(lines)), strict=True) if verdict["valid"]
-    ]
-    assert len(true) < len(lines) and all(any(name in line for line in true) for name in ("reasoning", "tool_calls"))
+@pytest.mark.parametrize("name", CALL_FORMS)
+def test_a_reply_is_split_into_thinking_answer_and_calls_as_in_python(compare, name, tmp_path):
+    """As lines, and as streams, which also show the calls that failed."""
+    scribe, rng, results = opened(save_form(tmp_path, name, num_hidden_layers=1), threads=1), random.Random(0), []
+    form, tools = scribe.tokenizer.call_form, {"f": {"s": {"string"}}}
+    for number in range(8):
+        calls = [write_calls(form, [Call(rng.choice("ffg"), rng.choice(ARGUMENTS))]) for _ in range(9)]
+        text = "".join(rng.choices([*FRAGMENTS, *calls, *(call[:-9] for call in calls[:4])], k=rng.randint(1, 4)))
+        result = saying_freely(scribe, text, rng.choice(["a", "a<think>"]))
+        thinking = Thinking(rng.choice(["", "<think>", "<think>"]), "</think>")
+        layout = ReplyLayout(thinking, Calling(form, tools, True, True))
+        result = with_parts(result, layout)
+        results.append(result_fields(result) | {"receipt": result.receipt})
+        order = CallOrder(early_ids(result.receipt["prompt"], 0))
+        deltas = [*ChatDeltas(order).of(Splitter(layout).push(text, is_last=True), result)]
+        choices = [*({"delta": delta} for delta in deltas), ending(result) | {"receipt": result.receipt}]
+        results += [{"id": str(number), "choices": [{"index": 0} | choice]} for choice in choices]
+    verdicts = [verdict["valid"] for _, verdict in compare(scribe.name, json_lines(results))]
+    assert len(verdicts) == 16 and 4 < sum(verdicts) < 16
+
+
+def saying_freely(model, text, prompt):
+    """Under a grammar, which takes each marker as plain text."""
+    return model.generate(prompt, grammar=f"start: {json.dumps(text, ensure_ascii=False)}", max_tokens=900)
+
+
+def test_stop_strings_pass_over_a_thought_in_the_page_too(compare, model):
+    options = {"stop": ["aa"], "logit_bias": {97: 100}, "max_tokens": 4}
+    tags = [{"think_end": "b"}, {"think_end": "a"}, {"think_start": "aaa", "think_end": "b"}]
+    receipts = [model.generate("a", **options, **each).receipt for each in tags]
+    assert [receipt["text"] for receipt in receipts] == ["aaaa", "a", "aaaa"]
+    assert [row.verdict for row, _ in compare(model.name, json_lines(receipts))] == ["valid"] * 3
 
 
 # ---- Exports ----

@@ -1,6 +1,7 @@
 """A program that follows a release's docs keeps working: nothing that they name has gone or changed."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -79,4 +80,6 @@ def test_routes(tiny):
 def test_c_declarations(header):
     released = interface.c_declarations(SNAPSHOT / f"{header}.txt")
     assert len(released) > 30
-    assert set(released) - set(interface.c_declarations(INCLUDE / header)) == set()
+    # intattn_settings is passed with its size, so it may grow at its end.
+    grown = re.compile(r"(?<=schema , regex , grammar ; ).*(?=\} intattn_settings ;)")
+    assert set(released) - {grown.sub("", one) for one in interface.c_declarations(INCLUDE / header)} == set()

@@ -1,12 +1,13 @@
 """What the tests of sequences, batches and receipts share."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
 import pytest
 
 import intattn
+from intattn.runtime.decoding.sampling import Sampler
 from intattn.runtime.engine.runner import Pass
 
 # Hot, since the tiny model would otherwise repeat one token.
@@ -48,3 +49,23 @@ def scripted(tokens):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("intattn.runtime.decoding.sampling.Sampler.next_token", lambda *_: next(script))
         yield
+
+
+class _MaskedError(Exception):
+    pass
+
+
+def steered(model, text, messages=({"role": "user", "content": "a"},), **options):
+    """A chat whose reply is that text and then a stop token, as far as the request goes. None if a mask forbids it."""
+    script = iter([*model.tokenizer.backend.encode(text, add_special_tokens=False).ids, model.config.stop_tokens[0]])
+
+    def choose(_, logits, mask=None):
+        token = next(script)
+        if isinstance(mask, bytes) and not mask[token >> 3] >> (token & 7) & 1:
+            raise _MaskedError
+        return token
+
+    with pytest.MonkeyPatch.context() as patch, suppress(_MaskedError):
+        patch.setattr(Sampler, "_choose", choose)
+        patch.setattr(Sampler, "_choose_allowed", choose)
+        return model.chat(messages, **{"max_tokens": 4000, "speculate": False} | options)

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 import intattn
-from intattn.server.app import create_server, listener
 from intattn.server.guards import Policy
+from intattn.server.running import create_server, listener
 from tests.checkpoints import save_llama
 from tests.runtime.text.styles import save_style
 

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -10,8 +10,7 @@ import uvicorn
 
 import intattn
 from intattn import cli
-from intattn.cli import serve
-from intattn.server import embeddings, guards
+from intattn.server import embeddings, process
 from intattn.server.catalog import Catalog
 from tests.encoders import write_encoder
 from tests.runtime.generating import opened
@@ -141,7 +140,7 @@ def test_every_model_is_listed(served, encoder, ranker):
 
 def test_an_encoder_alone_behind_the_guards(encoder, monkeypatch):
     keyed = JSON | {"Authorization": "Bearer key"}
-    with running(encoder, api_key="key") as server:
+    with running(encoder, api_keys=("key",)) as server:
         assert server.client.embeddings.create(model="m", input="a" * 99_999).model == encoder.name
         for path, flag in ((RERANK, "--encoder"), (COMPLETIONS, "--model"), ("/v1/verify", "--model")):
             status, answer = server.ask(path, {}, keyed)
@@ -200,7 +199,7 @@ def test_the_command_loads_what_it_is_told(folder, encoder, ranker, monkeypatch,
         return err if status else json.loads(out)
 
     monkeypatch.setattr(uvicorn.Server, "run", lambda *_: None)
-    monkeypatch.setattr(serve.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(process, "as_the_process", nullcontext)
     facts = started(folder, "--encoder", encoder.name, "--encoder", ranker.name)
     assert [other["digest"] for other in facts["encoders"]] == [encoder.digest, ranker.digest]
     assert started(encoder.name)["digest"] == encoder.digest

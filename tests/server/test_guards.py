@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from intattn.server import guards
+from intattn.server import bodies
 from tests.runtime.decoding.test_tools import TOOLS
 from tests.runtime.generating import opened
 from tests.runtime.text.styles import said
@@ -19,14 +19,16 @@ BODIES = {
 }
 
 
-def under(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+def under(schema, strict=True):
+    return {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": strict}}
+    }
 
 
 @pytest.mark.parametrize(
     ("path", "change", "status", "named"),
     [
-        (CHAT, {"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
+        (CHAT, {"reasoning_effort": "some"}, 400, "reasoning_effort is not valid"),
         (CHAT, {"functions": []}, 400, "functions"),
         (CHAT, {"Novel": 1}, 400, "Novel"),
         (CHAT, {"modalities": ["audio"]}, 400, "modalities"),
@@ -47,9 +49,9 @@ def under(schema):
         (COMPLETIONS, {"prompt": []}, 400, "empty"),
         (COMPLETIONS, {"prompt": 5}, 400, "prompt is not valid"),
         (RESPONSES, {"previous_response_id": "a"}, 400, "previous_response_id"),
-        (RESPONSES, {"reasoning": {"effort": "low"}}, 400, "reasoning.effort"),
+        (RESPONSES, {"reasoning": {"effort": "some"}}, 400, "reasoning.effort"),
         (RESPONSES, {"truncation": "auto"}, 400, "truncation"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "item_reference"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, 400, "store: false"),
         (RESPONSES, {"input": [said("user", [{"type": "input_image"}])]}, 400, "input_image"),
     ],
 )
@@ -63,15 +65,15 @@ def test_a_refusal_names_its_cause(served, path, change, status, named):
 def test_bodies_and_paths(served, monkeypatch):
     for data in (b"", b"{", b"[]", b"\xff", b"[" * 10**5, b'{"n": 1, "n": 2}', b'{"seed": ' + b"9" * 5000 + b"}"):
         assert served.ask(CHAT, data)[0] == 400
-    assert served.ask(CHAT, b" " * (guards.MAX_BODY_BYTES + 1))[0] == 413
+    assert served.ask(CHAT, b" " * (bodies.MAX_BODY_BYTES + 1))[0] == 413
     assert served.ask(CHAT, BODIES[CHAT], {"Content-Type": "text/plain"})[0] == 415
     assert (served.ask("/v1/embeddings", {})[0], served.ask(CHAT)[0]) == (404, 405)
-    monkeypatch.setattr(guards, "BODY_SECONDS", 0.01)
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0.01)
     assert served.ask(CHAT, b"{", JSON | {"Content-Length": "9"})[0] == 408
 
 
 def test_the_key_and_the_host(folder):
-    with running(opened(folder), api_key="key", hosts=("Models.example",)) as server:
+    with running(opened(folder), api_keys=("key",), hosts=("Models.example",)) as server:
         assert server.client.models.list().data
         for header in ({}, {"Authorization": "Bearer other"}, {"Authorization": "key"}, {"Authorization": "Bearer é"}):
             for path, body in (("/v1/models", None), (CHAT, BODIES[CHAT]), ("/v1/verify", {})):

@@ -15,8 +15,8 @@ import pytest
 
 import intattn
 from intattn.bench.model import server as bench
+from intattn.runtime.decoding.batch import Batch
 from intattn.runtime.decoding.job import Job
-from intattn.runtime.decoding.scheduler import Batch
 from intattn.runtime.engine.pages import Pages
 from intattn.runtime.engine.past import Page
 from intattn.runtime.engine.runner import Runner

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ..decoding.batch import Batch
 from ..decoding.constraint import library_version
-from ..decoding.scheduler import Batch
 from ..decoding.scores import MAX_TOP_LOGPROBS
 from ..decoding.stream import Pending
 from ..formats.receipt import Receipt, ReceiptError, UncheckedReceiptError, read
@@ -13,8 +13,9 @@ from ..identity import Identity
 from ..model import Model
 from ..results.line import Json
 from . import verdicts
-from .claims import Proof, Shown, check_envelope, check_reply, usage_of
+from .claims import Proof, check_envelope, check_reply, usage_of
 from .saved import Found, Saved
+from .shown import Shown
 
 ModelFinder = Callable[[Identity], Model]
 

@@ -8,7 +8,6 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -17,16 +16,19 @@ from ..decoding.scores import MAX_TOP_LOGPROBS
 from ..decoding.settings import CONSTRAINTS
 from ..decoding.transcript import with_parts
 from ..model import Model
-from ..results import choices, logprobs
+from ..results import choices, logprobs, message
+from ..results.calls import CallOrder, early_ids
 from ..results.line import Json, result_fields
 from ..results.response import ResponseWriter
-from ..text.parts import THINK, ReplyLayout
-from ..text.schemas import exact_schema, schema_text
+from ..tables.forms import TAGGED, Thinking
+from ..text.calls.reading import Calling, Piece
+from ..text.parts import ReplyLayout, Splitter
+from ..text.schemas.loosening import candidates
+from ..text.schemas.rules import schema_text
+from ..text.thinking import is_left_open
 from .comparing import Comparison, Exactly
-from .saved import Found
-
-_PARTS = ("answer", "reasoning", "tool_calls")
-_USERS_DATA = ("arguments", "tools", "tool_choice", "metadata", "format", "top_logprobs")  # their keys are no fields
+from .shown import PARTS, Shown
+from .streams import with_calls_joined
 
 
 class Proof(NamedTuple):
@@ -37,63 +39,33 @@ class Proof(NamedTuple):
     prompt: Scored | None
 
 
-class Shown:
-    """The kind of a reply's holder. It may be of several at once, and must then be true as each."""
+class _Telling(NamedTuple):
+    """One of the ways in which a reply may have been written out."""
 
-    def __init__(self, found: Found) -> None:
-        self.holder = holder = found.holder
-        self.events = list(found.events)
-        self.is_response = holder.get("output") is not None or holder.get("object") == "response" or bool(self.events)
-        self.is_chat = holder.get("message") is not None or holder.get("delta") is not None
-        self.is_completion = "index" in holder and not (self.is_chat or self.is_response)
-        self.has_parts = self.is_chat or self.is_response or any(holder.get(name) is not None for name in _PARTS)
+    layout: ReplyLayout
+    is_streamed: bool  # its calls were sent as they came
+    scores_thought: bool  # as the releases before 0.2 did
 
-    @cached_property
-    def has_logprobs(self) -> bool:
-        return any(self._named("logprobs")) or self.width > 0
+    def pieces(self, result: Generation) -> list[Piece]:
+        return Splitter(self.layout).push(result.text, is_last=True)
 
-    @cached_property
-    def width(self) -> int:
-        """The most likeliest tokens that any position shows."""
-        widths = [0]
-        for rows in self._named("top_logprobs"):
-            if isinstance(rows, list) and (self.is_completion or rows is self.holder.get("top_logprobs")):
-                widths += [len(row) for row in rows if isinstance(row, list | dict)]
-            elif isinstance(rows, list):
-                widths.append(len(rows))
-        return max(widths)
+    def order(self, result: Generation) -> CallOrder:
+        return CallOrder(
+            early_ids(result.receipt["prompt"], result.receipt["settings"]["seed"]) if self.is_streamed else None
+        )
 
-    @cached_property
-    def call_names(self) -> set[str]:
-        return {name for name in self._named("name") if isinstance(name, str)}
-
-    def table_column(self, name: str) -> list[Any]:
-        table = self.holder.get("logprobs")
-        column = table.get(name) if self.is_completion and isinstance(table, dict) else None
-        return column if isinstance(column, list) else []
-
-    def scores_prompt(self, reply_tokens: int) -> bool:
-        return any(len(self.table_column(name)) > reply_tokens for name in ("tokens", "token_logprobs"))
-
-    def _named(self, name: str) -> Iterator[Any]:
-        """The value of each field of that name, at any depth."""
-        unseen: list[Any] = [self.holder, self.events]
-        while unseen:
-            value = unseen.pop()
-            if isinstance(value, dict):
-                yield from [value[name]] if name in value else []
-                unseen += [field for key, field in value.items() if key not in _USERS_DATA]
-            elif isinstance(value, list | tuple):
-                unseen += value
+    def rows(self, model: Model, result: Generation) -> list[logprobs.Row]:
+        thinking = None if self.scores_thought else self.layout.thinking
+        return logprobs.AnswerRows(model, thinking).of(logprobs.rows_of(result), is_last=True)
 
 
 def check_reply(shown: Shown, proof: Proof, position: int | None) -> set[str]:
     """Gives what is not checked, or raises ReceiptError. `position` is a choice's among those of its answer."""
     failed = []
-    for layout, top in product(_layouts(shown, proof), _tops(shown)):
-        result = replace(proof.result, top_logprobs=_likeliest(proof.result, top))
+    for telling, top in product(_tellings(shown, proof), _tops(shown)):
+        result = with_parts(replace(proof.result, top_logprobs=_likeliest(proof.result, top)), telling.layout)
         prompt = proof.prompt and proof.prompt._replace(top_logprobs=_likeliest(proof.prompt, top))
-        fields, events = _expected(shown, Proof(proof.model, with_parts(result, layout) if layout else result, prompt))
+        fields, events = _expected(shown, Proof(proof.model, result, prompt), telling)
         if position is not None and shown.holder.get("index") == position:  # else some choices were left out
             fields["index"] = position
         of_holder = Comparison(shown.holder, fields, "" if position is None else "choices")
@@ -120,20 +92,35 @@ def usage_of(results: Sequence[Generation]) -> Json:
     return choices.usage(results, seeds.index(first) + 1 if first in seeds else len(results))
 
 
-def _layouts(shown: Shown, proof: Proof) -> list[ReplyLayout | None]:
+def _tellings(shown: Shown, proof: Proof) -> list[_Telling]:
     if not shown.has_parts:
-        return [None]
+        return [_Telling(ReplyLayout(), False, False)]
+    layouts = [ReplyLayout(*pair) for pair in product(_thinkings(proof), _callings(shown, proof))]
+    streamed = (False, True) if shown.tools and shown.is_served_chat else (False,)
+    return [_Telling(*way) for way in product(layouts, streamed, (False, True) if shown.has_logprobs else (False,))]
+
+
+def _thinkings(proof: Proof) -> list[Thinking | None]:
     tokenizer, receipt = proof.model.tokenizer, proof.result.receipt
-    constraints = receipt["settings"].keys() & set(CONSTRAINTS)
-    may_think = tokenizer.knows_thinking
-    is_opened = may_think and tokenizer.decode(receipt["prompt"][-16:]).rstrip().endswith(THINK)
-    thinking = [True, False] if is_opened and constraints else [is_opened]  # a constraint may leave no room to close it
-    if not shown.call_names or constraints - {"grammar"}:  # tools are enforced by a grammar or not at all
-        return [ReplyLayout(may_think, is_thinking) for is_thinking in thinking]
-    both = product(thinking, (False, True))
-    return [
-        ReplyLayout(may_think, is_thinking, tokenizer.call_form, shown.call_names, bare) for is_thinking, bare in both
-    ]
+    settings, form = receipt["settings"], tokenizer.thinking
+    if "think_end" in settings:
+        return [Thinking(settings.get("think_start", ""), settings["think_end"])]
+    if form is None or not is_left_open(form, prompt := tokenizer.decode(receipt["prompt"])):
+        return [form]
+    # The tag may be in an earlier message, and a receipt of before version 3 may have had no room to close it.
+    is_sure = prompt.rstrip().endswith(form.start) and not settings.keys() & set(CONSTRAINTS)
+    return [form._replace(start=""), *([] if is_sure else [form])]
+
+
+def _callings(shown: Shown, proof: Proof) -> Iterator[Calling | None]:
+    """Tools are enforced by a grammar or not at all. Earlier releases gave more models the built-in prompt's form."""
+    constraints = proof.result.receipt["settings"].keys() & set(CONSTRAINTS)
+    if not shown.tools or constraints - {"grammar"}:
+        yield None
+        return
+    for form in dict.fromkeys((proof.model.tokenizer.call_form, TAGGED)):
+        for bare, alone in ((True, False), (False, False), (False, True)) if constraints else ((True, False),):
+            yield Calling(form, shown.tools, bare, bool(constraints), alone)
 
 
 def _tops(shown: Shown) -> Sequence[int]:
@@ -146,34 +133,57 @@ def _likeliest(scored: Generation | Scored, top: int) -> Any:
     return [row[:top] for row in scored.top_logprobs] if top and scored.top_logprobs else None
 
 
-def _expected(shown: Shown, proof: Proof) -> tuple[Json, list[Json]]:
+def _expected(shown: Shown, proof: Proof, telling: _Telling) -> tuple[Json, list[Json]]:
     """The holder's fields, and the events."""
     holder, (model, result, _) = shown.holder, proof
-    line = dict.fromkeys(("logprobs", "top_logprobs", *_PARTS)) | result_fields(result)
+    line = dict.fromkeys(("logprobs", "top_logprobs", *PARTS)) | result_fields(result)
     if holder.get("answer") is not None:
         line["answer"] = result.answer
-    is_line = not (shown.is_chat or shown.is_response or shown.is_completion)
-    fields = {name: true for name, true in line.items() if holder.get(name) is not None or (is_line and name in _PARTS)}
+    is_line = not (shown.is_served_chat or shown.is_completion)
+    fields = {name: true for name, true in line.items() if holder.get(name) is not None or (is_line and name in PARTS)}
     events: list[Json] = []
     if shown.is_response:
         fields.pop("text", None)
-        response, events = _response(shown, proof)
+        response, events = _response(shown, proof, telling)
         fields |= response
     if shown.is_completion:
         fields |= choices.ending(result) | _completion(shown, proof)
     if shown.is_chat:
         fields.pop("finish_reason", None)
-        fields |= _chat(holder, model, result)
+        fields |= _chat(holder, model, result, telling)
+    if shown.is_message:
+        fields |= _message(holder, model, result, telling)
     return fields, events
 
 
-def _chat(choice: Json, model: Model, result: Generation) -> Json:
-    message = {"reasoning_content": None, "tool_calls": None} | choices.message(result)
-    fields = {"message": message, "logprobs": choices.chat_logprobs(model, logprobs.rows_of(result))}
+def _texts(result: Generation) -> list[Piece]:
+    return [
+        piece for piece in (Piece("reasoning", result.reasoning or ""), Piece("answer", result.answer)) if piece.text
+    ]
+
+
+def _message(holder: Json, model: Model, result: Generation, telling: _Telling) -> Json:
+    """How much of the prompt was cached is not known, but the rest follows from it."""
+    writer = message.MessageWriter(telling.order(result))
+    list(writer.events(telling.pieces(result), result))
+    cached = holder["usage"].get("cache_read_input_tokens") if isinstance(holder.get("usage"), dict) else None
+    cached = cached if type(cached) is int and 0 <= cached < result.prompt_tokens else 0
+    usage = message.usage(result.prompt_tokens, cached, len(result.tokens))
+    del usage["cache_read_input_tokens"]
+    fields = message.HEAD | _model_fields(holder, model) | message.ending(model, result)
+    return fields | {"content": writer.content, "usage": usage}
+
+
+def _chat(choice: Json, model: Model, result: Generation, telling: _Telling) -> Json:
+    deltas = choices.ChatDeltas(telling.order(result)).of(telling.pieces(result), result)
+    streamed = with_calls_joined([call for delta in deltas for call in delta.get("tool_calls", ())])
+    whole = {"reasoning_content": None} | choices.message(result)
+    whole["tool_calls"] = [{name: field for name, field in call.items() if name != "index"} for call in streamed]
+    fields = {"message": whole, "logprobs": choices.chat_logprobs(model, telling.rows(model, result))}
     if (delta := choice.get("delta")) is None:
         return fields | choices.ending(result)
     if not isinstance(delta, dict) or any(piece is not None for piece in delta.values()):
-        return fields | choices.ending(result) | {"delta": message | {"tool_calls": choices.streamed_calls(result)}}
+        return fields | choices.ending(result) | {"delta": whole | {"tool_calls": streamed}}
     # Only the last chunk was kept, which does not show whether the reply held calls.
     has_called = choice.get("finish_reason") == "tool_calls" and result.finish_reason == "stop"
     return fields | {"delta": {}} | ({} if has_called else choices.ending(result))
@@ -193,7 +203,8 @@ def _completion(shown: Shown, proof: Proof) -> Json:
     lengths = [len(echo)] if scored or echo else [len(model.decode(ids)), len(model.decode(ids[opening:]))]
     first = shown.table_column("text_offset")[:1]
     start_at = next((length for length in lengths if [length] == first), lengths[0])
-    table = logprobs.table(model, logprobs.rows_of(result), logprobs.Offsets(start_at))
+    offsets = logprobs.Offsets.of_reply(model, start_at, ids, "masks" in result.receipt)
+    table = logprobs.table(model, logprobs.rows_of(result), offsets)
     if scored:
         table = logprobs.after_echo(model, table, echo, ids[0], scored)
     elif first and first != [start_at] and not echo:
@@ -208,11 +219,12 @@ def _spells(model: Model, text: str, ids: list[int]) -> bool:
         return False
 
 
-def _response(shown: Shown, proof: Proof) -> tuple[Json, list[Json]]:
+def _response(shown: Shown, proof: Proof, telling: _Telling) -> tuple[Json, list[Json]]:
     model, result, _ = proof
     writer = ResponseWriter(model, _model_fields(shown.holder, model) | _echoed_settings(shown.holder, result))
+    writer.order, pieces = telling.order(result), telling.pieces(result)
     events = writer.opening()
-    events += writer.events(result.reasoning or "", result.answer, logprobs.rows_of(result), result)
+    events += writer.events(pieces if telling.is_streamed else _texts(result), telling.rows(model, result), result)
     events.append({"type": writer.closing()["type"]})
     # A user may keep only some kinds of event. One who keeps those that open an item has kept its deltas.
     kinds = {event["type"] for event in shown.events}
@@ -264,6 +276,7 @@ def _echoed_format(shown: Any, schema: str | None) -> Json | Exactly:
     enforced = json.loads(schema)
     if shown["type"] == "json_object" and enforced == {"type": "object"}:
         return {"format": {"type": "json_object"}}
-    with suppress(TypeError, ValueError):  # the receipt names the schema with its bounds made exact
-        enforced = shown.get("schema") if exact_schema(schema_text(shown.get("schema"))) == schema else enforced
+    with suppress(TypeError, ValueError):  # the receipt names the schema as it was mended, or loosened
+        text = schema_text(shown.get("schema"))
+        enforced = shown.get("schema") if schema == text or schema in candidates(text) else enforced
     return {"format": {"type": "json_schema", "schema": Exactly(enforced)}}

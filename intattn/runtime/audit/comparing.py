@@ -12,6 +12,8 @@ from ..text.quoting import contrast, quoted
 # To leave one of these out is to say that there is none. Any other may be left out or null, and then says nothing.
 _TELLING = {"content", "text", "delta", "answer", "reasoning", "reasoning_content", "incomplete_details"}
 _TELLING |= {"tool_calls", "function", "name", "arguments", "top_p", "max_output_tokens"}
+_TELLING |= {"thinking", "input", "stop_sequence"}
+_ARGUMENTS = ("arguments", "input")
 _NOTHING: tuple[Any, ...] = (None, "", [])
 _SHOWN_CHARACTERS = 80
 
@@ -63,9 +65,9 @@ class Comparison:
         self.not_checked |= {prefix + name for name in shown if name not in expected and shown[name] is not None}
         for name, true in expected.items():
             field = shown.get(name)
-            if name == "arguments" and field != true:  # their JSON may be spelled anew, or parsed
+            if name in _ARGUMENTS and field != true:  # their JSON may be spelled anew, or parsed
                 self._compare(_parsed(field), Exactly(_parsed(true)), prefix + name)
-            elif name == "arguments":
+            elif name in _ARGUMENTS:
                 self._compare(field, Exactly(true), prefix + name)
             elif field is not None or name in _TELLING:
                 self._compare(field, true, prefix + name)

@@ -74,7 +74,7 @@ def _texts(model: Model, result: Generation) -> Json:
     reply = spelled(tokenizer, spoken, prompt).narrowed_to(result.text)
     fields = _text_fields({"prompt": spelled(tokenizer, prompt), "reply": reply}, model)
     # A receipt chooses its own rules of text, so its maker might choose those that hide some.
-    today, _ = Reply(tokenizer, tuple(settings["stop"]), prompt).final(spoken)
+    today, _ = Reply(tokenizer, Settings(**settings | {"stop": tuple(settings["stop"])}).stops, prompt).final(spoken)
     return fields | ({"reply_today": today} if today.lstrip(" ") != result.text.lstrip(" ") else {})
 
 

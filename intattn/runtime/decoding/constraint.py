@@ -5,15 +5,18 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cached_property, lru_cache, partial
-from typing import Any, Protocol
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from ..engine.locks import fork_safe_lock
-from ..text.schemas import TooLargeError, has_fatal_number, schema_rule
+from ..text.schemas.rules import TooLargeError, has_fatal_number, schema_rule
 from ..text.tokenizer import Tokenizer
 from ..text.vocabulary import Vocabulary
 from .settings import Settings
+
+T = TypeVar("T")
 
 MAX_RULES = 2048  # a chain of them costs the library the square of its length
 
@@ -23,6 +26,7 @@ _KEPT_GRAMMARS = 16
 _COMPILED_AHEAD = 64  # replies under one constraint; each holds a matcher of its own, of 40 KB or far more
 _CHARACTERS_A_MEBIBYTE = 512  # of stack, which is address space until it is used
 _MAX_STACK_MEBIBYTES = 255 if sys.platform == "win32" else sys.maxsize  # Python refuses more there
+_LONG_GRAMMAR = 1 << 15  # characters. Longer ones compile one at a time, so that they leave the engine its cores
 _STACK_SIZE_LOCK = fork_safe_lock()  # the size of new threads' stacks is one setting for the process
 
 
@@ -32,15 +36,6 @@ class ConstraintError(ValueError):
 
 class ExhaustedError(ConstraintError):
     """llguidance ran out of something. That says nothing of which texts the constraint allows."""
-
-
-class MaskSource(Protocol):
-    masks: list[bytes]  # one for each token so far: bit t % 8 of byte t // 8 allows token t
-
-    def next_mask(self) -> bytes: ...
-    def consume(self, token: int) -> None: ...
-    def forced(self) -> list[int]: ...
-    def release(self) -> None: ...
 
 
 def library_version() -> str:
@@ -59,10 +54,7 @@ class Constraint:
     def __init__(self, compile: Callable[[], Any], name: str, vocab: int, stop_tokens: tuple[int, ...]) -> None:
         self._compile, self._name, self._vocab, self._stop_tokens = compile, name, vocab, stop_tokens
         self._matcher: Any = None
-        self._forced: list[int] | None = None  # for the next token, once it is known
-        self._distinct: dict[bytes, bytes] = {}  # so that equal masks are held once
         self._peers: WeakSet[Constraint] = WeakSet()
-        self.masks: list[bytes] = []
 
     def join(self, peers: "WeakSet[Constraint]") -> None:
         """Compiles now, so that a fault is raised to the caller and the time is not the batch's. But if enough peers
@@ -73,43 +65,33 @@ class Constraint:
             peers.add(self)
 
     def release(self) -> None:
-        """Once the reply has ended. Its masks stay."""
+        """Once the reply has ended, or to start again."""
         self._matcher = None
         self._peers.discard(self)
 
-    def next_mask(self) -> bytes:
-        self.forced()
-        bits = bytearray(self._matcher.compute_bitmask())
-        self._check()
+    def next_choices(self) -> tuple[bytes, list[int]]:
+        """The mask of the next token, and the tokens that are certain to come next."""
+        matcher = self._matcher = self._matcher or self._compile()
+        forced = matcher.compute_ff_tokens()
+        bits = bytearray(matcher.compute_bitmask())
+        self._check(matcher)
         bits[self._vocab >> 3] &= (1 << (self._vocab & 7)) - 1  # the library's own end, one past the vocabulary
         del bits[-(-self._vocab // 8) :]
-        is_complete = self._matcher.is_accepting()
+        is_complete = matcher.is_accepting()
         for token in self._stop_tokens:
             bits[token >> 3] = bits[token >> 3] & ~(1 << (token & 7)) | is_complete << (token & 7)
-        mask = bytes(bits)
-        if mask not in self._distinct and mask.count(0) == len(mask):
+        if bits.count(0) == len(bits):
             raise ConstraintError(f"{self._name} cannot be enforced: it needs a token that the model lacks or stops on")
-        self.masks.append(self._distinct.setdefault(mask, mask))
-        return self.masks[-1]
+        return bytes(bits), [] if max(forced, default=0) >= self._vocab else forced
 
     def consume(self, token: int) -> None:
-        if token not in self._stop_tokens:
-            self._forced = None
-            self._matcher.consume_token(token)
-            self._check()
+        if token not in self._stop_tokens and (matcher := self._matcher):
+            matcher.consume_token(token)
+            self._check(matcher)
 
-    def forced(self) -> list[int]:
-        """Tokens that are certain to come next."""
-        if self._matcher is None:
-            self._matcher = self._compile()
-        if self._forced is None:
-            tokens = self._matcher.compute_ff_tokens()
-            self._forced = [] if max(tokens, default=0) >= self._vocab else tokens
-        return self._forced
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise _refusal(self._name, self._matcher.get_error())
+    def _check(self, matcher: Any) -> None:
+        if matcher.is_error():
+            raise _refusal(self._name, matcher.get_error())
 
 
 class _LibraryView:
@@ -135,22 +117,49 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_tokens: tuple[int, ...]) -> None:
         self._tokenizer, self._vocab, self._stop_tokens = tokenizer, vocab, stop_tokens
         self._compiled: Callable[[str, str], WeakSet[Constraint]] = lru_cache(_KEPT_GRAMMARS)(lambda *_: WeakSet())
+        self._long_lock = fork_safe_lock()
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         tokenizer = self._tokenizer
         return Vocabulary(tokenizer.backend, self._vocab, {*self._stop_tokens, *tokenizer.control_tokens})
 
-    def constraint(self, settings: Settings, label: str | None = None) -> Constraint:
-        """`label` is what messages call it, if not by its setting's name."""
+    def constraint(self, settings: Settings, label: str | None = None, *, is_proven: bool = False) -> Constraint:
+        """`label` is what messages call it, if not by its setting's name. One that `is_proven` has compiled before."""
         assert settings.constraint is not None
         kind, text = settings.constraint
         if not settings.stop_tokens or not self.vocabulary.special.issuperset(settings.stop_tokens):
             raise ValueError(f"{label or kind} needs stop_tokens to end on, and they must be special tokens")
-        compile = partial(_compile_on_a_deep_stack, self._library_tokenizer, kind, text, label or kind)
+        compile = partial(self._on_a_deep_stack, _compile, kind, text, label or kind)
         constraint = Constraint(compile, label or kind, self._vocab, settings.stop_tokens)
-        constraint.join(self._compiled(kind, text))
+        if not is_proven:
+            constraint.join(self._compiled(kind, text))
         return constraint
+
+    def check(self, kind: str, text: str, name: str) -> str:
+        """Gives the text back, or raises what compiling it would. This is quicker."""
+        self._on_a_deep_stack(_check, kind, text, name)
+        return text
+
+    def _on_a_deep_stack(self, work: Callable[[Any, str, str, str], T], kind: str, text: str, name: str) -> T:
+        """The library recurses along chains of references, and a few thousand would crash it on an ordinary stack."""
+        mebibytes = min(8 + len(text) // _CHARACTERS_A_MEBIBYTE, _MAX_STACK_MEBIBYTES)
+        tokenizer = self._library_tokenizer
+
+        def in_turn() -> T:
+            with self._long_lock if len(text) > _LONG_GRAMMAR else nullcontext():
+                return work(tokenizer, kind, text, name)
+
+        with ThreadPoolExecutor(1) as pool:
+            with _STACK_SIZE_LOCK:
+                usual = threading.stack_size(mebibytes << 20)
+                try:
+                    done = pool.submit(in_turn)
+                except RuntimeError as error:
+                    raise MemoryError(f"no thread could start to compile {name}: {error}") from None
+                finally:
+                    threading.stack_size(usual)
+            return done.result()
 
     @cached_property
     def _library_tokenizer(self) -> Any:
@@ -159,22 +168,7 @@ class Compiler:
         return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_LibraryView(self.vocabulary)))
 
 
-def _compile_on_a_deep_stack(tokenizer: Any, kind: str, text: str, name: str) -> Any:
-    """The library recurses along chains of references, and a few thousand would crash it on an ordinary stack."""
-    mebibytes = min(8 + len(text) // _CHARACTERS_A_MEBIBYTE, _MAX_STACK_MEBIBYTES)
-    with ThreadPoolExecutor(1) as pool:
-        with _STACK_SIZE_LOCK:
-            usual = threading.stack_size(mebibytes << 20)
-            try:
-                compiled = pool.submit(_compile, tokenizer, kind, text, name)
-            except RuntimeError as error:
-                raise MemoryError(f"no thread could start to compile {name}: {error}") from None
-            finally:
-                threading.stack_size(usual)
-        return compiled.result()
-
-
-def _compile(tokenizer: Any, kind: str, text: str, name: str) -> Any:
+def _grammar(kind: str, text: str, name: str) -> str:
     import llguidance
 
     if kind == "grammar" and (rules := len(_DEFINITION.findall(text))) > MAX_RULES:
@@ -183,14 +177,25 @@ def _compile(tokenizer: Any, kind: str, text: str, name: str) -> Any:
         raise ConstraintError(f"{name} cannot be enforced: const or enum holds a number that llguidance cannot take")
     try:
         if kind == "schema":
-            grammar = llguidance.grammar_from("lark", f"start: {schema_rule(text)}")
-        else:
-            grammar = llguidance.grammar_from("regex" if kind == "regex" else "grammar", text)
+            return llguidance.grammar_from("lark", f"start: {schema_rule(text)}")
+        return llguidance.grammar_from("regex" if kind == "regex" else "grammar", text)
     except ValueError as error:
         raise (ConstraintError(str(error)) if kind == "schema" else _refusal(name, str(error))) from None
-    matcher = llguidance.LLMatcher(
-        tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False)
-    )
+
+
+def _check(tokenizer: Any, kind: str, text: str, name: str) -> None:
+    import llguidance
+
+    _, faults = llguidance.LLMatcher.validate_grammar_with_warnings(_grammar(kind, text, name), tokenizer)
+    if faults:
+        raise _refusal(name, "; ".join(faults))
+
+
+def _compile(tokenizer: Any, kind: str, text: str, name: str) -> Any:
+    import llguidance
+
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(tokenizer, _grammar(kind, text, name), log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()  # which finds a grammar that allows no text at all
     if fault := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...backend import Array
 from ..engine.past import Keeping, Past, Tokens, as_tokens
-from ..engine.prefixes import turn_mark
+from ..engine.prefixes import CacheOwner, turn_mark
 from ..engine.runner import Addition, Runner
 from .sampling import Sampler, log_probability
 
@@ -76,10 +76,10 @@ class Lookup:
 class Follower:
     """A draft model's caches for one request, and how well it has guessed there."""
 
-    def __init__(self, runner: Runner, tokens: Tokens, sampler: Sampler, vocab: int, prefix_cache: bool) -> None:
+    def __init__(self, runner: Runner, tokens: Tokens, sampler: Sampler, vocab: int, cache: CacheOwner | None) -> None:
         self._runner, self._tokens, self._sampler, self._vocab = runner, tokens, sampler, vocab
-        self._uses_prefix_cache = prefix_cache
-        self._keeping = Keeping(1, (turn_mark(len(tokens)),)) if prefix_cache else Keeping()
+        self._cache = cache
+        self._keeping = Keeping(1, (turn_mark(len(tokens)),)) if cache else Keeping()
         self._past: Past | None = None
         self._certain = 0  # of the past's tokens: the others may have been drafts
         self.chance = Chance(_OF_THE_MODEL)
@@ -130,15 +130,14 @@ class Follower:
 
     def remember(self) -> None:
         """So that a conversation's next turn need not be read from its start."""
-        if self._uses_prefix_cache and self._past is not None:
+        if self._cache and self._past is not None:
             with self._runner.lock:
-                self._runner.pages.remember(self._past.cut(self._certain))
+                self._runner.pages.remember(self._cache, self._past.cut(self._certain))
 
     def _recalled(self) -> Past:
         with self._runner.lock:
-            return (
-                self._runner.pages.recall(self._readable(self._tokens[:-1]))[0] if self._uses_prefix_cache else Past()
-            )
+            known = self._readable(self._tokens[:-1])
+            return self._runner.pages.recall(self._cache, known)[0] if self._cache else Past()
 
     def _readable(self, tokens: Tokens) -> Tokens:
         last = self._runner.config.vocab - 1

@@ -5,19 +5,23 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from ...backend import Array
-from ..engine.past import Keeping, Past, Tokens
+from ..engine.past import Keeping, Past, Tokens, last_boundary
 from ..engine.prefixes import turn_mark
 from ..engine.runner import Addition, Pass, Runner
 from .sequence import KEEPING, SequenceState
+from .shares import Party
 
 _RESERVED_TOKENS = 256  # of a reply; reserving them keeps batch mates' pages from interleaving
 
 
 class Job(ABC):
-    def __init__(self, runner: Runner, tokens: Tokens, sequence: SequenceState | None, prefix_cache: bool) -> None:
-        self._runner, self._tokens, self._sequence = runner, tokens, sequence
+    def __init__(
+        self, runner: Runner, tokens: Tokens, sequence: SequenceState | None, party: Party, prefix_cache: bool
+    ) -> None:
+        self._runner, self._tokens, self._sequence, self.party = runner, tokens, sequence, party
         # A sequence may come from a blob, whose pages no other request should trust.
-        self._uses_prefix_cache = prefix_cache and sequence is None
+        self._cache = party.cache if prefix_cache and sequence is None else None
+        self.cached_tokens: int | None = None  # that it did not have to compute, once it has started
         self.past: Past | None = None  # it holds pages only while it runs
         spares = KEEPING.spares if sequence else int(prefix_cache)
         self._keeping = Keeping(spares, (turn_mark(len(tokens)),) if spares else ())
@@ -31,6 +35,28 @@ class Job(ABC):
     def is_ahead(self) -> bool:
         """Whether it can take a step with no pass."""
         return False
+
+    @property
+    def fed(self) -> int:
+        return self.past.length if self.past else 0
+
+    @property
+    def unfed(self) -> int:
+        return len(self._tokens) - self.fed
+
+    def is_ready(self, seconds: float = 0) -> bool:
+        """Whether, within that time, a pass could serve it with no wait for another thread."""
+        return True
+
+    def shared_with(self, other: "Job") -> int:
+        """How many of its tokens the other could leave for it in the prefix cache."""
+        if self._cache is None or self._cache != other._cache:
+            return 0
+        return last_boundary(_common_length(self._tokens[: self._first_wanted()], other._tokens))
+
+    def keep_for_others(self, length: int) -> None:
+        """Layers that forget then leave a snapshot there."""
+        self._keeping = self._keeping._replace(marks=(self._keeping.marks[0], length))
 
     def next_tokens(self, room: int, *, frugal: bool = False) -> Addition:
         """Up to `room` tokens to feed, and the past that they follow, with pages for them.
@@ -50,7 +76,7 @@ class Job(ABC):
 
     def set_aside(self) -> None:
         """Frees its pages. It starts again from its tokens, which give the same caches."""
-        self._remember()
+        self.remember()
         self.past = None
 
     def reads_inner_rows(self, end: int) -> bool:
@@ -76,7 +102,7 @@ class Job(ABC):
         return False
 
     def cancel(self) -> None:
-        self._remember()
+        self.remember()
         self._end("cancelled")
 
     def fail(self, error: Exception) -> None:
@@ -98,21 +124,26 @@ class Job(ABC):
         runner, skippable, past = self._runner, self._tokens[: self._first_wanted()], Past()
         if self._sequence is not None:
             known = self._sequence.past
-            length = min(known.length, len(skippable))
-            differing = np.flatnonzero(np.not_equal(known.log[:length], skippable[:length]))
-            past = known.share(int(differing.min(initial=length)))
-        elif self._uses_prefix_cache:
+            past = known.share(_common_length(known.tokens, skippable))
+        elif self._cache:
             with runner.lock:
-                past, branch = runner.pages.recall(skippable)
+                past, branch = runner.pages.recall(self._cache, skippable)
             if branch > past.length:
-                self._keeping = self._keeping._replace(marks=(self._keeping.marks[0], branch))
+                self.keep_for_others(branch)
         spare = 0 if frugal or not self.could_fit() else min(self._tokens_to_come(), _RESERVED_TOKENS)
-        return runner.reserve(past, len(self._tokens) + spare, insist=frugal)
+        past = runner.reserve(past, len(self._tokens) + spare, insist=frugal)
+        self.cached_tokens = past.length if self.cached_tokens is None else self.cached_tokens
+        return past
 
     def _settled_past(self, past: Past) -> Past:
         return past
 
-    def _remember(self) -> None:
-        if self._uses_prefix_cache and self.past is not None:
+    def remember(self) -> None:
+        if self._cache and self.past is not None:
             with self._runner.lock:
-                self._runner.pages.remember(self._settled_past(self.past))
+                self._runner.pages.remember(self._cache, self._settled_past(self.past))
+
+
+def _common_length(one: Tokens, other: Tokens) -> int:
+    length = min(len(one), len(other))
+    return int(np.flatnonzero(np.not_equal(one[:length], other[:length])).min(initial=length))

@@ -8,10 +8,14 @@ from ..engine.past import Past, as_tokens
 from ..engine.runner import Pass, Runner
 from .constraint import ConstraintError
 from .drafting import Follower, Lookup
+from .guide import Guide
 from .job import Job
 from .sequence import SequenceState
+from .shares import Party
 from .speculation import MAX_DRAFTS, Drafting
 from .transcript import Transcript
+
+MASK_SECONDS = 0.003  # that a step waits for masks from other threads
 
 
 class Drafts(NamedTuple):
@@ -23,10 +27,18 @@ class ReplyJob(Job):
     """Right drafts choose several tokens in one pass. They are given one at each step, as without drafts."""
 
     def __init__(
-        self, runner: Runner, transcript: Transcript, sequence: SequenceState | None, prefix_cache: bool
+        self,
+        runner: Runner,
+        transcript: Transcript,
+        guide: Guide | None,
+        sequence: SequenceState | None,
+        party: Party,
+        prefix_cache: bool,
     ) -> None:
-        super().__init__(runner, as_tokens(transcript.request.prompt), sequence, prefix_cache)
-        self.transcript = transcript
+        super().__init__(runner, as_tokens(transcript.request.prompt), sequence, party, prefix_cache)
+        self.transcript, self._guide = transcript, guide
+        if guide:
+            guide.work_on(party.helper)
         self._prompt_length = len(self._tokens)  # every token chosen follows
         self._in_hand: deque[tuple[int, Array]] = deque()  # chosen but not given, with the logits that chose them
         self._lookup: Lookup | None = None
@@ -48,8 +60,8 @@ class ReplyJob(Job):
         return past is not None and self._prompt_length <= past.length and 0 < self.unfed <= MAX_DRAFTS + 1
 
     @property
-    def unfed(self) -> int:
-        return len(self._tokens) - (self.past.length if self.past else 0)
+    def mask_bytes(self) -> int:
+        return self._guide.bytes_held if self._guide else 0
 
     @property
     def speculates(self) -> bool:
@@ -58,13 +70,18 @@ class ReplyJob(Job):
     @property
     def may_run_ahead(self) -> bool:
         """Whether it can use a pass, although it has tokens in hand. A stop string may make that work vain."""
-        return self.speculates and len(self._in_hand) <= MAX_DRAFTS and not self._has_chosen_last()
+        return self.speculates and len(self._in_hand) <= MAX_DRAFTS and not self._has_chosen_last() and self.is_ready()
+
+    def is_ready(self, seconds: float = 0) -> bool:
+        return self._guide is None or self._guide.is_ready(seconds)
 
     def speculate(self, draft: Runner | None, prefix_cache: bool) -> None:
         self._lookup = Lookup(self._tokens)
         if draft is not None:
             vocab = self._runner.config.vocab
-            self._follower = Follower(draft, self._tokens, self.transcript.sampler, vocab, prefix_cache)
+            self._follower = Follower(
+                draft, self._tokens, self.transcript.sampler, vocab, self.party.cache if prefix_cache else None
+            )
 
     def stop_speculating(self) -> None:
         self._lookup = self._follower = None
@@ -75,8 +92,8 @@ class ReplyJob(Job):
 
     def drafting(self) -> Drafting:
         """It starts with the tokens that a constraint forces, which always pay."""
-        room, masks = min(self._tokens_to_come() - 1, MAX_DRAFTS), self.transcript.masks
-        forced = masks.forced()[:room] if masks and self.speculates else []
+        room = min(self._tokens_to_come() - 1, MAX_DRAFTS)
+        forced = self._guide.forced()[:room] if self._guide and self.speculates else []
         return Drafting(self._lookup, self._follower, len(self._in_hand) + 1 + len(forced), room, forced)
 
     def rows_to_choose_from(self, past: Past) -> int:
@@ -89,14 +106,15 @@ class ReplyJob(Job):
             return
         try:
             self.past, known = past, len(self._tokens)
-            # From the last chunk but one, which a batch mate that starts beside the last can then use.
-            if known == self._prompt_length and known - past.length <= self._runner.chunk_tokens:
-                self._remember()
+            if known == self._prompt_length <= past.length:
+                self.remember()
             for position, row in enumerate(logits, known):
                 token = self.transcript.sampler.next_token(row)
                 self._tokens.append(token)
                 self._in_hand.append((token, row))
                 if position == past.length or token != past.log[position] or self._has_chosen_last():
+                    break
+                if not self.is_ready(MASK_SECONDS):
                     break
             if len(logits) > 1:
                 self.past = past.rewound(len(self._tokens) - 1)
@@ -121,7 +139,7 @@ class ReplyJob(Job):
             self._end("cancelled")
             raise
         if self.is_done:
-            self._remember()
+            self.remember()
             if self._sequence is not None and self.past is not None:
                 past = self._settled_past(self.past)
                 self._sequence.replace(past, self._tokens[past.length : self._settled_length()], logits.copy())
@@ -150,15 +168,15 @@ class ReplyJob(Job):
     def _release(self) -> None:
         self.past = None
         self._in_hand.clear()
-        if self.transcript.masks:
-            self.transcript.masks.release()
+        if self._guide:
+            self._guide.close()
         self.stop_speculating()
 
     def _end(self, ending: str) -> None:
         self._release()
         self.transcript.finish(ending)
 
-    def _remember(self) -> None:
-        super()._remember()
+    def remember(self) -> None:
+        super().remember()
         if self._follower is not None:
             self._follower.remember()

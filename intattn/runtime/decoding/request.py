@@ -3,19 +3,26 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..engine.runner import Runner
 from ..formats.receipt import Reading, Receipt
 from ..identity import Identity
+from ..tables.forms import Thinking
+from ..text.calls.grammar import CallGrammar
+from ..text.calls.reading import Calling
 from ..text.long_text import TooLongError
-from ..text.parts import END_THINK, THINK, ReplyLayout
-from ..text.schemas import exact_grammar, exact_schema
+from ..text.parts import ReplyLayout
+from ..text.schemas.loosening import first_enforceable
+from ..text.schemas.mending import exact_grammar, exact_schema
+from ..text.thinking import is_left_open
 from ..text.tokenizer import Tokenizer
 from ..text.tools import Toolset
-from .constraint import Compiler, MaskSource
+from .constraint import Compiler
+from .guide import Guide
 from .scores import Scores
-from .settings import Settings
+from .settings import Settings, checked_thinking_budget
 from .speculation import Speculator
 
 # For each token of the context. No tokenizer packs more, so longer text is refused unread.
@@ -29,7 +36,7 @@ class Request(NamedTuple):
     reading: Reading | None  # None for the rules of receipt version 1
     turn_ends: tuple[int, ...] = ()  # end a chat's reply, as the stop tokens do
     layout: ReplyLayout | None = None  # of a chat's reply
-    masks: MaskSource | None = None  # for a constraint; they serve one reply
+    label: str | None = None  # what messages call its constraint, if not by the setting's name
 
 
 class ChatOptions(NamedTuple):
@@ -41,9 +48,11 @@ class ChatOptions(NamedTuple):
     tools: Any = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    schema: Any = None
+    thinking_budget: int | None = None
 
     def toolset(self) -> Toolset | None:
-        return Toolset.checked(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return Toolset.checked(self.tools, self.tool_choice, self.parallel_tool_calls, self.schema)
 
 
 class Intake:
@@ -80,23 +89,39 @@ class Intake:
     def from_prompt(self, prompt: Any, given: dict[str, Any]) -> Request:
         settings, context = self._new_settings(given), self.runner.context
         ids = self._prompt(self.ids_of(prompt, "prompt"), context)
-        masks = self.compiler.constraint(settings) if settings.constraint else None
-        return Request(ids, settings, context, self._reading(continues=True), masks=masks)
+        if (budget := checked_thinking_budget(given.get("thinking_budget"))) is not None and self.has_text:
+            settings = _with_thinking(settings, self._thinking_after(ids)[1], budget)
+        return Request(ids, settings, context, self._reading(continues=True))
 
-    def from_messages(self, messages: Any, options: ChatOptions, given: dict[str, Any]) -> Request:
-        asked, context, tools = self._new_settings(given), self.runner.context, options.toolset()
+    def from_messages(self, messages: Any, given: dict[str, Any]) -> Request:
+        """`given` has the chat's options among the settings."""
+        options = ChatOptions(**{name: given[name] for name in ChatOptions._fields if name in given})
+        own = {name: value for name, value in given.items() if name == "schema" or name not in ChatOptions._fields}
+        context, tools = self.runner.context, options.toolset()
+        settings = self._new_settings(own | {"stop": None} if tools and tools.schema else own)
         prompt = self._prompt(self.encode_chat(messages, options, tools, limit=context), context)
         turn_ends = self.tokenizer.turn_end_tokens if given.get("stop_tokens") is None else ()
+        calling, label = None, None
+        if tools and tools.functions:
+            calling = tools.calling(self.tokenizer.call_form, self.tokenizer.thinking is not None)
+            settings, label = self._with_tools(settings, tools, calling), "tools"
+            waits_on = self.tokenizer.backend.token_to_id(calling.form.turn_end)
+            turn_ends += () if waits_on is None or not turn_ends else (waits_on,)
         reachable = tuple(token for token in turn_ends if token < self.config.vocab)
-        settings, masks = self._with_tools(asked, tools) if tools and tools.functions else asked, None
         if settings.constraint:  # the masks allow every stop token, so the receipt must name them all
             settings = replace(settings, stop_tokens=tuple(sorted({*settings.stop_tokens, *reachable})))
-            masks = self.compiler.constraint(settings, None if settings.constraint == asked.constraint else "tools")
-        reading = self._reading(options.continue_last)
-        return Request(prompt, settings, context, reading, reachable, self._layout(prompt, asked, tools), masks)
+        shown, free = self._thinking_after(prompt, messages[-1] if options.continue_last else None)
+        settings = _with_thinking(settings, free, options.thinking_budget)
+        layout = ReplyLayout(settings.thinking or shown, calling)
+        return Request(prompt, settings, context, self._reading(options.continue_last), reachable, layout, label)
+
+    def guide(self, request: Request, *, is_proven: bool = False) -> Guide | None:
+        """It serves one reply."""
+        settings = request.settings
+        return Guide(self.compiler, settings, request.label, is_proven=is_proven) if settings.has_masks else None
 
     def from_receipt(self, receipt: Receipt) -> Request:
-        """Under the receipt's own context and rules of text, whatever this model was loaded with. It has no masks."""
+        """Under the receipt's own context and rules of text, whatever this model was loaded with."""
         context = self.config.checked_context(receipt.context)
         return Request(
             self._prompt(receipt.prompt, context), self._settings(receipt.settings), context, receipt.reading
@@ -107,68 +132,77 @@ class Intake:
     ) -> list[int]:
         listed = messages if isinstance(messages, list | tuple) else ()  # the tokenizer names any other fault
         contents = (message.get("content") for message in listed if isinstance(message, Mapping))
-        with self._bounded(sum(len(content) for content in contents if isinstance(content, str)), "messages"):
-            return self.tokenizer.encode_chat(
+        budget, arguments = checked_thinking_budget(options.thinking_budget), options.template_args
+        thinking = self.tokenizer.thinking if budget is not None else None
+        if thinking and isinstance(arguments, Mapping | None):
+            arguments = {"enable_thinking": bool(budget), **(arguments or {})}
+        characters = sum(len(content) for content in contents if isinstance(content, str))
+        with self._bounded(characters, "messages"):
+            if len(listed) > self.runner.context:
+                raise TooLongError(f"{len(listed)} messages are too many for the context of {self.runner.context}")
+            ids = self.tokenizer.encode_chat(
                 messages,
-                template_args=options.template_args,
+                template_args=arguments,
                 continue_last=options.continue_last,
                 control_tokens=options.control_tokens,
                 tools=tools,
                 limit=limit,
             )
+        if thinking and not budget and self._ends_on(ids, thinking.start):  # the template cannot be told not to think
+            ids += self.compiler.vocabulary.tag_tokens(thinking.end)
+        return ids
 
-    def _with_tools(self, settings: Settings, tools: Toolset) -> Settings:
-        """Calls are held to their tools by a grammar, which is a setting like any other."""
+    def _with_tools(self, settings: Settings, tools: Toolset, calling: Calling) -> Settings:
+        """Calls are held to their tools by a grammar, which is a setting like any other. No stop string cuts one."""
         if settings.constraint and settings.schema is None:
             raise ValueError(f"{settings.constraint[0]} cannot go with tools; a schema can")
-        if tools.is_free and settings.schema is None:
+        if tools.is_free:
             return settings
-        if settings.stop:
-            raise ValueError("stop cannot go with tools that are required, strict or not parallel: it could cut a call")
-        form, special_token = self.tokenizer.call_form, self.compiler.vocabulary.special_token
-        grammar = tools.grammar(form, special_token, settings.schema, self._takes_bare_calls(settings, tools))
-        return replace(settings, schema=None, grammar=grammar)
+        writer = CallGrammar(calling, self.compiler.vocabulary.special_token)
+        grammar = tools.grammar(writer, settings.schema, partial(self.compiler.check, "grammar"))
+        stop = () if tools.is_required else settings.stop
+        call_start = (calling.form.opening or "{") if stop else None
+        return replace(settings, schema=None, grammar=grammar, stop=stop, call_start=call_start)
 
-    def _takes_bare_calls(self, asked: Settings, tools: Toolset) -> bool:
-        """Small models often leave out the tags. No grammar could tell such a call from a JSON answer, or hold one
-        that follows thinking.
-        """
-        return asked.schema is None and (tools.is_free or not self.tokenizer.knows_thinking)
+    def _thinking_after(self, prompt: list[int], continued: Any = None) -> tuple[Thinking | None, Thinking | None]:
+        """The thought that a reply is split by; and the same again, unless the prompt has left no place for one."""
+        if (form := self.tokenizer.thinking) is None:
+            return None, None
+        is_inside = continued is not None and is_left_open(form, repr(continued))
+        if self._ends_on(prompt, form.start) or (is_inside and is_left_open(form, self.tokenizer.decode(prompt))):
+            return (opened := form._replace(start="")), opened
+        return form, None if continued is not None or self._ends_on(prompt, form.end) else form
 
-    def _layout(self, prompt: list[int], asked: Settings, tools: Toolset | None) -> ReplyLayout:
-        may_think = self.tokenizer.knows_thinking
-        _, constraint = asked.constraint or ("", END_THINK)
-        may_end_thinking = may_think and END_THINK in constraint and not (tools and tools.required)
-        is_thinking = may_end_thinking and self.tokenizer.decode(prompt[-16:]).rstrip().endswith(THINK)
-        if tools and tools.functions:
-            return ReplyLayout(
-                may_think,
-                is_thinking,
-                self.tokenizer.call_form,
-                tools.functions.keys(),
-                self._takes_bare_calls(asked, tools),
-            )
-        return ReplyLayout(may_think, is_thinking)
+    def _ends_on(self, prompt: list[int], tag: str) -> bool:
+        return self.tokenizer.decode(prompt[-32:]).rstrip().endswith(tag)
 
     def _new_settings(self, given: dict[str, Any]) -> Settings:
-        settings = self._settings(given)
+        """Less the thinking's budget, which depends on the prompt."""
+        if not isinstance(strict := given.get("strict", True), bool):
+            raise TypeError(f"strict must be True or False, not {type(strict).__name__}")
+        settings = self._settings({k: v for k, v in given.items() if k not in ("strict", "thinking_budget")})
         if settings.grammar is not None:
             return replace(settings, grammar=exact_grammar(settings.grammar))
-        return settings if settings.schema is None else replace(settings, schema=exact_schema(settings.schema))
+        if settings.schema is None:
+            return settings
+        if strict:
+            return replace(settings, schema=exact_schema(settings.schema))
+        check = partial(self.compiler.check, "schema", name="schema")
+        return replace(settings, schema=first_enforceable(settings.schema, "schema", False, check))
 
     def _settings(self, given: dict[str, Any]) -> Settings:
         settings = Settings.checked(given, vocab=self.config.vocab, stop_tokens=self.config.stop_tokens)
         if settings.stop and not self.has_text:
             raise ValueError("stop strings need a tokenizer, and this model has none")
-        if settings.constraint and not self.has_text:
-            raise ValueError(f"{settings.constraint[0]} needs a tokenizer, and this model has none")
+        if (settings.constraint or settings.think_end) and not self.has_text:
+            raise ValueError(f"{(settings.constraint or ['think_end'])[0]} needs a tokenizer, and this model has none")
         return settings
 
     def _prompt(self, ids: Any, context: int) -> list[int]:
         prompt = self.runner.checked_ids(ids, "prompt", context=context)
         if len(prompt) == context:
             remedy = self.runner.longer_context(context)
-            raise ValueError(
+            raise TooLongError(
                 f"prompt fills the model's context of {context} tokens, and leaves no room for a reply{remedy}"
             )
         return prompt.tolist()
@@ -185,4 +219,19 @@ class Intake:
                 raise TooLongError(f"{name} has {characters} characters, too long for the context of {context} tokens")
             yield
         except TooLongError as error:
-            raise ValueError(f"{error}{self.runner.longer_context(context)}") from None
+            raise TooLongError(f"{error}{self.runner.longer_context(context)}") from None
+
+
+def _with_thinking(settings: Settings, thinking: Thinking | None, budget: int | None) -> Settings:
+    """A regex or a grammar that spells the thought's end has its own rules for the thought."""
+    thinking = settings.thinking or thinking
+    if thinking is None or not (settings.constraint or settings.stop or budget is not None):
+        return settings
+    if thinking.end in (settings.regex or settings.grammar or "") and not settings.thinking:
+        if budget:
+            raise ValueError(f"thinking_budget cannot go with a constraint that holds {thinking.end}")
+        return settings
+    if budget == 0 and settings.constraint and thinking.start:  # which alone keeps a thought out
+        return settings
+    limit = 0 if budget is None else max(budget, 1)
+    return replace(settings, think_start=thinking.start or None, think_end=thinking.end, thinking_budget=limit)

@@ -11,7 +11,7 @@ from ...backend import Array, Backend, DrawRule
 from ...fixed import LN2_Q31, rnd, scale_pair
 from ..engine.engine import LOGIT_SCALE
 from ..tables.limits import MAX_LOGIT
-from .constraint import MaskSource
+from .guide import MaskSource
 from .settings import Settings
 
 _ONE = 1 << 16  # of the repetition penalty

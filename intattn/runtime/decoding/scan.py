@@ -10,6 +10,7 @@ from .generation import Scored
 from .job import Job
 from .scores import Scores
 from .sequence import SequenceState
+from .shares import Party
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -41,8 +42,10 @@ class Scorer:
 
 
 class Scan(Job, Generic[T]):
-    def __init__(self, runner: Runner, reader: Reader[T], sequence: SequenceState | None, prefix_cache: bool) -> None:
-        super().__init__(runner, reader.tokens[:-1], sequence, prefix_cache)
+    def __init__(
+        self, runner: Runner, reader: Reader[T], sequence: SequenceState | None, party: Party, prefix_cache: bool
+    ) -> None:
+        super().__init__(runner, reader.tokens[:-1], sequence, party, prefix_cache)
         self._reader, self._wanted, self._has_ended = reader, reader.first - 1, False
         self.result: T | None = None
 

@@ -1,114 +1,48 @@
-"""Running many requests at once, within the memory that there is. A single request is a batch of one."""
+"""Which jobs each pass serves, within the memory that there is. That changes no result."""
 
-from collections import deque
-from collections.abc import Mapping
-from typing import Any, TypeVar
+import time
+from collections import Counter, OrderedDict, deque
 
-from ...checks import integer
+from ..engine.groups import PAGE_SIZE
 from ..engine.past import as_tokens
-from ..engine.runner import Addition
-from ..formats.receipt import read as read_receipt
-from .generation import Generation, Scored
+from ..engine.runner import Addition, Runner
 from .job import Job
-from .reply_job import ReplyJob
-from .request import ChatOptions, Intake, Request
-from .scan import Reader, Scan, Scorer
-from .sequence import Sequence, checked_budget, checked_state
-from .stream import Pending, Stream
-from .transcript import Transcript
-from .verify import Check
+from .reply_job import MASK_SECONDS, ReplyJob
+from .shares import Party, divided
+from .speculation import Speculator
 from .work import Work
 
-MAX_BATCH_SIZE = 128
-
-T = TypeVar("T")
-J = TypeVar("J", bound=Job)
 Feeds = dict[Job, Addition]
 
+_WORTH_WAITING = 2 * PAGE_SIZE  # tokens that another job is about to compute
 
-class Batch:
-    """Requests that share each pass over the weights; none changes another's result.
 
-    Any thread may add to it. All else, its streams included, is for one thread at a time.
-    """
+class Scheduler:
+    """Up to `size` parties run, and each pass serves up to `size` jobs. Any thread may add one."""
 
-    def __init__(self, intake: Intake, size: int) -> None:
-        self._speculator = intake.speculator
-        self._intake, self._size = intake, integer(size, "size", 1, MAX_BATCH_SIZE)
-        self._waiting: deque[Job] = deque()  # may hold cancelled jobs, until their turn
+    def __init__(self, runner: Runner, speculator: Speculator, size: int) -> None:
+        self._runner, self._speculator, self._size = runner, speculator, size
+        self._arrived: deque[Job] = deque()
+        self._waiting: OrderedDict[Party, deque[Job]] = OrderedDict()  # both may hold cancelled jobs, until their turn
         self._still_waiting: set[Job] = set()  # the others
         self._running: list[Job] = []  # the oldest first; when memory is short, the last of them hold no pages
         self._is_crowded = False  # so none is given pages until another ends
         self._under_way: Work | None = None
 
-    def __len__(self) -> int:
-        """The requests that have not finished."""
+    def unfinished(self) -> int:
         running = sum(not job.is_done and job not in self._still_waiting for job in self._running)
         return running + len(self._still_waiting)
 
-    def __bool__(self) -> bool:
-        return len(self) > 0
+    def add(self, job: Job) -> None:
+        if not job.is_done:
+            self._still_waiting.add(job)  # first, since another thread may admit it at once
+            self._arrived.append(job)
 
-    def add(
-        self,
-        prompt: Any,
-        *,
-        logprobs: bool = False,
-        top_logprobs: int = 0,
-        prefix_cache: bool = True,
-        sequence: Sequence | None = None,
-        speculate: bool = True,
-        **settings: Any,
-    ) -> Stream:
-        """A request joins at the next step that has room. The arguments are those of `Model.generate`."""
-        request = self._intake.from_prompt(prompt, settings)
-        return self._reply(request, logprobs, top_logprobs, prefix_cache, sequence, speculate)
-
-    def add_chat(
-        self,
-        messages: Any,
-        *,
-        logprobs: bool = False,
-        top_logprobs: int = 0,
-        prefix_cache: bool = True,
-        sequence: Sequence | None = None,
-        speculate: bool = True,
-        **settings: Any,
-    ) -> Stream:
-        """`add`, with the arguments of `Model.chat`."""
-        options = ChatOptions(**{name: settings.pop(name) for name in ChatOptions._fields if name in settings})
-        request = self._intake.from_messages(messages, options, settings)
-        return self._reply(request, logprobs, top_logprobs, prefix_cache, sequence, speculate)
-
-    def add_score(self, prompt: Any, *, top_logprobs: int = 0, prefix_cache: bool = True) -> Pending[Scored]:
-        """Scores each token of a text or of ids but the first, as `Model.score` does."""
-        tokens = self._intake.runner.checked_ids(self._intake.ids_of(prompt, "prompt"), "prompt")
-        return self._scan(Scorer(tokens, 1, self._intake.scores(top_logprobs)), prefix_cache)
-
-    def add_continuation(self, sequence: Sequence, continuation: Any) -> Pending[Scored]:
-        """Scores a text or ids after a sequence, whose caches it shares and leaves as they are."""
-        runner, logits = self._intake.runner, sequence.logits
-        ids = self._intake.continuation(continuation, "continuation")
-        is_empty = isinstance(ids, list | tuple) and not ids
-        added = as_tokens() if is_empty else runner.checked_ids(ids, "continuation", after=len(sequence))
-        state = checked_state(sequence, runner).fork()
-        scan = Scan(runner, Scorer(state.tokens + added, len(sequence), self._intake.scores(0)), state, False)
-        scan.read([logits] if added else [])
-        return Pending(self._queued(scan), self.step, self._still_waiting.discard)
-
-    def add_verify(
-        self, receipt: Mapping[str, Any], *, logprobs: bool = False, top_logprobs: int = 0
-    ) -> Pending[Generation]:
-        """As `Model.verify`. A fault that shows without running the model is raised at once."""
-        scores = self._intake.scores(top_logprobs) if logprobs or top_logprobs else None
-        return self._scan(Check(self._intake, read_receipt(receipt), scores), False)
+    def cancel(self, job: Job) -> None:
+        job.cancel()
+        self._still_waiting.discard(job)
 
     def step(self, layers: int | None = None, tokens: int | None = None) -> None:
-        """A token for each running request, or a chunk of its prompt. Or only that many layers of the pass for it.
-
-        A pass that starts in this step holds no more than `tokens`.
-        """
-        layers, tokens = checked_budget(layers, "layers"), checked_budget(tokens, "tokens")
         work, self._under_way = self._under_way, None  # so that an interrupted pass starts over
         work = work or self._plan(tokens, may_draft=not (layers or tokens))  # drafts would stretch a frame's budget
         if work is None:
@@ -126,29 +60,6 @@ class Batch:
             return
         work.land(self._speculator)
 
-    def _reply(
-        self, request: Request, logprobs: bool, top: int, prefix_cache: bool, sequence: Sequence | None, speculate: bool
-    ) -> Stream:
-        runner, scores = self._intake.runner, self._intake.scores(top)
-        state = None if sequence is None else checked_state(sequence, runner)
-        job = ReplyJob(
-            runner, Transcript(self._intake, request, scores if logprobs or top else None), state, prefix_cache
-        )
-        if speculate and not job.is_done:
-            job.speculate(self._speculator.draft, prefix_cache)
-        return Stream(self._queued(job), self.step, self._still_waiting.discard)
-
-    def _scan(self, reader: Reader[T], prefix_cache: bool) -> Pending[T]:
-        scan = Scan(self._intake.runner, reader, None, prefix_cache)
-        scan.read([])  # it may want no row
-        return Pending(self._queued(scan), self.step, self._still_waiting.discard)
-
-    def _queued(self, job: J) -> J:
-        if not job.is_done:
-            self._still_waiting.add(job)  # first, since another thread may admit it at once
-            self._waiting.append(job)
-        return job
-
     def _stop_speculating(self) -> None:
         """When memory is short: no request may fail for the sake of drafts."""
         for job in self._running:
@@ -158,29 +69,84 @@ class Batch:
         unfinished = [job for job in self._running if not job.is_done]
         self._is_crowded &= len(unfinished) == len(self._running)
         self._running = unfinished
-        while self._waiting and len(self._running) < self._size:
-            job = self._waiting[0]
-            if not job.is_done and job not in self._running:
-                self._running.append(job)
-            self._still_waiting.discard(job)
-            self._waiting.popleft()  # only now, so that an interrupt cannot lose it
+        while self._arrived:  # each job leaves a queue only once it is in the next, so that an interrupt loses none
+            self._waiting.setdefault(self._arrived[0].party, deque()).append(self._arrived[0])
+            self._arrived.popleft()
+        while self._waiting and (party := self._next_party()):
+            if queue := self._waiting[party]:
+                if not queue[0].is_done and queue[0] not in self._running:
+                    self._running.append(queue[0])
+                self._still_waiting.discard(queue[0])
+                queue.popleft()
+            if not queue:
+                del self._waiting[party]
+
+    def _next_party(self) -> Party | None:
+        """One with no job running need not wait for another's choices to end."""
+        running = Counter(job.party for job in self._running)
+        if newcomer := next((party for party in self._waiting if party not in running), None):
+            return newcomer if len(running) < self._size else None
+        return min(self._waiting, key=running.__getitem__) if len(self._running) < self._size else None
+
+    def _served(self) -> list[Job]:
+        """Of the jobs that can go on, each party's first, then each one's second, and so on."""
+        late = [job for job in self._running if not (job.is_ahead or job.is_ready())]
+        deadline = time.monotonic() + MASK_SECONDS
+        late = [job for job in late if not job.is_ready(max(deadline - time.monotonic(), 0))]
+        ready = [job for job in self._running if job not in late]
+        if len(ready) > self._size:
+            places = {job: sum(other.party is job.party for other in ready[:index]) for index, job in enumerate(ready)}
+            chosen = set(sorted(ready, key=places.__getitem__)[: self._size])
+            ready = [job for job in ready if job in chosen]
+        served: list[Job] = []
+        for job in ready:
+            if job.past is None and self._is_crowded and job is not self._running[0]:
+                break
+            if job.past is not None or not self._waits_for_prefix(job, served):
+                served.append(job)
+        return served
+
+    def _waits_for_prefix(self, job: Job, older: list[Job]) -> bool:
+        """A start that an older job is computing is computed once."""
+        shared = {other: length for other in older if (length := job.shared_with(other)) >= _WORTH_WAITING}
+        if not shared:
+            return False
+        leader, furthest = max(shared, key=shared.__getitem__), max(shared, key=lambda one: min(shared[one], one.fed))
+        if shared[leader] - min(shared[furthest], furthest.fed) >= _WORTH_WAITING:
+            leader.keep_for_others(shared[leader])
+            return True
+        furthest.remember()
+        return False
+
+    def _shares(self, jobs: list[Job], room: int) -> dict[Job, int]:
+        """Of a pass's tokens: a party's is equal to the others', and goes to its jobs in order."""
+        needs = {job: 1 if job.is_ahead else job.unfed for job in jobs}
+        if sum(needs.values()) <= room:
+            return needs
+        of_parties: Counter[Party] = Counter()
+        for job, need in needs.items():
+            of_parties[job.party] += need
+        left, shares = divided(of_parties, room), {}
+        for job, need in needs.items():
+            shares[job] = min(need, left[job.party])
+            left[job.party] -= shares[job]
+        return shares
 
     def _plan(self, most_tokens: int | None, may_draft: bool) -> Work | None:
-        """Prompts are served in order, so the jobs that decode come first, and prompts get the rest of the chunk."""
         self._admit()
         jobs: list[Job] = []
         feeds: Feeds = {}
-        chunk = self._intake.runner.chunk_tokens
-        room = min(most_tokens or chunk, chunk)
-        for job in self._running:
-            if not room or (self._is_crowded and job.past is None and job is not self._running[0]):
+        chunk = self._runner.chunk_tokens
+        for job, share in self._shares(self._served(), min(most_tokens or chunk, chunk)).items():
+            if self._is_crowded and job.past is None and job is not self._running[0]:
                 break
+            if not share:
+                continue
             if not job.is_ahead:
-                if (feed := self._feed(job, room)) is None:
+                if (feed := self._feed(job, share)) is None:
                     continue
                 feeds[job] = feed
             jobs.append(job)
-            room -= len(feeds[job].tokens) if job in feeds else 1
         if not jobs:
             return None
         decoding = [job for job in jobs if isinstance(job, ReplyJob) and job.is_decoding]
@@ -190,7 +156,7 @@ class Batch:
                 return self._with_drafts(decoding, feeds)
             except MemoryError:
                 self._stop_speculating()
-        return Work(self._intake.runner, jobs, feeds)
+        return Work(self._runner, jobs, feeds)
 
     def _feed(self, job: Job, room: int) -> Addition | None:
         """When pages are short, the youngest job gives up its own. So the oldest always gets on, or fails alone."""
@@ -220,7 +186,7 @@ class Batch:
 
     def _with_drafts(self, jobs: list[ReplyJob], needed: Feeds) -> Work:
         """Since the weights must be read, jobs that still have tokens in hand go along."""
-        runner, fed = self._intake.runner, [job for job in jobs if job in needed or job.may_run_ahead]
+        runner, fed = self._runner, [job for job in jobs if job in needed or job.may_run_ahead]
         feeds: Feeds = {job: needed.get(job) or job.next_tokens(job.unfed) for job in fed}
         if not any(job.speculates for job in fed):
             return Work(runner, jobs, feeds)

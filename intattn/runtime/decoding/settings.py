@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...checks import exact, integer
+from ...files import checked_text
 from ..tables.fields import stored_fields
-from ..tables.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS
-from ..tables.setting_table import CONSTRAINTS, SETTING_RULES, SettingRule, SettingTable
+from ..tables.forms import Thinking
+from ..tables.limits import MAX_STOP_CHARACTERS, MAX_STOP_TOKENS, MAX_STOPS, MAX_TAG_CHARACTERS
+from ..tables.setting_table import CONSTRAINTS, SETTING_RULES, TAGS, SettingRule, SettingTable
 from ..tables.versions import SETTING_FIELDS
-from ..text.schemas import checked_constraint, schema_text
+from ..text.reply import Stops
+from ..text.schemas.rules import checked_constraint, schema_text
 
 NAMES = tuple(SETTING_RULES)
 
@@ -38,8 +41,13 @@ class Settings(SettingTable):
             values[name] = (schema_text if name == "schema" else checked_constraint)(values[name], name)
         if len(constraints) > 1:
             raise ValueError(f"{constraints[0]} and {constraints[1]} cannot both be enforced: give one")
-        if constraints and values["stop"]:
+        if constraints and values["stop"] and not (values["call_start"] and values["grammar"]):
             raise ValueError(f"stop cannot go with {constraints[0]}: it could cut the reply before that is met")
+        for name in TAGS:
+            if values[name] is not None and not 0 < len(checked_text(values[name], name)) <= MAX_TAG_CHARACTERS:
+                raise ValueError(f"{name} must have 1 to {MAX_TAG_CHARACTERS} characters")
+        if (values["think_start"] or values["thinking_budget"]) and not values["think_end"]:
+            raise ValueError("think_start and thinking_budget need think_end")
         return cls(**values)
 
     @property
@@ -47,9 +55,26 @@ class Settings(SettingTable):
         """Its setting's name, and its text."""
         return next(((name, text) for name in CONSTRAINTS if (text := getattr(self, name)) is not None), None)
 
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.constraint or self.thinking_budget)
+
+    @property
+    def thinking(self) -> Thinking | None:
+        return Thinking(self.think_start or "", self.think_end) if self.think_end else None
+
+    @property
+    def stops(self) -> Stops:
+        return Stops(self.stop, self.thinking, self.call_start)
+
     def to_stored(self) -> dict[str, Any]:
         """As a receipt holds them, and as its chain hashes them."""
         return stored_fields(self, SETTING_FIELDS)
+
+
+def checked_thinking_budget(budget: Any) -> int | None:
+    """As a caller gives it, for whom zero means no thought."""
+    return None if budget is None else integer(budget, "thinking_budget", 0, SETTING_RULES["thinking_budget"].high)
 
 
 def _real(value: Any, name: str, rule: SettingRule) -> float:

@@ -1,13 +1,14 @@
 """What a caller holds of a request in a batch."""
 
-from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from ..text.calls.reading import Piece
 from ..text.parts import Parts, ReplyLayout, Splitter
 from .generation import Candidate, Generation
-from .job import Job
 from .reply_job import Drafts, ReplyJob
+from .request import Request
 from .scan import Scan
+from .scheduler import Scheduler
 
 T = TypeVar("T")
 
@@ -15,8 +16,9 @@ T = TypeVar("T")
 class Stream:
     """A request under way. Iterating runs its batch, and gives pieces that join to `result.text`."""
 
-    def __init__(self, job: ReplyJob, step: Callable[[], None], leave_queue: Callable[[Job], None]) -> None:
-        self._job, self._step, self._leave_queue = job, step, leave_queue
+    def __init__(self, job: ReplyJob, scheduler: Scheduler) -> None:
+        self._job, self._scheduler = job, scheduler
+        scheduler.add(job)
         self._pieces_given = self._characters_given = self._scores_given = 0
         self._splitter: Splitter | None = Splitter(job.transcript.request.layout or ReplyLayout())
 
@@ -27,7 +29,7 @@ class Stream:
         while not (piece := self.read()):
             if self.result is not None:
                 raise self.error or StopIteration
-            self._step()
+            self._scheduler.step()
         return piece
 
     @property
@@ -50,6 +52,21 @@ class Stream:
         """How many have been checked, and how many of those were right. Unlike any result, this varies by run."""
         return self._job.drafts
 
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's came from the prefix cache or the sequence, once it has started. This varies too."""
+        return self._job.cached_tokens or 0
+
+    @property
+    def request(self) -> Request:
+        """For this package's server."""
+        return self._job.transcript.request
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """For this package's server: its tokens so far, and the bytes of their masks."""
+        return len(self._job.transcript.tokens), self._job.mask_bytes
+
     def read(self) -> str:
         """The text that has arrived since the last piece, which may be none. This does not run the model."""
         if self.result is None:
@@ -63,12 +80,13 @@ class Stream:
 
     def read_parts(self) -> Parts:
         """`read`, split into what joins to the result's `reasoning` and to its `answer`. Use only one of the two."""
-        if self._splitter is None:
-            return Parts("", "")
-        if self.result is None:
-            return self._splitter.push(self.read())
-        splitter, self._splitter = self._splitter, None
-        return splitter.finish(self.read())
+        return Parts.of(self.read_pieces())
+
+    def read_pieces(self) -> list[Piece]:
+        """As `read_parts`, but in order and with the calls as they are written. Each is a kind and its text."""
+        splitter, is_last = self._splitter, self.result is not None
+        self._splitter = None if is_last else splitter
+        return splitter.push(self.read(), is_last) if splitter else []
 
     def read_logprobs(self) -> list[tuple[int, float, list[Candidate]]]:
         """Each token since the last call, with its log-probability and the likeliest tokens, if they were asked for."""
@@ -81,22 +99,22 @@ class Stream:
     def wait(self) -> Generation:
         """Runs the batch until this request ends, and raises its error if it has one."""
         while (result := self.result) is None:
-            self._step()
+            self._scheduler.step()
         if self.error:
             raise self.error
         return result
 
     def cancel(self) -> None:
         """Leaves the batch. `result` then holds what there is so far."""
-        self._job.cancel()
-        self._leave_queue(self._job)
+        self._scheduler.cancel(self._job)
 
 
 class Pending(Generic[T]):
     """A score or a check under way."""
 
-    def __init__(self, job: Scan[T], step: Callable[[], None], leave_queue: Callable[[Job], None]) -> None:
-        self._job, self._step, self._leave_queue = job, step, leave_queue
+    def __init__(self, job: Scan[T], scheduler: Scheduler) -> None:
+        self._job, self._scheduler = job, scheduler
+        scheduler.add(job)
 
     @property
     def result(self) -> T | None:
@@ -107,14 +125,17 @@ class Pending(Generic[T]):
     def error(self) -> Exception | None:
         return self._job.error
 
+    @property
+    def cached_tokens(self) -> int:
+        return self._job.cached_tokens or 0
+
     def wait(self) -> T:
         """Runs the batch until this ends, and raises its error if it has one."""
         while not self._job.is_done:
-            self._step()
+            self._scheduler.step()
         if self._job.result is None:
             raise self.error or ValueError("it was cancelled")
         return self._job.result
 
     def cancel(self) -> None:
-        self._job.cancel()
-        self._leave_queue(self._job)
+        self._scheduler.cancel(self._job)

@@ -8,12 +8,13 @@ from ..formats import receipt
 from ..formats.chain import first_link, hash_logits, next_link
 from ..formats.masks import Masks
 from ..formats.receipt import Reading, Receipt
-from ..text.parts import ReplyLayout, Splitter
+from ..text.calls.writing import call_id
+from ..text.parts import Parts, ReplyLayout, Splitter
 from ..text.released_reply import ReleasedReply
-from ..text.reply import Reply
-from ..text.tools import call_id
+from ..text.reply import Reply, Stops
 from .constraint import library_version
 from .generation import Generation
+from .guide import MaskSource
 from .request import Intake, Request
 from .sampling import Sampler
 from .scores import Scores
@@ -21,23 +22,23 @@ from .scores import Scores
 
 def with_parts(result: Generation, layout: ReplyLayout) -> Generation:
     splitter = Splitter(layout)
-    reasoning, answer = splitter.finish(result.text)
+    reasoning, answer = Parts.of(splitter.push(result.text, is_last=True))
     calls = [
         {"id": call_id(f"{result.digest} {index}"), "type": "function", "function": call._asdict()}
         for index, call in enumerate(splitter.calls)
     ]
-    thought = reasoning if splitter.has_thought else None
+    thought = reasoning if splitter.thought.has_thought else None
     return replace(result, answer_only=answer, reasoning=thought, tool_calls=calls or None)
 
 
 class Transcript:
-    def __init__(self, intake: Intake, request: Request, scores: Scores | None = None) -> None:
+    def __init__(self, intake: Intake, request: Request, masks: MaskSource | None, scores: Scores | None) -> None:
         self._engine, self._tokenizer, self._identity = intake.runner.engine, intake.tokenizer, intake.identity
         self.request, self._settings = request, request.settings
         self._has_text = intake.has_text
         self.limit = self._limit_within(request.context)
-        self.masks, self.scores = request.masks, scores
-        self.sampler = Sampler(self._engine.backend, request.settings, request.prompt, request.masks)
+        self.masks, self.scores = masks, scores
+        self.sampler = Sampler(self._engine.backend, request.settings, request.prompt, masks)
         self._reply = self._new_reply(request.reading)
         self.tokens: list[int] = []
         self._logits_hashes: list[bytes] = []
@@ -90,7 +91,10 @@ class Transcript:
         for index in range(count):
             links.append(self.link_after(links[-1], index))
         chain = [link.hex() for link in links]
-        masks = Masks.packed(library_version(), self.masks.masks[:count]) if self.masks else None
+        masks = None
+        if self.masks:
+            first = self.masks.first_tightened
+            masks = Masks.packed(library_version(), self.masks.masks[:count], first is not None and first < count)
         prompt = self.request.prompt
         record = Receipt(self._identity, settings, prompt, self.tokens[:], text, reason, chain, context, reading, masks)
         logprobs = scores.logprobs[:count] if scores else None
@@ -101,12 +105,12 @@ class Transcript:
     def _limit_within(self, context: int) -> int:
         return min(self._settings.max_tokens, context - len(self.request.prompt))
 
-    def _new_reply(self, reading: Reading | None) -> Reply | ReleasedReply:
+    def _new_reply(self, reading: Reading | None, stops: Stops | None = None) -> Reply | ReleasedReply:
         if reading is None:
             return ReleasedReply(self._tokenizer.unamended, self._settings.stop)
         tokenizer = self._tokenizer if reading.amended else self._tokenizer.unamended
         prompt = self.request.prompt if reading.continues else ()
-        return Reply(tokenizer, self._settings.stop, prompt, verbatim=self.masks is not None)
+        return Reply(tokenizer, stops or self._settings.stops, prompt, verbatim=self.masks is not None)
 
     def _follow(self) -> None:
         """Only callers that stream or give stop strings pay for decoding at each token."""
@@ -143,7 +147,14 @@ class Transcript:
         settings = self._settings
         if self.tokens and self._cut_by_turn_end():
             settings = replace(settings, stop_tokens=tuple(sorted({*settings.stop_tokens, *self.request.turn_ends})))
+        if settings.think_end and not settings.has_masks and not self._thought_decided():
+            settings = replace(settings, think_start=None, think_end=None)
         return settings.to_stored()
+
+    def _thought_decided(self) -> bool:
+        """Whether a stop string would have ended the reply within its thought."""
+        plain = self._new_reply(self.request.reading, self._settings.stops._replace(thinking=None))
+        return plain.final(self._spoken()) != self._reply.final(self._spoken())
 
     def _context_decided(self, ending: str) -> bool:
         """Whether the model's own context would have refused the request, or ended it elsewhere."""

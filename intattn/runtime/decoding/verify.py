@@ -1,13 +1,17 @@
 """Checking a receipt by one prefill."""
 
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
 from ...backend import Array
 from ..formats.chain import first_link
 from ..formats.masks import Masks
 from ..formats.receipt import OtherModelError, Receipt, ReceiptError, UncheckedReceiptError
 from ..identity import Identity
 from ..text.quoting import contrast, quoted
-from .constraint import Constraint, ConstraintError, ExhaustedError, library_version
+from .constraint import ConstraintError, ExhaustedError, library_version
 from .generation import Generation
+from .guide import Guide
 from .request import Intake
 from .scores import Scores
 from .settings import Settings
@@ -35,11 +39,11 @@ class Check:
         self._link = first_link(intake.identity, request.settings.to_stored(), receipt.context, request.prompt)
         if self._link.hex() != receipt.chain[0]:
             raise ReceiptError("receipt's prompt, context, settings or seed are not those that its chain starts from")
-        if (receipt.masks is None) != (request.settings.constraint is None):
-            raise ReceiptError("receipt must have masks if it has a schema, regex or grammar, and not otherwise")
-        self._masks = _CarriedMasks(receipt.masks, intake, request.settings) if receipt.masks else None
+        if (receipt.masks is not None) != request.settings.has_masks:
+            raise ReceiptError("receipt must have masks if it has a constraint or a thinking budget, and not otherwise")
+        self._masks = _CarriedMasks(receipt.masks, receipt.tokens, intake, request.settings) if receipt.masks else None
         self._intake, self._receipt, self.first = intake, receipt, len(request.prompt)
-        self._transcript = Transcript(intake, request._replace(masks=self._masks), scores)
+        self._transcript = Transcript(intake, request, self._masks, scores)
 
     def take(self, logits: Array) -> None:
         index = len(self._transcript.tokens)
@@ -59,7 +63,7 @@ class Check:
         if result is None:
             raise ReceiptError(f"output token {count} is missing: the request goes on past the receipt", count)
         if result.digest != self._receipt.chain[-1]:
-            raise ReceiptError("receipt names a context that does not decide its result")
+            raise ReceiptError("receipt names a context or a tag that does not decide its result")
         for name in ("text", "finish_reason"):
             if getattr(self._receipt, name) != getattr(result, name):
                 has, gives = contrast(getattr(self._receipt, name), getattr(result, name))
@@ -92,47 +96,38 @@ def check_model(named: Identity, identity: Identity) -> None:
 
 
 class _CarriedMasks:
-    """Gives a receipt's masks, and compares each with the constraint's own for as long as they agree."""
+    """Gives a receipt's masks. They follow from its tokens alone, so they are compared at once, outside any batch."""
 
-    def __init__(self, carried: Masks, intake: Intake, settings: Settings) -> None:
+    def __init__(self, carried: Masks, tokens: list[int], intake: Intake, settings: Settings) -> None:
         self._library, self._vocab = carried.library, intake.config.vocab
-        self._carried = carried.unpacked(-(-self._vocab // 8))
+        self._carried = carried.unpacked(size := -(-self._vocab // 8))
         self._doubt: tuple[str, int | None] | None = None
-        self._own: Constraint | None = None
+        self._fault: ReceiptError | None = None  # raised in its turn, since an earlier token may be at fault too
         self.masks: list[bytes] = []
+        self.first_tightened = 0 if carried.tightened else None
         try:
-            self._own = intake.compiler.constraint(settings)
+            own = Guide(intake.compiler, settings, tightens=carried.tightened)
         except (MemoryError, ValueError) as error:
             self._disagree(error, str(error), None)
+        else:
+            with closing(own), suppress(ValueError):  # malformed masks are reported in their turn too
+                self._compare(own, carried.unpacked(size), tokens)
+        if self._fault and self._fault.index is None:
+            raise self._fault
 
     def next_mask(self) -> bytes:
         index, mask = len(self.masks), self._next_carried()
         if not 0 < int.from_bytes(mask, "little") < 1 << self._vocab:
             raise ReceiptError(f"the mask of output token {index} allows no token, or an unknown one", index)
-        try:
-            if self._own:
-                if index:
-                    self._own.consume(self._last)
-                if self._own.next_mask() != mask:
-                    raise ConstraintError("the constraint gives another")
-        except (ExhaustedError, MemoryError) as error:
-            self._disagree(error, f"it ran out at output token {index}: {error}", index)
-        except ConstraintError as error:
-            self._disagree(error, f"the mask of output token {index} differs: {error}", index)
+        if self._fault and self._fault.index == index:
+            raise self._fault
         self.masks.append(mask)
         return mask
 
     def consume(self, token: int) -> None:
-        self._last = token
-
-    def forced(self) -> list[int]:
-        return []
-
-    def release(self) -> None:
-        self._own = None
+        """The transcript's check compares it with the receipt's."""
 
     def finish(self) -> None:
-        self.release()
         self._next_carried()  # which checks that they end here
         if self._doubt:
             cause, index = self._doubt
@@ -142,6 +137,18 @@ class _CarriedMasks:
                 index,
             )
 
+    def _compare(self, own: Guide, carried: Iterator[bytes], tokens: list[int]) -> None:
+        for index, mask in zip(range(len(tokens)), carried, strict=False):
+            try:
+                if index:
+                    own.consume(tokens[index - 1])
+                if own.next_mask() != mask:
+                    raise ConstraintError("the constraint gives another")
+            except (ExhaustedError, MemoryError) as error:
+                return self._disagree(error, f"it ran out at output token {index}: {error}", index)
+            except ValueError as error:
+                return self._disagree(error, f"the mask of output token {index} differs: {error}", index)
+
     def _next_carried(self) -> bytes:
         try:
             return next(self._carried, b"")
@@ -150,5 +157,6 @@ class _CarriedMasks:
 
     def _disagree(self, error: Exception, cause: str, index: int | None) -> None:
         if self._library == library_version() and not isinstance(error, ExhaustedError | MemoryError):
-            raise ReceiptError(f"receipt is not valid: {cause}", index) from None
-        self._own, self._doubt = None, (cause, index)
+            self._fault = ReceiptError(f"receipt is not valid: {cause}", index)
+        else:
+            self._doubt = cause, index

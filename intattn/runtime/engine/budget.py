@@ -12,9 +12,11 @@ from .memory import can_allocate, memory_limit
 from .past import Page, Snapshot
 from .pools import Pool, Pools
 
-PREFIX_CACHE_BYTES = 64 << 20
-_CACHED_STATES = 8  # at least: two each for a few chats
-_CACHED_WINDOWS = 2  # at least: one for a prompt's end, and one for the reply's
+# By default, the prefix cache holds this much of each group, within a share of the memory that the weights leave.
+_CACHED_TOKENS = 32_768  # or the model's context, if that is longer
+_CACHED_WINDOWS = 2, 16  # at least, one for a prompt's end and one for the reply's; and at most
+_CACHED_STATES = 8, 32  # the same, with two for each chat
+_CACHE_SHARE = 4
 
 
 class Budget:
@@ -26,6 +28,7 @@ class Budget:
         self._used = [pool for pool in self.pools if pool.is_used]
         self._window_pages = pages_for(engine.groups.sliding.window + MAX_FREE_REWIND + BAND) + 1
         self._passing_pages = 2 * pages_for(chunk_tokens) + 1  # of the last pass and of this one
+        self._spare, self._headroom = max(memory_limit() - engine.weight_bytes, 0), 0
         self._set(memory or sys.maxsize)
         if not self.most_tokens:
             least = self.bytes_for(PAGE_SIZE)
@@ -49,11 +52,18 @@ class Budget:
         self._set(memory)
         return True
 
-    def cache_limits(self) -> list[int]:
-        """The pages that the prefix cache may hold of each group."""
-        share = (self.memory if self._is_set else PREFIX_CACHE_BYTES) // len(self._used)
-        least = 0, _CACHED_WINDOWS * self._window_pages, _CACHED_STATES
-        return [max(share // (g.page_bytes or 1), pages) for g, pages in zip(self._groups.each, least, strict=True)]
+    def cache_limits(self, owners: int) -> list[int]:
+        """The pages of each group that the prefix cache may hold for one of that many owners."""
+        room = (self.memory if self._is_set else self._spare // _CACHE_SHARE) // (len(self._used) * owners)
+        full, sliding, states = (room // (group.page_bytes or 1) for group in self._groups.each)
+        if not self._is_set:
+            full = min(full, pages_for(max(_CACHED_TOKENS, self._engine.config.context)))
+            sliding, states = min(sliding, _CACHED_WINDOWS[1] * self._window_pages), min(states, _CACHED_STATES[1])
+        return [full, max(sliding, _CACHED_WINDOWS[0] * self._window_pages), max(states, _CACHED_STATES[0])]
+
+    def leave_room(self, most: int) -> None:
+        """Pools stop growing where the process would have less than that left, or two fifths of a small machine."""
+        self._headroom = min(most, 2 * self._spare // 5)
 
     def take(self, pool: Pool, count: int, welcome: int = 0, *, insist: bool = True) -> tuple[Page, ...]:
         """That many, or up to `welcome` if they are free. Unless it may `insist`, it costs no sequence a snapshot."""
@@ -81,8 +91,8 @@ class Budget:
                 other.shrink()
                 if self._grows(pool, count):
                     return True
-        while count > pool.count_free() and pool.cached and count <= pool.group.pages:
-            pool.cached.popitem(last=False)
+        while pool.count_free() < count <= pool.group.pages and pool.forget_one():
+            pass
         return count <= pool.count_free()
 
     def _grows(self, pool: Pool, count: int) -> bool:
@@ -104,8 +114,8 @@ class Budget:
             (pages - group.pages) * group.page_bytes,
             group.pieces and pages * group.page_bytes // group.pieces,
         )
-        fits = self._engine.weight_bytes + self._groups.bytes_held + added <= memory_limit()
-        return fits and can_allocate(added + being_copied)
+        fits = self._engine.weight_bytes + self._groups.bytes_held + added + self._headroom <= memory_limit()
+        return fits and can_allocate(added + being_copied + self._headroom)
 
 
 def tokens_in(memory: int, *budgets: Budget) -> int:

@@ -14,8 +14,8 @@ _CGROUP_LIMITS = {"": ("sys/fs/cgroup", "memory.max"), "memory": ("sys/fs/cgroup
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """In bytes: the machine's, or less if the process's cgroup or a parent of it says so."""
-    limits = [_physical_memory()]
+    """In bytes: the machine's, or less if `ulimit`, the process's cgroup or a parent of that says so."""
+    limits = [_physical_memory(), *_process_limits()]
     with suppress(OSError):
         limits += _cgroup_limits(root)
     return min(limits)
@@ -27,6 +27,15 @@ def _physical_memory() -> int:
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
         return status[1]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _process_limits() -> list[int]:
+    if sys.platform == "win32":
+        return []
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return [limit for limit in limits if limit != resource.RLIM_INFINITY]
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

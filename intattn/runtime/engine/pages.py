@@ -97,11 +97,11 @@ class Pages:
         snapshots = (self._snapshot(Recent(len(tokens), sliding, state)),) if self._forgets else ()
         return Past(tokens, len(tokens), past.full, sliding, state, snapshots)
 
-    def recall(self, tokens: Tokens) -> tuple[Past, int]:
-        return prefixes.recall(self.pools, self._groups.sliding.window, tokens)
+    def recall(self, owner: prefixes.CacheOwner, tokens: Tokens) -> tuple[Past, int]:
+        return prefixes.recall(self.pools, owner, self._groups.sliding.window, tokens)
 
-    def remember(self, past: Past) -> None:
-        prefixes.remember(self.pools, self.budget.cache_limits(), past)
+    def remember(self, owner: prefixes.CacheOwner, past: Past) -> None:
+        prefixes.remember(self.pools, owner, self.budget.cache_limits(owner.among), past)
 
     def _snapshot(self, recent: Recent) -> Snapshot:
         self.budget.snapshots.add(snapshot := Snapshot(recent.length, recent))

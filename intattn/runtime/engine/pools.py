@@ -2,7 +2,7 @@
 
 import heapq
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
 from .groups import Group
@@ -12,7 +12,8 @@ from .past import Page
 class Pool:
     def __init__(self, group: Group) -> None:
         self.group, self.is_used = group, group.page_bytes > 0
-        self.cached: OrderedDict[bytes, Page] = OrderedDict()  # by prefix, the least recently used first
+        # By owner and then by prefix, the least recently used first.
+        self.cached: defaultdict[int, OrderedDict[bytes, Page]] = defaultdict(OrderedDict)
         self.epoch = 0  # rises whenever pages get other numbers
         self._watchers: dict[int, weakref.KeyedRef] = {}  # by page number; each joins `_dropped` when its page dies
         self._dropped: list[weakref.KeyedRef] = []
@@ -22,6 +23,11 @@ class Pool:
         while self._dropped:
             heapq.heappush(self._free, self._dropped.pop().key)
         return len(self._free)
+
+    def forget_one(self) -> bool:
+        """Drops a page from the largest cache, if there is any."""
+        largest = max(self.cached.values(), key=len, default=None)
+        return bool(largest and largest.popitem(last=False))
 
     def take(self, count: int) -> tuple[Page, ...]:
         """Of those that are free. An interrupt here can at worst leave a page unused."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import floats
 from ...backend import Array, Rows
+from ..text.long_text import TooLongError
 from .budget import tokens_in
 from .engine import Engine
 from .locks import fork_safe_lock
@@ -69,7 +70,9 @@ class Runner:
             raise ValueError(f"{name} is empty: it needs at least one token")
         if after + len(tokens) > context:
             remedy = self.longer_context(context)
-            raise ValueError(f"{name} needs {after + len(tokens)} tokens, but the model's context is {context}{remedy}")
+            raise TooLongError(
+                f"{name} needs {after + len(tokens)} tokens, but the model's context is {context}{remedy}"
+            )
         if tokens.view(np.uint64).max() >= vocab:
             bad = tokens[tokens.view(np.uint64) >= vocab][0]
             raise ValueError(f"{name} holds token id {bad}, out of range for a vocabulary of {vocab}")

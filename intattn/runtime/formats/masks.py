@@ -14,12 +14,13 @@ class Masks(NamedTuple):
     library: str  # what computed them, with its version
     bits: str  # the distinct masks in order of first use: joined, deflated, and in base64
     order: list[int]  # for each token, the index of its mask
+    tightened: bool = False  # some are narrower than the library's, as decoding/tightening.py makes them
 
     @classmethod
-    def packed(cls, library: str, masks: Sequence[bytes]) -> "Masks":
+    def packed(cls, library: str, masks: Sequence[bytes], tightened: bool = False) -> "Masks":
         indices: dict[bytes, int] = {}
         order = [indices.setdefault(mask, len(indices)) for mask in masks]
-        return cls(library, base64.b64encode(zlib.compress(b"".join(indices))).decode(), order)
+        return cls(library, base64.b64encode(zlib.compress(b"".join(indices))).decode(), order, tightened)
 
     def size(self) -> int:
         """Of each mask, for a caller that has no model to say so."""

@@ -1,10 +1,12 @@
 """The parts of the answers that hold `choices`: chat completions and completions."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from ..decoding.generation import Generation
 from ..model import Model
+from ..text.calls.reading import Piece
+from .calls import CallOrder, calls
 from .line import Json
 from .logprobs import Row, entries
 
@@ -34,17 +36,22 @@ def message(result: Generation) -> Json:
     return fields | ({"tool_calls": made} if made else {})
 
 
-def calls(result: Generation) -> list[Json]:
-    """With their arguments as JSON text."""
-    made = []
-    for call in result.tool_calls or ():
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        made.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return made
+class ChatDeltas:
+    """Those of one choice of a stream."""
 
+    def __init__(self, order: CallOrder) -> None:
+        self._order, self._index = order, -1
 
-def streamed_calls(result: Generation) -> list[Json]:
-    return [{"index": index} | call for index, call in enumerate(calls(result))]
+    def of(self, pieces: Iterable[Piece], result: Generation | None) -> Iterator[Json]:
+        for kind, text in chain(self._order.at_once(pieces), self._order.at_the_end(result) if result else ()):
+            if kind == "call":
+                self._index += 1
+                call = {"id": self._order.next_id(), "type": "function", "function": {"name": text, "arguments": ""}}
+                yield {"tool_calls": [{"index": self._index} | call]}
+            elif kind == "arguments":
+                yield {"tool_calls": [{"index": self._index, "function": {"arguments": text}}]}
+            elif text:
+                yield {"content" if kind == "answer" else "reasoning_content": text}
 
 
 def chat_logprobs(model: Model, rows: Iterable[Row]) -> Json:

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 from ..decoding.generation import Generation
 from ..model import Model
-from ..text.parts import END_THINK
-from .choices import calls
+from ..text.calls.reading import Piece
+from .calls import CallOrder
 from .line import Json
 from .logprobs import Row, entries
 
@@ -20,8 +20,10 @@ class ResponseWriter:
 
     def __init__(self, model: Model, given: Json) -> None:
         self._model, self._given, self._id = model, given, given.get("id")
+        self.order = CallOrder(None)  # which may be replaced before the first piece
+        self._call: Json = {}  # the item of the one that is being written
         self._output: list[Json] = []  # the items that are done
-        self._open: str | None = None  # the kind of text that is being written
+        self._open: str | None = None  # the kind of text that is being written, if no call is
         self._pieces: list[str] = []
         self._logprobs: list[Json] = []
         self._logprobs_sent = 0
@@ -30,18 +32,18 @@ class ResponseWriter:
     def opening(self) -> list[Json]:
         return [_event(kind, response=self.response()) for kind in ("created", "in_progress")]
 
-    def events(self, reasoning: str, answer: str, rows: Iterable[Row], result: Generation | None) -> Iterator[Json]:
+    def events(self, pieces: Iterable[Piece], rows: Iterable[Row], result: Generation | None) -> Iterator[Json]:
         """For what is new of the reply. `result` comes with the last of it."""
         self._logprobs += entries(self._model, rows)
-        self._result = result
-        if reasoning:
-            yield from self._write("reasoning_text", reasoning)
-        if answer or (result and not (result.answer or result.tool_calls)):
-            yield from self._write("output_text", answer)
+        for piece in self.order.at_once(pieces):
+            yield from self._take(piece)
         if result:
+            self._result = result
+            if not (result.answer or result.tool_calls):
+                yield from self._write("output_text", "")
             yield from self._end_text()
-            for call in calls(result):
-                yield from self._call(call)
+            for piece in self.order.at_the_end(result):
+                yield from self._take(piece)
 
     def closing(self) -> Json:
         return _event(self._status(), response=self.response())
@@ -75,14 +77,29 @@ class ResponseWriter:
         yield self._done(self._item([part], "incomplete" if is_cut else "completed"))
         self._open = None
 
-    def _call(self, call: Json) -> Iterator[Json]:
-        index, name, arguments = len(self._output), call["function"]["name"], call["function"]["arguments"]
-        item = {"type": "function_call", "id": self._item_id(), "call_id": call["id"], "name": name}
-        yield _event("output_item.added", output_index=index, item=item | {"arguments": "", "status": "in_progress"})
-        place = {"item_id": item["id"], "output_index": index}
-        yield _event("function_call_arguments.delta", **place, delta=arguments)
-        yield _event("function_call_arguments.done", **place, name=name, arguments=arguments)
-        yield self._done(item | {"arguments": arguments, "status": "completed"})
+    def _take(self, piece: Piece) -> Iterator[Json]:
+        kind, text = piece
+        if self._call and kind != "arguments":
+            yield from self._end_call("completed" if kind == "call_end" else "incomplete")
+        if kind == "call":
+            yield from self._end_text()
+            self._call = {"type": "function_call", "id": self._item_id(), "call_id": self.order.next_id(), "name": text}
+            item, self._pieces = self._call | {"arguments": "", "status": "in_progress"}, []
+            yield _event("output_item.added", output_index=len(self._output), item=item)
+        elif kind == "arguments":
+            self._pieces.append(text)
+            yield self._in_call("delta", delta=text)
+        elif text:
+            yield from self._write("output_text" if kind == "answer" else "reasoning_text", text)
+
+    def _end_call(self, status: str) -> Iterator[Json]:
+        call, self._call, arguments = self._call, {}, "".join(self._pieces)
+        yield self._in_call("done", name=call["name"], arguments=arguments)
+        yield self._done(call | {"arguments": arguments, "status": status})
+
+    def _in_call(self, kind: str, **fields: object) -> Json:
+        place = {"item_id": self._item_id(), "output_index": len(self._output)}
+        return _event(f"function_call_arguments.{kind}", **place, **fields)
 
     def _done(self, item: Json) -> Json:
         self._output.append(item)
@@ -112,10 +129,8 @@ class ResponseWriter:
         return "completed" if self._result.finish_reason == "stop" else "incomplete"
 
     def _usage(self, result: Generation) -> Json:
-        """Cached tokens are not counted, since an answer must not depend on what others have asked."""
         return {
             "input_tokens": result.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": result.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self._thinking_tokens(result)},
             "total_tokens": result.prompt_tokens + result.completion_tokens,
@@ -123,8 +138,8 @@ class ResponseWriter:
 
     def _thinking_tokens(self, result: Generation) -> int:
         """Those up to the end of the thinking's closing tag."""
-        if result.reasoning is None:
+        if result.reasoning is None or (form := self._model.tokenizer.thinking) is None:
             return 0
         spelled = [self._model.token_bytes(token) for token in result.tokens]
-        thinking = len(b"".join(b"".join(spelled).partition(END_THINK.encode())[:2]))
+        thinking = len(b"".join(b"".join(spelled).partition(form.end.encode())[:2]))
         return sum(start < thinking for start in accumulate(map(len, spelled[:-1]), initial=0))

@@ -26,6 +26,7 @@ MAX_LOGIT = 2**30  # in size
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256  # code points
+MAX_TAG_CHARACTERS = 64  # that open or close a thought, or open calls
 MAX_STOP_TOKENS = 2**24  # as they are given, with any repeats
 MAX_CONSTRAINT_CHARACTERS = 2**18
 MAX_TOP_LOGPROBS = 20

@@ -39,7 +39,13 @@ class SettingTable:
     schema: str | None = _row("text", None, since=2)  # as JSON text, since the order of its keys matters
     regex: str | None = _row("text", None, since=2)
     grammar: str | None = _row("text", None, since=2)
+    thinking_budget: int = _row("integer", 0, 0, MAX_CONTEXT, since=3)  # in tokens; zero for no limit
+    # A chat sets these from its model's forms. A thought is free of the constraint, and both parts of stop strings.
+    think_start: str | None = _row("text", None, since=3)  # None where the prompt has opened the thought
+    think_end: str | None = _row("text", None, since=3)
+    call_start: str | None = _row("text", None, since=3)
 
 
 SETTING_RULES: dict[str, SettingRule] = {row.name: row.metadata["rule"] for row in fields(SettingTable)}
 CONSTRAINTS = ("schema", "regex", "grammar")
+TAGS = ("think_start", "think_end", "call_start")

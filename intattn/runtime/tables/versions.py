@@ -108,7 +108,12 @@ RECEIPT_MODEL_FIELDS = {
     "weights": Field("text", 2, PLAIN_WEIGHTS, choices={name: w.receipt_version for name, w in WEIGHT_FORMATS.items()}),
     "precision": _PRECISION,
 }
-MASK_FIELDS = {"library": Field("text"), "bits": Field("text"), "order": Field("integers")}
+MASK_FIELDS = {
+    "library": Field("text"),
+    "bits": Field("text"),
+    "order": Field("integers"),
+    "tightened": Field("flag", 3, False),
+}
 RECEIPT_FIELDS = {
     "format": Field("text"),
     **_first("integer", "version", "arithmetic"),

@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from ...quoting import one_line
+from ..tables.forms import CallForm
 from .budget import Budget
-from .call_forms import CallForm, form_of
+from .calls.writing import form_of
 from .conversation import ROLES, Conversation
 
 # Templates that print today's date get this one, which Llama 3's templates also use when there is no clock.
@@ -95,9 +96,15 @@ class ChatTemplate:
     @cached_property
     def call_form(self) -> CallForm | None:
         """How its model writes tool calls. None unless that is known, and it shows the model the tools."""
+        if (form := form_of(self.source)) is None or form.tools_in_system:
+            return form
         parameters = {"type": "object", "properties": {}, "required": []}
         tool = {"type": "function", "function": {"name": _END_MARK, "description": "text", "parameters": parameters}}
-        return form_of(self.source) if _END_MARK in self._try(Conversation([_QUESTION], {"tools": [tool]})) else None
+        return form if _END_MARK in self._try(Conversation([_QUESTION], {"tools": [tool]})) else None
+
+    @property
+    def writes_calls(self) -> bool:
+        return "tool_calls" in self.source
 
     def _exchange(self, *roles: str) -> tuple[str, str]:
         """The text before and after the last message. Both are empty if the template refuses these roles."""
@@ -136,7 +143,7 @@ class ChatTemplate:
         from .sandbox import render
 
         variables = {"tools": None, "documents": None, **self._special_tokens, **conversation.arguments}
-        variables |= {"messages": conversation.messages, "add_generation_prompt": add_generation_prompt}
+        variables |= {"messages": conversation.for_rendering(), "add_generation_prompt": add_generation_prompt}
         try:
             return render(_compile(self.source), variables, Budget(variables, len(conversation.messages)))
         except Exception as error:  # a template is a program, and can raise anything

@@ -5,6 +5,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..tables.forms import CallForm
+from .calls.writing import Call, write_calls
+
 ROLES = ("system", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates disagree on the name
 
@@ -16,6 +19,7 @@ class Conversation:
     messages: list[Message]  # content is a string, a list of text parts, or absent
     arguments: dict[str, Any]  # the template's further variables
     continue_last: bool = False
+    unwritten_form: CallForm | None = None  # of the calls, if the template does not write them itself
 
     @classmethod
     def checked(cls, messages: Any, arguments: Any, continue_last: bool, reserved: Collection[str]) -> "Conversation":
@@ -33,6 +37,17 @@ class Conversation:
         if continue_last and messages[-1].get("content", []) == []:
             raise ValueError("continue_last needs a last message with content to continue")
         return cls(messages, arguments, continue_last)
+
+    def for_rendering(self) -> list[Message]:
+        """Calls join the content only now, so that their markers count as the template's own and not the caller's."""
+
+        def written(message: Message) -> Message:
+            if not (self.unwritten_form and "tool_calls" in message):
+                return message
+            text = write_calls(self.unwritten_form, [Call(**call["function"]) for call in message["tool_calls"]])
+            return message | {"content": f"{text_of(message)}\n{text}".lstrip()}
+
+        return list(map(written, self.messages))
 
     def with_contents(self, content_of: Callable[[Message], Any]) -> "Conversation":
         """With each message's content replaced, unless that gives None."""
@@ -52,6 +67,11 @@ class Conversation:
         else:
             content = [*content[:-1], content[-1] | {"text": content[-1]["text"] + text}]
         return replace(self, messages=[*earlier, last | {"content": content}])
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def _plain(value: Any, change: Callable[[str], str]) -> Any:
@@ -77,6 +97,8 @@ def _checked_message(given: Any, where: str) -> Message:
     if not isinstance(given["role"], str):
         raise TypeError(f"{where}['role'] must be a str, not {type(given['role']).__name__}")
     message = {key: value for key, value in given.items() if value is not None}
+    if message.get("tool_calls") in ([], ()):  # templates take the key alone for a call
+        del message["tool_calls"]
     content = message.get("content", "")
     if isinstance(content, list | tuple):
         message["content"] = [_checked_part(part, f"{where}['content'][{n}]") for n, part in enumerate(content)]

@@ -7,7 +7,7 @@ _MARGIN = 1 << 10  # a cut is taken to change no token that lies further from it
 
 
 class TooLongError(ValueError):
-    """A text has more tokens than the context."""
+    """A text has more tokens than the context has room for."""
 
 
 def surely_exceeds(backend: Any, text: str, limit: int) -> bool:

@@ -11,15 +11,15 @@ class StopFinder:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
         self._longest = max(map(len, stops), default=0)
-        self._held = ""  # the end of the text, which may yet become a stop string
+        self.held = ""  # the end of the text, which may yet become a stop string
         self.found = False
 
     def push(self, piece: str) -> str:
         """The further text that is now certain to lie before every stop string."""
-        tail = self._held + piece
+        tail = self.held + piece
         before, self.found = cut_at_stop(tail, self._stops)
         starts = range(max(len(tail) - self._longest, 0), len(before))
         open_ends = (start for start in starts if any(stop.startswith(tail[start:]) for stop in self._stops))
         settled = next(open_ends, len(before))
-        self._held = tail[settled:]
+        self.held = tail[settled:]
         return tail[:settled]

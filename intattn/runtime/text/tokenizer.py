@@ -2,20 +2,21 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from ...files import checked_text
+from ..tables.forms import TAGGED, THINKING_FORMS, CallForm, Thinking
 from .amendments import SPECIAL_NAMES, TURN_END_NAMES, amended_backend
 from .assets import TextAssets
-from .call_forms import TAGGED, CallForm
 from .chat_template import RESERVED_NAMES, ChatTemplate
 from .control_tokens import ControlTokens
 from .conversation import Conversation
 from .long_text import TooLongError, first_tokens, surely_exceeds
-from .parts import END_THINK
 from .stream import REPLACEMENT, text_of
+from .tool_turns import as_plain_turns, for_template
 from .tools import Toolset
 
 
@@ -71,8 +72,11 @@ class Tokenizer:
         return self._controls_of(self._template()).tokens | set(self.turn_end_tokens)
 
     @cached_property
-    def knows_thinking(self) -> bool:
-        return END_THINK in (self.assets.template or "") or self.backend.token_to_id(END_THINK) is not None
+    def thinking(self) -> Thinking | None:
+        """The tags of its model's thoughts, if it knows any."""
+        written = [form for form in THINKING_FORMS if form.end in (self.assets.template or "")]
+        known = [form for form in THINKING_FORMS if self.backend.token_to_id(form.end) is not None]
+        return next(iter(written + known), None)
 
     @property
     def call_form(self) -> CallForm:
@@ -112,9 +116,9 @@ class Tokenizer:
         conversation = Conversation.checked(messages, template_args, continue_last, reserved)
         if tools is None:
             template = self._template(with_tools=conversation.arguments.get("tools") is not None)
+            conversation, text = template.fit(conversation)
         else:
-            template, conversation = self._with_tools(conversation, tools)
-        conversation, text = template.fit(conversation)
+            template, conversation, text = self._with_tools(conversation, tools)
         self.check_text(text, "messages", limit)
         if control_tokens:
             return backend.encode(text, add_special_tokens=False).ids
@@ -131,14 +135,17 @@ class Tokenizer:
         text = backend.decode(tokens, skip_special_tokens=False)
         return text_of(backend, tokens) if REPLACEMENT in text else text  # the library may have given up valid bytes
 
-    def _with_tools(self, conversation: Conversation, tools: Toolset) -> tuple[ChatTemplate, Conversation]:
+    def _with_tools(self, conversation: Conversation, tools: Toolset) -> tuple[ChatTemplate, Conversation, str]:
+        """Where a template cannot show the tools or the calls, the built-in prompt does."""
         if conversation.arguments.get("tools") is not None:
             raise ValueError("tools cannot be given in template_args as well")
         template = self._template(with_tools=True)
-        if template.call_form:
-            return template, tools.for_template(conversation, template.call_form)
+        if form := template.call_form:
+            for attempt in for_template(tools, conversation, form, template.writes_calls):
+                with suppress(ValueError):
+                    return template, *template.fit(attempt)
         template = self._template()
-        return template, tools.as_plain_turns(conversation, template.takes_system)
+        return template, *template.fit(as_plain_turns(tools, conversation, self.call_form, template.takes_system))
 
     def _template(self, *, with_tools: bool = False) -> ChatTemplate:
         source = self.assets.template

@@ -27,6 +27,17 @@ class Vocabulary:
         token = self._backend.token_to_id(spelling)
         return token if token in self.special else None
 
+    def token_of(self, data: bytes) -> int | None:
+        return self._by_bytes.get(data)
+
+    def tag_tokens(self, tag: str) -> list[int]:
+        """Those that spell it, special ones included."""
+        token = self._backend.token_to_id(tag)
+        if token is not None and token < self.size and self.bytes_of(token) == tag.encode():
+            return [token]
+        head, bracket, rest = tag.partition(">")
+        return self.tag_tokens(head + bracket) + self.spell(rest) if rest else self.spell(tag)
+
     def spell(self, text: str) -> list[int]:
         """The tokenizer's own tokens, unless it would add to the text, change it or read a special token in it."""
         data = text.encode()

@@ -27,6 +27,7 @@
 #define MAX_LOGIT 1073741824
 #define MAX_STOPS 64
 #define MAX_STOP_CHARACTERS 256
+#define MAX_TAG_CHARACTERS 64
 #define MAX_STOP_TOKENS 16777216
 #define MAX_CONSTRAINT_CHARACTERS 262144
 #define MAX_TOP_LOGPROBS 20
@@ -204,7 +205,8 @@ static const stored_field MODEL_FILE_FIELDS[] = {
 #define INTEGER_SETTINGS(X) \
     X(max_tokens, 0u, 2147483647u) \
     X(top_k, 0u, 2147483647u) \
-    X(seed, 0u, 18446744073709551615u)
+    X(seed, 0u, 18446744073709551615u) \
+    X(thinking_budget, 0u, 2147483647u)
 /* The bounds of real numbers are their ordinals. */
 #define REAL_SETTINGS(X) \
     X(temperature, 0x0, 0x412e848000000000) \
@@ -218,12 +220,20 @@ static const stored_field MODEL_FILE_FIELDS[] = {
     X(schema) \
     X(regex) \
     X(grammar)
+#define TAGS(X) \
+    X(think_start) \
+    X(think_end) \
+    X(call_start)
 /* In the order of the chain. */
 #define LATER_SETTINGS(X) \
+    X(call_start, text) \
     X(context, integer) \
     X(frequency_penalty, real) \
     X(grammar, text) \
     X(logit_bias, biases) \
     X(presence_penalty, real) \
     X(regex, text) \
-    X(schema, text)
+    X(schema, text) \
+    X(think_end, text) \
+    X(think_start, text) \
+    X(thinking_budget, integer)

@@ -76,7 +76,12 @@ static bool texts_are_valid(const intattn_settings *s) {
     for (int64_t i = 0; i < s->stop_count; i++) {
         if (!is_text(s->stops[i], 1, MAX_STOP_CHARACTERS)) return false;
     }
-    int endings = s->stop_count > 0; /* a stop string could cut a reply before its constraint is met */
+#define CHECK_TAG(name)                                                                                                \
+    if (s->name.utf8 ? !is_text(s->name, 1, MAX_TAG_CHARACTERS) : s->name.size) return false;
+    TAGS(CHECK_TAG)
+    if ((s->think_start.utf8 || s->thinking_budget) && !s->think_end.utf8) return false;
+    /* A stop string could cut a reply before its constraint is met, unless that is a grammar of calls. */
+    int endings = s->stop_count > 0 && !(s->call_start.utf8 && s->grammar.utf8);
 #define CHECK_CONSTRAINT(name)                                                                                         \
     if (!is_text(s->name, 0, MAX_CONSTRAINT_CHARACTERS)) return false;                                                 \
     endings += s->name.utf8 != NULL;

@@ -5,34 +5,36 @@
 
 const FULL_DIGEST_TAG = 8; // digits
 const CALL_ID_DIGITS = 9;
+const PLAIN_KEYWORDS = ["type", "title", "description", "required", "items", "anyOf", "additionalProperties"];
 
 // Returns the paths that are not checked. `position` is a choice's among those of its answer.
 function checkClaims(engine, shown, proof, position) {
   const { chatTemplate } = engine.spelling;
   const ownForm = callFormOf(chatTemplate);
-  const best = closestComparison(engine, shown, proof, position, ownForm);
+  const best = closestComparison(engine, shown, proof, position, [ownForm, CALL_FORMS.tagged]);
   if (!best.differences.length) return best.notChecked;
   // A model's template for tools may be among its amendments, which the export digest leaves out.
-  const otherForms = shown.callNames.size ? Object.keys(CALL_FORMS).filter((form) => form !== ownForm) : [];
-  if (otherForms.some((form) => !closestComparison(engine, shown, proof, position, form).differences.length))
+  const allForms = Object.values(CALL_FORMS);
+  if (shown.tools.size && !closestComparison(engine, shown, proof, position, allForms).differences.length)
     throw unchecked(
       "The reply is the model's, but this page cannot tell if it holds these tool calls; intattn verify can.",
     );
   throw best.refusal();
 }
 
-function closestComparison(engine, shown, { receipt, rows, promptRows }, position, form) {
+function closestComparison(engine, shown, { receipt, rows, promptRows }, position, forms) {
   const digest = receipt.chain.at(-1);
   let best;
-  for (const layout of layoutsOf(engine, shown, receipt, form)) {
+  const idOf = (stem) => (index) => engine.hash("blake3", `${stem} ${index}`).slice(0, CALL_ID_DIGITS);
+  for (const { layout, isStreamed, scoresThought } of tellingsOf(engine, shown, receipt, forms)) {
     const parts = partsOf(receipt.text, layout);
-    const calls = parts.calls.map((call, index) => ({
-      ...call,
-      id: engine.hash("blake3", `${digest} ${index}`).slice(0, CALL_ID_DIGITS),
-    }));
+    const calls = parts.calls.map((call, index) => ({ ...call, id: idOf(digest)(index) }));
+    const told = toldOf({ ...parts, calls }, isStreamed && idOf([receipt.settings.seed, ...receipt.prompt].join(" ")));
     for (const top of topsOf(shown)) {
       const likeliest = (all) => all.map((row) => ({ ...row, others: row.others.slice(0, top) }));
       const reply = { ...receipt, ...parts, calls, digest, rows: likeliest(rows), promptRows: likeliest(promptRows) };
+      Object.assign(reply, { told, isStreamed });
+      reply.answerRows = answerRowsOf(reply.rows, scoresThought ? null : layout.thinking);
       const { fields, events } = expectedOf(engine, shown, reply);
       if (position !== null && isSame(shown.holder.index, position)) fields.index = position; // else some were left out
       const comparison = new Comparison()
@@ -70,19 +72,31 @@ function unprovenFields({ model, masks, reading }) {
   return Object.keys(keepFields(fields, isGiven)).map((path) => `receipt.${path}`);
 }
 
-function layoutsOf({ spelling }, shown, { prompt, settings }, form) {
-  if (!shown.hasParts) return [{}];
-  const constraints = CONSTRAINTS.filter((name) => name in settings);
-  const mayThink = spelling.chatTemplate.includes(END_THINK) || spelling.hasToken(END_THINK);
-  const isOpened = mayThink && stripEnd(spelling.pieces(prompt.slice(-16)).join("")).endsWith(THINK);
-  // A constraint may leave no room to close the thinking.
-  const thinking = isOpened && constraints.length ? [true, false] : [isOpened];
-  const layouts = thinking.map((isThinking) => ({ mayThink, isThinking }));
-  // Tools are enforced by a grammar or not at all.
-  if (!shown.callNames.size || constraints.some((name) => name !== "grammar")) return layouts;
-  return layouts.flatMap((layout) =>
-    [false, true].map((bareCalls) => ({ ...layout, form, names: shown.callNames, bareCalls })),
-  );
+// The ways in which a reply may have been written out.
+function* tellingsOf({ spelling }, shown, receipt, forms) {
+  if (!shown.hasParts) return yield { layout: {} };
+  for (const thinking of thinkingsOf(spelling, receipt))
+    for (const calling of callingsOf(shown, receipt, forms))
+      for (const isStreamed of shown.tools.size && shown.isServedChat ? [false, true] : [false])
+        for (const scoresThought of shown.hasLogprobs ? [false, true] : [false])
+          yield { layout: { thinking, calling }, isStreamed, scoresThought };
+}
+
+function thinkingsOf(spelling, { prompt, settings }) {
+  if (settings.think_end) return [thinkingOf(settings)];
+  const [form, text] = [thinkingFormOf(spelling), spelling.pieces(prompt).join("")];
+  if (!form || text.lastIndexOf(form.start) <= text.lastIndexOf(form.end)) return [form];
+  // The tag may be in an earlier message, and a receipt of before version 3 may have had no room to close it.
+  const isSure = stripEnd(text).endsWith(form.start) && !CONSTRAINTS.some((name) => name in settings);
+  return [{ ...form, start: "" }, ...(isSure ? [] : [form])];
+}
+
+// Tools are enforced by a grammar or not at all.
+function callingsOf({ tools }, { settings }, forms) {
+  if (!tools.size || "schema" in settings || "regex" in settings) return [null];
+  const isHeld = "grammar" in settings;
+  const ways = isHeld ? [{ bare: true }, {}, { alone: true }] : [{ bare: true }];
+  return [...new Set(forms)].flatMap((form) => ways.map((way) => ({ form, tools, isHeld, ...way })));
 }
 
 // A table's row also holds the chosen token, and only one of the tokens that read alike.
@@ -92,9 +106,9 @@ function topsOf({ width: shownWidth, isCompletion }) {
 }
 
 function expectedOf(engine, shown, reply) {
-  const { holder, isResponse, isCompletion, isChat } = shown;
+  const { holder, isResponse, isCompletion, isChat, isMessage } = shown;
   const line = { ...lineFields(reply), ...(isGiven(holder.answer) && { answer: reply.answer }) };
-  const isLine = !(isChat || isResponse || isCompletion);
+  const isLine = !(shown.isServedChat || isCompletion);
   let fields = keepFields(line, (_, name) => isGiven(holder[name]) || (isLine && PARTS.includes(name)));
   let events = [];
   if (isResponse) {
@@ -103,12 +117,17 @@ function expectedOf(engine, shown, reply) {
   }
   if (isCompletion) Object.assign(fields, choiceEnding(reply), expectedCompletion(engine, shown, reply));
   if (isChat) fields = { ...without(fields, "finish_reason"), ...expectedChat(holder, reply) };
+  if (isMessage) {
+    const cached = holder.usage?.cache_read_input_tokens;
+    const isCount = Number.isInteger(cached) && cached >= 0 && cached < reply.prompt.length;
+    Object.assign(fields, modelFields(engine, holder), writeMessage(engine, reply, isCount ? cached : 0));
+  }
   return { fields, events };
 }
 
 function expectedChat({ delta, finish_reason }, reply) {
   const [message, ending] = [chatMessage(reply), choiceEnding(reply)];
-  const fields = { message, logprobs: { content: logprobEntries(reply.rows), refusal: null } };
+  const fields = { message, logprobs: { content: logprobEntries(reply.answerRows), refusal: null } };
   if (!isGiven(delta)) return { ...fields, ...ending };
   if (!isObject(delta) || Object.values(delta).some(isGiven)) {
     const calls = message.tool_calls.map((call, index) => ({ index, ...call }));
@@ -145,7 +164,8 @@ function expectedCompletion({ spelling }, shown, reply) {
   const start = lengths.find((length) => isSame([length], first)) ?? lengths[0];
   const echoed = offsetsOf(promptRows, 0);
   const added = echoed.pop() - characterCount(echo); // by the tokenizer, before the text
-  const offsets = [...echoed.map((offset) => Math.max(offset - added, 0)), ...offsetsOf(rows, start).slice(0, -1)];
+  const dropsSpace = !reply.masks && isSame(reply.prompt, spelling.opening) && spelling.dropsOpeningSpace;
+  const offsets = [...echoed.map((offset) => Math.max(offset - added, 0)), ...offsetsOf(rows, start, dropsSpace).slice(0, -1)];
   const table = logprobTable([...promptRows, ...rows], offsets);
   const isStartUnknown = !promptRows.length && !echo && first.length && !isSame(first, [start]);
   return { ...fields, logprobs: isStartUnknown ? without(table, "text_offset") : table };
@@ -192,7 +212,16 @@ function echoedFormat(shown, schema) {
   if (!isGiven(shown?.type)) return new Exactly({ format: { type: "json_schema" } }); // which says that there was none
   const enforced = parsed(schema);
   if (shown.type === "json_object" && isSame(enforced, { type: "object" })) return { format: { type: "json_object" } };
-  // A receipt names a schema with its bounds made exact, so one that has bounds is only listed.
-  const hasBounds = /"(minimum|maximum|exclusiveMinimum|exclusiveMaximum)"/.test(written(shown.schema));
-  return { format: { type: "json_schema", ...(!hasBounds && { schema: new Exactly(enforced) }) } };
+  // A receipt names a schema as it was mended or loosened, so another one that may have been is only listed.
+  const isPlain = isSame(shown.schema, enforced) || !mayBeRewritten(shown.schema);
+  return { format: { type: "json_schema", ...(isPlain && { schema: new Exactly(enforced) }) } };
+}
+
+function mayBeRewritten(schema) {
+  if (!isObject(schema)) return Array.isArray(schema) && schema.some(mayBeRewritten);
+  return Object.entries(schema).some(([key, value]) => {
+    if (key === "properties") return isObject(value) && Object.values(value).some(mayBeRewritten);
+    if (key === "const" || key === "enum") return /\d{16}|\de/.test(written(value));
+    return !PLAIN_KEYWORDS.includes(key) || mayBeRewritten(value);
+  });
 }

@@ -15,6 +15,9 @@ const TELLING = [
   "arguments",
   "top_p",
   "max_output_tokens",
+  "thinking",
+  "input",
+  "stop_sequence",
 ];
 
 const isNothing = (value) => !isGiven(value) || value === "" || isSame(value, []);
@@ -30,14 +33,17 @@ class Exactly {
   }
 }
 
-// A call's, which may be shown as data or as JSON text.
+// A call's, as text. They may be shown as data, or as JSON that is spelled anew.
 class Arguments extends Exactly {
   matches(shown) {
-    try {
-      return super.matches(shown) || (isText(shown) && super.matches(parsed(shown)));
-    } catch {
-      return false;
-    }
+    const [one, other] = [shown, this.value].map((value) => {
+      try {
+        return isText(value) ? parsed(value) : value;
+      } catch {
+        return value;
+      }
+    });
+    return isSame(one, other);
   }
 }
 

@@ -117,7 +117,7 @@ class Engine {
       biases.length,
       this.#putTexts(settings.stop),
       settings.stop.length,
-      this.#putTexts(CONSTRAINTS.map((name) => settings[name])),
+      this.#putTexts([...CONSTRAINTS, ...TAGS].map((name) => settings[name])),
       ids,
       prompt.length,
     );

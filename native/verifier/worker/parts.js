@@ -1,103 +1,182 @@
-// Splitting a chat's whole reply into thinking, the answer and tool calls, as intattn/runtime/text/parts.py.
+// Splitting a chat's whole reply into thinking, the answer and tool calls, as intattn/runtime/text/parts.py,
+// thinking.py and calls/reading.py.
 
-const [THINK, END_THINK, PYTHON_TAG] = ["<think>", "</think>", "<|python_tag|>"];
-// Each form of calls, by the text that opens them. Llama's are known only by being the whole reply.
-const CALL_FORMS = { tagged: "<tool_call>", llama: "", mistral: "[TOOL_CALLS]" };
-
-const WHITE = String.raw`[\p{White_Space}\x1c-\x1f]`; // as Python has it
-const [IS_WHITE, LEADING_WHITE] = [new RegExp(WHITE, "u"), new RegExp(`^${WHITE}+`, "u")];
-const BETWEEN_CALLS = new RegExp(
-  String.raw`(?:${WHITE}|;|</?tool_call>|\[TOOL_CALLS\]|\[ARGS\]|<\|python_tag\|>)*`,
-  "uy",
-);
-const NAME_BEFORE_ARGUMENTS = new RegExp(
-  String.raw`([\p{L}\p{N}_.\-]+)(?:\[CALL_ID\][\p{L}\p{N}_]*)?\[ARGS\]${WHITE}*`,
-  "uy",
-);
-
-const stripStart = (text) => text.replace(LEADING_WHITE, "");
-
-function stripEnd(text) {
-  let end = text.length;
-  while (end && IS_WHITE.test(text[end - 1])) end--;
-  return text.slice(0, end);
-}
-
-function matchAt(pattern, text, start) {
-  pattern.lastIndex = start;
-  return pattern.exec(text);
-}
+const PYTHON_TAG = "<|python_tag|>";
+const TOOL_NAME = /[\w.-]*/y;
+const HELD_HEAD = /\{[ \n]{0,9}("type": ?"function",[ \n]{0,9})?"name": ?"[\w.-]*"/y;
+const [ARGUMENT_KEYS, OTHER_KEYS] = [
+  ["arguments", "parameters", "args", "input"],
+  ["name", "id", "type"],
+];
+const DEFINITIONS = ['{"type": "object"', '{"properties": ', '{"$defs": ', '{"additionalProperties": '];
 
 function callFormOf(template) {
-  if (template.includes(CALL_FORMS.mistral)) return "mistral";
-  const isLlamas = template.includes("<|start_header_id|>") && template.includes('"parameters": ');
-  return isLlamas && !template.includes("<function=") && !template.includes(CALL_FORMS.tagged) ? "llama" : "tagged";
+  const has = (sign) => template.includes(sign);
+  const fits = ({ signs, unless }) => signs.every(has) && !(unless && has(unless));
+  return Object.values(CALL_FORMS).find(fits) ?? CALL_FORMS.tagged;
 }
 
-// The object or list that starts there, and where it ends; or null.
-function jsonAt(text, start) {
-  const marks = new RegExp(String.raw`${JSON_STRING}|([{[])|([\]}])`, "g");
-  let [end, depth] = [start, 0];
-  do {
-    const mark = matchAt(marks, text, end);
-    if (!mark) return null;
-    [end, depth] = [marks.lastIndex, depth + Boolean(mark[1]) - Boolean(mark[2])];
-  } while (depth > 0);
-  try {
-    let isFinite = true;
-    const value = JSON.parse(text.slice(start, end), (_, member, context) => {
-      isFinite &&= member !== Infinity && member !== -Infinity;
-      return exactly(member, context);
-    });
-    return isFinite ? { value, end } : null;
-  } catch (error) {
-    if (error instanceof SyntaxError) return null;
-    throw error;
-  }
+function thinkingFormOf(spelling) {
+  const inTemplate = THINKING_FORMS.find(({ end }) => spelling.chatTemplate.includes(end));
+  return inTemplate ?? THINKING_FORMS.find(({ end }) => spelling.hasToken(end)) ?? null;
 }
 
-function asCall(item, names) {
-  if (!isObject(item) || !names.has(item.name)) return null;
-  const given = "arguments" in item ? item.arguments : "parameters" in item ? item.parameters : {};
-  return isObject(given) ? { name: item.name, arguments: given } : null;
-}
-
-// The calls of these tools with which the text starts, in any of the forms, and the text after them.
-function readCalls(text, names) {
-  const calls = [];
-  for (let end = 0; ;) {
-    const start = end + matchAt(BETWEEN_CALLS, text, end)[0].length;
-    const named = matchAt(NAME_BEFORE_ARGUMENTS, text, start);
-    const json = jsonAt(text, start + (named?.[0].length ?? 0));
-    const items = named ? [{ name: named[1], arguments: json?.value }] : [json?.value].flat();
-    const found = items.map((item) => asCall(item, names));
-    if (!found.length || found.includes(null)) return { calls, rest: calls.length ? text.slice(start) : text };
-    calls.push(...found);
-    end = json.end;
-  }
-}
+const thinkingOf = ({ think_start: start = "", think_end: end }) => (end ? { start, end } : null);
 
 // `reasoning` is null where the reply has not thought.
-function splitThinking(text, { mayThink, isThinking }) {
-  if (!isThinking && !(mayThink && stripStart(text).startsWith(THINK))) return { reasoning: null, rest: text };
-  const thought = stripStart(isThinking ? text : stripStart(text).slice(THINK.length));
-  const end = thought.indexOf(END_THINK);
-  if (end < 0) return { reasoning: stripEnd(thought), rest: "" };
-  return { reasoning: stripEnd(thought.slice(0, end)), rest: stripStart(thought.slice(end + END_THINK.length)) };
+function splitThinking(text, thinking) {
+  if (!thinking || !stripStart(text).startsWith(thinking.start)) return { reasoning: null, rest: text };
+  const thought = stripStart(text).slice(thinking.start.length);
+  const end = thought.indexOf(thinking.end);
+  const rest = end < 0 ? "" : stripStart(thought.slice(end + thinking.end.length));
+  return { reasoning: stripStart(stripEnd(end < 0 ? thought : thought.slice(0, end))), rest };
 }
 
-function splitCalls(text, { form, names, bareCalls }) {
-  const markers = form === "llama" ? ["{", PYTHON_TAG] : bareCalls ? ["{"] : [];
-  const opensWithCall = markers.some((marker) => stripStart(text).startsWith(marker));
-  const start = opensWithCall ? 0 : CALL_FORMS[form] ? text.indexOf(CALL_FORMS[form]) : -1;
-  if (start < 0) return { answer: text, calls: [] };
-  const before = stripEnd(text.slice(0, start));
-  const { calls, rest } = readCalls(text.slice(before.length), names);
-  return { answer: before + (calls.length && rest && before ? "\n" : "") + rest, calls };
+// One that is being read. It begins once it is a tool's, and likely to be whole.
+class CallRead {
+  name = "";
+  written = ""; // all of its arguments but the last brace
+  #hasBegun = false;
+
+  constructor(tools, begin, give) {
+    Object.assign(this, { tools, begin, give });
+  }
+
+  write = (text) => {
+    this.written += text;
+    const mayBeDefinition = (other) => this.written.startsWith(other) || other.startsWith(this.written);
+    if (this.#hasBegun) this.give("arguments", text);
+    else if (this.tools.has(this.name) && !DEFINITIONS.some(mayBeDefinition)) this.#catchUp();
+  };
+
+  end() {
+    this.written ||= "{";
+    const given = dataOf(`${this.written}}`);
+    if (!this.tools.has(this.name)) return null;
+    const isSchema = given.type === "object" && isObject(given.properties);
+    if (!this.#hasBegun && isSchema && !this.tools.get(this.name).has("properties")) return null;
+    this.#catchUp();
+    this.give("arguments", "}");
+    this.give("call_end", "");
+    return { name: this.name, arguments: given };
+  }
+
+  #catchUp() {
+    if (this.#hasBegun) return;
+    this.#hasBegun = true;
+    this.begin(this.name);
+    this.give("arguments", this.written);
+  }
 }
 
-// Under an empty layout, all of the text is the answer.
-function partsOf(text, layout) {
-  const { reasoning, rest } = splitThinking(text, layout);
-  return { reasoning, ...splitCalls(rest, layout) };
+class CallReader {
+  calls = [];
+  #said = 0;
+  #hasAnswered = false;
+  #lineBreak = "";
+
+  constructor(text, calling, give) {
+    const cursor = new Cursor(text);
+    Object.assign(this, calling, { cursor, give, values: new Values(cursor, calling.form.syntax) });
+    const { opening, joiner, end } = calling.form;
+    const between = opening + joiner + end + CALL_FORMS.tagged.joiner + PYTHON_TAG;
+    this.markers = [...between.match(/<[^<>]+>|\[[A-Z_]+\]/g), ";"];
+  }
+
+  read() {
+    const { cursor, form, isHeld } = this;
+    const openings = [form.opening, ...(isHeld ? [] : [CALL_FORMS.tagged.opening])].filter(Boolean);
+    const bare = !form.opening ? ["{", PYTHON_TAG] : this.bare ? ["{"] : [];
+    if (bare.length && form.lead.includes("[") && !isHeld) bare.push("[");
+    cursor.run(SPACE);
+    const found = cursor.sees(...openings, ...bare);
+    if (found) this.#runOfCalls();
+    if (bare.includes(found) && this.calls.length && !isHeld) openings.push("{");
+    while (!this.alone && cursor.until(...openings)[1]) this.#runOfCalls();
+    this.#say(cursor.text.length);
+    return this.calls;
+  }
+
+  #say(end) {
+    if (end <= this.#said) return;
+    this.give("answer", this.#lineBreak + this.cursor.text.slice(this.#said, end));
+    [this.#said, this.#hasAnswered, this.#lineBreak] = [end, true, ""];
+  }
+
+  #runOfCalls() {
+    const [cursor, start] = [this.cursor, this.cursor.at];
+    this.#say(this.#said + stripEnd(cursor.text.slice(this.#said, start)).length);
+    let [resume, textEnd, inList, call] = [start + 1, this.#said, false, null];
+    const begin = (name) => {
+      this.#say(textEnd);
+      this.give("call", name);
+    };
+    for (;;) {
+      let gap = "";
+      for (let mark; cursor.run(SPACE), (mark = cursor.takes(...this.markers, ...(inList ? ",]" : ""))); )
+        [gap, inList] = [gap + mark, inList && mark !== "]"];
+      if (call) this.#said = resume = cursor.at;
+      inList = Boolean(cursor.takes("[")) || inList;
+      const reading = new CallRead(this.tools, begin, this.give);
+      const isOpened = inList || gap.includes(this.form.opening);
+      if (!isWellFormed(() => this.#call(reading, cursor.at === start, isOpened))) break;
+      if ((call = reading.end())) {
+        this.calls.push(call);
+        [this.#said, this.#lineBreak] = [cursor.at, this.#hasAnswered ? "\n" : ""];
+      } else if (this.isHeld) break;
+      resume = textEnd = cursor.at;
+    }
+    cursor.at = resume;
+  }
+
+  #call(call, isBare, isOpened) {
+    const { cursor, form } = this;
+    cursor.run(SPACE);
+    if (cursor.sees("{")) return this.#jsonCall(call, isBare);
+    if (form.head.startsWith("{") || !isOpened) throw new Malformed();
+    const [before, after] = form.head.split("%s");
+    cursor.expect(before);
+    call.name = cursor.run(TOOL_NAME);
+    if (cursor.takes(form.id_mark)) cursor.run(TOOL_NAME);
+    cursor.expect(after);
+    this.values.members(call.write, form.syntax, this.tools.get(call.name));
+  }
+
+  #jsonCall(call, isBare) {
+    const [{ cursor, values }, start] = [this, this.cursor.at];
+    let hasOther = false;
+    for (let mark; (mark = cursor.takes(...(cursor.at === start ? "{" : ",}"))) !== "}"; cursor.run(SPACE)) {
+      const key = values.key();
+      cursor.expect(":");
+      cursor.run(SPACE);
+      let text = "";
+      if (!mark || key === "description" || (key === "name" && call.name)) throw new Malformed();
+      if (key === "name") {
+        values.string((piece) => (text += piece));
+        if (isBare && this.isHeld && !matchAt(HELD_HEAD, cursor.text, start)) throw new Malformed();
+        call.name = text;
+      } else if (!ARGUMENT_KEYS.includes(key) || call.written) {
+        values.value(() => {});
+        hasOther ||= !OTHER_KEYS.includes(key);
+      } else if (values.string((piece) => (text += piece)) || cursor.takes("null")) {
+        if (!(text = objectIn(text))) throw new Malformed();
+        call.write(text.slice(0, -1));
+      } else values.members(call.write, jsonSyntax());
+    }
+    if (!call.name || (hasOther && !call.written)) throw new Malformed();
+  }
+}
+
+// `pieces` are each a kind and its text, in order. Under an empty layout, all of the text is the answer.
+function partsOf(text, { thinking, calling }) {
+  const [{ reasoning, rest }, pieces] = [splitThinking(text, thinking), []];
+  const give = (kind, piece) => {
+    if (pieces.at(-1)?.[0] === kind) pieces.at(-1)[1] += piece;
+    else if (piece || kind === "call_end") pieces.push([kind, piece]);
+  };
+  give("reasoning", reasoning);
+  const calls = calling ? new CallReader(rest, calling, give).read() : [];
+  if (!calling) give("answer", rest);
+  const answer = pieces.flatMap(([kind, piece]) => (kind === "answer" ? [piece] : [])).join("");
+  return { reasoning, answer, calls, pieces };
 }

@@ -90,8 +90,8 @@ function checkForm(receipt) {
   if (!chain.every((link) => /^[0-9a-f]{64}$/.test(link))) throw invalid('The receipt has a malformed "chain".');
   if (chain.length !== tokens.length + 1)
     throw invalid(`The receipt has ${tokens.length} tokens, so it needs one more link, not ${chain.length} links.`);
-  if (Boolean(masks) !== CONSTRAINTS.some((name) => name in settings))
-    throw invalid("A receipt must have masks if it has a schema, regex or grammar, and not otherwise.");
+  if (Boolean(masks) !== (CONSTRAINTS.some((name) => name in settings) || settings.thinking_budget > 0))
+    throw invalid("A receipt must have masks if it has a constraint or a thinking budget, and not otherwise.");
 }
 
 function withDefaults(settings) {

@@ -76,31 +76,42 @@ async function checkTokens(engine, receipt, shown, progress) {
   return { rows, promptRows };
 }
 
-// The index of the piece that completes a stop string, or -1.
-function findStop(pieces, stops) {
-  const longest = Math.max(0, ...stops.map((stop) => stop.length));
-  let tail = "";
-  return pieces.findIndex((piece) => {
-    tail = tail.slice(Math.max(tail.length - longest, 0)) + piece;
-    return stops.some((stop) => tail.includes(stop));
-  });
+// The index of the piece that completes a stop string of the answer, or -1.
+function findStop(pieces, settings) {
+  const stopsAfter = (count) => {
+    const text = pieces.slice(0, count).join("");
+    const isUndecided = settings.think_start?.startsWith(stripStart(text));
+    return !isUndecided && cutAtStop(text, settings) !== text;
+  };
+  if (!settings.stop.length || !stopsAfter(pieces.length)) return -1;
+  let [low, high] = [0, pieces.length];
+  while (high - low > 1) {
+    const middle = (low + high) >> 1;
+    [low, high] = stopsAfter(middle) ? [low, middle] : [middle, high];
+  }
+  return low;
 }
 
-function cutAtStop(text, stops) {
-  const starts = stops.map((stop) => text.indexOf(stop)).filter((start) => start >= 0);
-  return text.slice(0, Math.min(text.length, ...starts));
+// Stop strings count after any thought, and before the calls that `call_start` opens.
+function cutAtStop(text, settings) {
+  const { rest } = splitThinking(text, thinkingOf(settings));
+  const first = Math.min(...settings.stop.map((stop) => rest.indexOf(stop)).filter((start) => start >= 0));
+  const opening = settings.call_start;
+  const isBare = opening && stripStart(rest).startsWith("{");
+  const calls = isBare ? rest.indexOf("{") : opening && opening !== "{" ? rest.indexOf(opening) : -1;
+  return calls >= 0 && calls <= first ? text : text.slice(0, text.length - rest.length + first);
 }
 
 function checkEnd(engine, receipt) {
   const { prompt, tokens, settings } = receipt;
   const { whole, searched } = engine.spelling.read(receipt, spokenTokens(receipt));
-  const text = cutAtStop(whole, settings.stop);
+  const text = cutAtStop(whole, settings);
   const doubt =
     "This page does not know the rules of the model's tokenizer, which may explain that; intattn verify does.";
   const untrueText = (message, details) =>
     engine.spelling.isExact ? invalid(message, details) : unchecked(`${message} ${doubt}`, details);
 
-  const stop = findStop(searched, settings.stop);
+  const stop = findStop(searched, settings);
   if (stop >= 0 && stop < tokens.length - 1)
     throw untrueText(`Output token ${stop + 1} comes after a stop string.`, { index: stop + 1 });
   const ending = stop >= 0 ? "stop" : engine.ending;
@@ -112,6 +123,8 @@ function checkEnd(engine, receipt) {
   const isCutShort = ending === "length" && tokens.length < ownLimit;
   if (receipt.context && !(prompt.length >= engine.context || tokens.length > ownLimit || isCutShort))
     throw invalid("The receipt names a context that does not decide its result.");
+  if (settings.think_end && !receipt.masks && text === cutAtStop(whole, without(settings, "think_end")))
+    throw invalid("The receipt names a tag that does not decide its result.");
   if (receipt.text !== text)
     throw untrueText("The receipt's text is not what its tokens spell.", {
       difference: { claimed: receipt.text, given: text },
@@ -126,8 +139,8 @@ function checkEnd(engine, receipt) {
 function checkMasks({ masks }) {
   if (masks)
     throw unchecked(
-      "A schema, regex or grammar limited which tokens the model could choose. The reply is the model's under " +
-        "the limits that the receipt lists, but this page cannot check that they follow from that rule; " +
-        "intattn verify can.",
+      "A schema, regex, grammar or thinking budget limited which tokens the model could choose. The reply is " +
+        "the model's under the limits that the receipt lists, but this page cannot check " +
+ "that they follow from that rule; intattn verify can.",
     );
 }

@@ -26,7 +26,7 @@ function replySegments(spelling, receipt, faulty) {
   const [pieces, amended] = [spelling.replyPieces(receipt, tokens), Boolean(receipt.reading?.amended)];
   if (faulty !== null)
     return segmentsOf(spelling, tokens, pieces, { amended, faulty: Math.min(faulty, tokens.length) });
-  const text = cutAtStop(spelling.read(receipt, tokens).whole, receipt.settings.stop);
+  const text = cutAtStop(spelling.read(receipt, tokens).whole, receipt.settings);
   if (!pieces.join("").startsWith(text)) return withLookalikes(spelling, text); // version 1 gives up more broken bytes
   let start = 0;
   return segmentsOf(

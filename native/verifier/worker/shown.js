@@ -2,7 +2,7 @@
 
 const PARTS = ["answer", "reasoning", "tool_calls"];
 // Their keys are no fields.
-const USERS_DATA = ["arguments", "tools", "tool_choice", "metadata", "format", "top_logprobs"];
+const USERS_DATA = ["arguments", "input", "tools", "tool_choice", "metadata", "format", "top_logprobs"];
 
 // A holder may be of several kinds at once, and must then be true as each.
 class Shown {
@@ -10,9 +10,11 @@ class Shown {
     Object.assign(this, { holder, events });
     this.isResponse = isGiven(holder.output) || holder.object === "response" || events.length > 0;
     this.isChat = isGiven(holder.message) || isGiven(holder.delta);
-    this.isCompletion = "index" in holder && !(this.isChat || this.isResponse);
-    this.hasParts = this.isChat || this.isResponse || PARTS.some((name) => isGiven(holder[name]));
-    this.callNames = new Set(this.#named("name").filter(isText));
+    this.isMessage = isGiven(holder.content) || holder.type === "message";
+    this.isServedChat = this.isChat || this.isResponse || this.isMessage;
+    this.isCompletion = "index" in holder && !this.isServedChat;
+    this.hasParts = this.isServedChat || PARTS.some((name) => isGiven(holder[name]));
+    this.tools = toolsOf(this.#having("name"));
     // The most likeliest tokens that any position shows.
     this.width = this.#named("top_logprobs")
       .filter(Array.isArray)
@@ -31,12 +33,16 @@ class Shown {
     return ["tokens", "token_logprobs"].some((name) => this.tableColumn(name).length > tokens.length);
   }
 
-  // The value of each field of that name, at any depth.
   #named(name) {
+    return this.#having(name).map((holder) => holder[name]);
+  }
+
+  // Each object with a field of that name, at any depth.
+  #having(name) {
     const [found, unseen] = [[], [this.holder, this.events]];
     while (unseen.length) {
       const value = unseen.pop();
-      if (isObject(value) && name in value) found.push(value[name]);
+      if (isObject(value) && name in value) found.push(value);
       const inner = isObject(value)
         ? Object.values(without(value, ...USERS_DATA))
         : value instanceof Disagreement
@@ -46,4 +52,18 @@ class Shown {
     }
     return found;
   }
+}
+
+// The tools that are called, with the types that their arguments have.
+function toolsOf(calls) {
+  const tools = new Map();
+  for (const call of calls.filter(({ name }) => isText(name))) {
+    const types = tools.get(call.name) ?? tools.set(call.name, new Map()).get(call.name);
+    let given = "arguments" in call ? call.arguments : call.input;
+    // A stream may have sent the start of a call that then failed.
+    if (isText(given)) given = dataOf(["", "}", '"}'].map((end) => objectIn(given + end)).find(Boolean) ?? "{}");
+    for (const [key, value] of Object.entries(isObject(given) ? given : {}))
+      types.set(key, (types.get(key) ?? new Set()).add(kindOf(written(value))));
+  }
+  return tools;
 }

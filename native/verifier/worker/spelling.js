@@ -96,6 +96,10 @@ class Spelling {
     this.controlPattern = new RegExp(`(${patterns.join("|") || "(?!)"})`);
   }
 
+  get dropsOpeningSpace() {
+    return this.#style === "stripped pieces";
+  }
+
   hasToken(text) {
     return this.#known.has(text);
   }

@@ -155,7 +155,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(tiny, given, named):
 
 def allows(model, schema, text):
     """Whether a request under the schema could give that text."""
-    masks = model._intake.from_prompt("a", {"schema": schema}).masks
+    masks = model._intake.guide(model._intake.from_prompt("a", {"schema": schema}))
     for token in [*text.encode(), EOS]:
         if not masks.next_mask()[token >> 3] >> (token & 7) & 1:
             return False
@@ -253,11 +253,10 @@ def test_any_change_to_a_receipt_makes_it_fail(tiny, receipt):
 
 def test_masks_from_another_version_are_not_confirmed_and_a_forger_gains_nothing(tiny, monkeypatch):
     def laxer(self):
-        self.masks.append(b"\xff" * (VOCAB // 8))
-        return self.masks[-1]
+        return b"\xff" * (VOCAB // 8), []
 
     with monkeypatch.context() as patch:
-        patch.setattr(constraint.Constraint, "next_mask", laxer)
+        patch.setattr(constraint.Constraint, "next_choices", laxer)
         patch.setattr(constraint.Constraint, "consume", lambda *_: None)
         receipt = stored(opened(tiny).generate("a", schema=PERSON, max_tokens=5, speculate=False))
     with pytest.raises(intattn.ReceiptError, match="mask of output token 0 differs") as caught:

@@ -67,7 +67,7 @@ def test_only_a_few_waiting_requests_hold_a_matcher_and_no_finished_one(tiny, mo
     monkeypatch.setattr(constraint, "_COMPILED_AHEAD", 2)
     batch = intattn.load(tiny).batch(size=1)
     streams = [batch.add("a", regex="ab") for _ in range(5)]
-    held = lambda: sum(stream._job.transcript.masks._matcher is not None for stream in streams)  # noqa: E731
+    held = lambda: sum(stream._job.transcript.masks._constraint._matcher is not None for stream in streams)  # noqa: E731
     assert held() == 2
     assert [stream.wait().text for stream in streams] == ["ab"] * 5 and held() == 0
 
@@ -79,7 +79,7 @@ def test_a_checker_that_runs_out_leaves_a_true_receipt_unchecked(tiny, few_state
 
     model = intattn.load(tiny)
     receipt = json.loads(json.dumps(model.generate("a", **REQUESTS[6]).receipt))
-    few_states(1000) if lack == "states" else monkeypatch.setattr(constraint, "_compile_on_a_deep_stack", no_memory)
+    few_states(1000) if lack == "states" else monkeypatch.setattr(constraint.Compiler, "_on_a_deep_stack", no_memory)
     with pytest.raises(intattn.UncheckedReceiptError, match=r"too many states|no thread"):
         model.verify(receipt)
     with pytest.raises(intattn.ReceiptError, match="text is not what its tokens give"):

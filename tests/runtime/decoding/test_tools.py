@@ -4,8 +4,9 @@ import re
 import jsonschema
 import pytest
 
-from tests.checkpoints import EOS, save_llama
-from tests.runtime.generating import opened, scripted
+from tests.checkpoints import EOS, byte_tokenizer, save_llama
+from tests.runtime.generating import opened, scripted, steered
+from tests.runtime.text.layouts import save_text
 from tests.runtime.text.styles import said, save_style
 
 SUM = {"type": "object", "properties": {"a": {"$ref": "#/$defs/digit"}, "b": {"enum": ["x", "é"]}}, "required": ["a"]}
@@ -79,7 +80,8 @@ def test_a_template_that_takes_tools_gets_them_as_in_transformers(models, style)
 def test_a_required_call_is_held_to_its_schema(models, style, choice):
     model, called = models[style], set()
     for seed in range(6):
-        out = model.chat(ASK, tools=TOOLS, tool_choice=choice, temperature=50.0, seed=seed, max_tokens=500)
+        options = {"temperature": 50.0, "seed": seed, "max_tokens": 500, "thinking_budget": 4 * (seed % 2)}
+        out = model.chat(ASK, tools=TOOLS, tool_choice=choice, **options)
         assert out.finish_reason == "stop" and out.answer == "" and (choice == "required" or len(out.tool_calls) == 1)
         for call in functions(out):
             called.add(call["name"])
@@ -117,8 +119,13 @@ def test_a_strict_tool_may_be_left_alone_but_not_misused(models, style, more):
 def test_a_call_without_its_tags_counts_and_is_held_too(tiny):
     model, bare = opened(tiny), TAGGED.splitlines()[1]
     assert functions(replying(model, bare, tools=[{"name": "add"}])) == [{"name": "add", "arguments": {"a": 1}}]
-    out = model.chat(ASK, tools=[{"name": "now", "strict": True}], logit_bias={ord("{"): 100})
-    assert out.text == '{"name": "now", "arguments": {}}' and functions(out) == [{"name": "now", "arguments": {}}]
+    strict = {"tools": [{"name": "now", "strict": True}]}
+    for text in ('{"name": "now", "arguments": {}}', '{\n "name":"now", "arguments": {}}'):
+        assert functions(steered(model, text, **strict)) == [{"name": "now", "arguments": {}}]
+    assert steered(model, '{"name": "now", "arguments": {"a": 1}}', **strict) is None
+    for text in ('{"name": "Ann"}', '{"arguments": {"a": 1}, "name": "now"}'):  # answers, which nothing holds
+        out = steered(model, text, parallel_tool_calls=False, **strict)
+        assert (out.answer, out.tool_calls) == (text, None)
     answer = {"name": "now", "arguments": {}}
     out = model.chat(ASK, tools=TOOLS[1:], schema={"const": answer}, logit_bias={ord("{"): 100})
     assert (json.loads(out.answer), out.tool_calls) == (answer, None)
@@ -151,9 +158,11 @@ def test_the_built_in_prompt_keeps_roles_alternating(models):
         ({"tools": [{"name": "a", "parameters": 5}]}, "parameters of tools[0]"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": TOOLS, "tool_choice": "other"}, "tool_choice must be"),
-        ({"tools": [{"name": "a", "parameters": {"not": {}}}], "tool_choice": "a"}, '"not"'),
+        ({"tools": [{"name": "a", "parameters": {"not": {}}, "strict": True}]}, "tool 'a' cannot be enforced"),
         ({"tools": [{"name": "a", "parameters": {"type": "string"}}], "tool_choice": "a"}, "type 'object'"),
-        ({"tools": TOOLS, "tool_choice": "add", "stop": "}"}, "stop cannot"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice must be"),
+        ({"thinking_budget": -1}, "thinking_budget"),
+        ({"thinking_budget": 5, "regex": "a</think>"}, "thinking_budget cannot go"),
         ({"tools": TOOLS, "regex": "a"}, "regex cannot go with tools"),
         ({"tools": TOOLS, "template_args": {"tools": []}}, "as well"),
     ],
@@ -161,3 +170,37 @@ def test_the_built_in_prompt_keeps_roles_alternating(models):
 def test_refusals(models, given, named):
     with pytest.raises((TypeError, ValueError), match=re.escape(named)):
         models["qwen"].chat(ASK, **given)
+
+
+@pytest.mark.parametrize("style", ["qwen", "gemma"])
+def test_with_a_schema_the_prompt_says_how_to_answer(models, style):
+    model, results = models[style], [*ASK, said("assistant", "b"), said("tool", "one")]
+    out = model.chat(results, tools=TOOLS[1:], schema={"const": "c"}, max_tokens=1, stop="c")
+    prompt = model.decode(out.receipt["prompt"])
+    assert 'follows this schema: {"const":"c"}' in prompt and "plain text" not in prompt
+    assert out.receipt["prompt"] == model.encode_chat(results, tools=TOOLS[1:], schema={"const": "c"})
+
+
+# Each refuses some conversation, as published templates do.
+PICKY = """{% for tool in tools %}{{ tool.function.name + tool.function.description }}{% endfor %}<|start_header_id|>"parameters": {#  #}
+{%- for turn in messages %}[{{ turn.role }}]{% if 'tool_calls' in turn %}
+    {%- if turn.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif %}{{ turn.tool_calls[0].function | tojson }}
+{%- else %}{{ turn.content }}{% endif %}{% endfor %}"""
+
+
+def test_a_history_always_renders(tmp_path):
+    templates = [
+        {"name": "default", "template": PICKY.replace("in tools", "in []")},
+        {"name": "tool_use", "template": PICKY},
+    ]
+    model = opened(save_llama(save_text(tmp_path, byte_tokenizer(), chat_template=templates), tokenizer=False))
+
+    def prompt(*arguments, tools=TOOLS[1:]):
+        calls = [{"id": str(n), "function": {"name": "now", "arguments": given}} for n, given in enumerate(arguments)]
+        results = [said("tool", f"r{n}", tool_call_id=str(n)) for n in reversed(range(len(calls)))]
+        return model.decode(model.encode_chat([*ASK, said("assistant", "b", tool_calls=calls), *results], tools=tools))
+
+    assert prompt().endswith("[user]a[assistant]b") and prompt(tools=None).endswith("[user]a[assistant]b")
+    assert re.search(r'^now<.*{"n": 1}}\[tool\]r1\[assistant\].*{"n": 0}}\[tool\]r0$', prompt('{"n": 0}', {"n": 1}))
+    assert "r0" in prompt("{}", tools=[])
+    assert '{"arguments": "{\\"a"}' in prompt('{"a') and '"\ufffd\\n"' in prompt('{"a": "\\ud800\n"}')

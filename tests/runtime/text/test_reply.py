@@ -6,7 +6,7 @@ from tokenizers import decoders
 
 import intattn
 from intattn.runtime.text.released_reply import ReleasedReply
-from intattn.runtime.text.reply import Reply
+from intattn.runtime.text.reply import Reply, Stops
 from tests.checkpoints import BOS, EOS, VOCAB, byte_tokenizer, save_llama
 from tests.runtime.generating import scripted
 from tests.runtime.text.counting import counted
@@ -75,7 +75,7 @@ def test_a_byte_token_stops_at_once(model):
 
 
 def test_pieces_hold_back_part_of_a_character_or_of_a_stop_string():
-    reply = Reply(counted(byte_tokenizer()), ("ab!",))
+    reply = Reply(counted(byte_tokenizer()), Stops(("ab!",)))
     reply.follow([*"🦙cab?ab".encode(), 0xF0])
     assert reply.pieces == ["🦙", "c", "ab?"]
 
@@ -89,7 +89,10 @@ def test_valid_text_is_the_library_s(name):
             [t for unit in rng.integers(0, len(units), n) for t in units[unit]] for n in rng.integers(0, 5, 2)
         )
         before, whole = (backend.decode(ids, skip_special_tokens=False) for ids in (prompt, prompt + tokens))
-        assert Reply(tokenizer, (), prompt).final(tokens) == (whole.removeprefix(before), False), (prompt, tokens)
+        assert Reply(tokenizer, Stops(()), prompt).final(tokens) == (whole.removeprefix(before), False), (
+            prompt,
+            tokens,
+        )
 
 
 @pytest.mark.parametrize("name", BACKENDS)
@@ -98,7 +101,7 @@ def test_pieces_lead_to_the_final_text_and_stop_as_soon_as_it_has_a_stop_string(
     for _ in range(300):
         tokens = rng.choice([*"a é🦙".encode(), SPACE, A, B, EOS, VOCAB - 1], 12).tolist()
         stops = tuple(rng.choice(["a ", " a b", "é", "s> ", "aa"], rng.integers(0, 3)))
-        reply = Reply(tokenizer, stops, [BOS, A][: rng.integers(0, 3)])
+        reply = Reply(tokenizer, Stops(stops), [BOS, A][: rng.integers(0, 3)])
         for count in range(len(tokens) + 1):
             reply.follow(tokens[:count])
             text, found = reply.final(tokens[:count])
@@ -113,7 +116,7 @@ def test_byte_level_text_is_the_library_s_even_where_it_is_not_valid():
     backend, rng = byte_tokenizer(), np.random.default_rng(0)
     tokenizer = counted(backend)
     for tokens in rng.integers(0x70, VOCAB, (500, 8)).tolist():
-        assert Reply(tokenizer, (), [0xE7]).final(tokens)[0] == backend.decode(tokens, skip_special_tokens=False)
+        assert Reply(tokenizer, Stops(()), [0xE7]).final(tokens)[0] == backend.decode(tokens, skip_special_tokens=False)
 
 
 @pytest.mark.parametrize("kind", [Reply, ReleasedReply])
@@ -121,7 +124,7 @@ def test_byte_level_text_is_the_library_s_even_where_it_is_not_valid():
 @pytest.mark.parametrize("token", [0xFF, 0xE7, ord("a"), SPACE, VOCAB - 1])
 def test_a_token_s_cost_is_flat(kind, name, token):
     tokenizer, tokens = counted(BACKENDS[name]), []
-    reply = kind(tokenizer, ("never",))
+    reply = kind(tokenizer, Stops(("never",)) if kind is Reply else ("never",))
     for next_token in [token] * 2000 + [EOS] * 100:
         tokens.append(next_token)
         reply.follow(tokens)

@@ -8,7 +8,7 @@ from typing import Any
 
 _LEAST_EXPONENT = -308  # its table of powers ends there
 _MOST_MULTIPLE = (2**32 - 10) // 10  # it multiplies a remainder by ten in 32 bits
-_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # with the way inwards
 
 
 def is_fatal(constant: Any, is_integer: bool) -> bool:
@@ -31,13 +31,13 @@ def number_fault(node: dict[str, Any], constants: Iterable[Any], has_integers: b
 
 def tighter_bounds(node: dict[str, Any]) -> dict[str, float]:
     """To replace those of its bounds that would let a number outside them through."""
-    given = {key: node[key] for key in _INWARDS if _is_number(node.get(key))}
-    bounds = {key: _never_laxer(bound, _INWARDS[key]) for key, bound in given.items()}
+    given = {key: node[key] for key in BOUNDS if _is_number(node.get(key))}
+    bounds = {key: _never_laxer(bound, BOUNDS[key]) for key, bound in given.items()}
     for key, sign in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
         if key not in given or given[key] % 1 or sign * given[key] < 0 or node.get("type") == "integer":
             continue
         # Where both bounds have one whole part, it allows that whole number, even as an exclusive bound.
-        spans = [sign * (Fraction(far) - Fraction(given[key])) for name, far in given.items() if _INWARDS[name] != sign]
+        spans = [sign * (Fraction(far) - Fraction(given[key])) for name, far in given.items() if BOUNDS[name] != sign]
         if 0 < min(spans, default=1) < 1:
             moved = float(Fraction(given[key]) + sign * min(spans) / 10**6)
             bounds[key] = _never_laxer(moved if moved % 1 else math.nextafter(moved, sign * math.inf), sign)
