@@ -10,7 +10,7 @@ import uvicorn
 
 import intattn
 from intattn import cli
-from intattn.server import embeddings, process
+from intattn.server import bodies, embeddings, process
 from intattn.server.catalog import Catalog
 from tests.encoders import write_encoder
 from tests.runtime.generating import opened
@@ -145,7 +145,7 @@ def test_an_encoder_alone_behind_the_guards(encoder, monkeypatch):
         for path, flag in ((RERANK, "--encoder"), (COMPLETIONS, "--model"), ("/v1/verify", "--model")):
             status, answer = server.ask(path, {}, keyed)
             assert status == 404 and flag in answer["error"]["message"]
-        monkeypatch.setattr(guards, "MAX_BODY_BYTES", 9)
+        monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 9)
         for path, body in BODIES.items():
             headers = JSON, keyed | {"Host": "other.example"}, keyed | {"Content-Type": "text/plain"}, keyed
             assert [server.ask(path, body, given)[0] for given in headers] == [401, 400, 415, 413]

@@ -6,13 +6,14 @@ import anthropic
 import pytest
 from anthropic.types import Message
 
-from tests.runtime.decoding.test_tools import SUM, TAGGED
+from tests.runtime.decoding.test_tools import TAGGED
 from tests.runtime.generating import opened
 from tests.runtime.text.styles import said
 from tests.server.conftest import running
 from tests.server.test_routes import ASK, THOUGHTFUL, Mail, saying
 
 ASKED = {"model": "m", "system": "Be brief.", "messages": ASK[1:], "max_tokens": 40}
+SUM = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
 TOOLS = [{"name": "add", "description": "Adds", "input_schema": SUM, "cache_control": {"type": "ephemeral"}}]
 FUNCTIONS = [{"name": "add", "description": "Adds", "parameters": SUM}]
 PLAIN = {"temperature": 1.0, "max_tokens": 40, "thinking_budget": 0}

@@ -1,4 +1,4 @@
-"""What an operator relies on: keys and their caches, the log, the metrics, CORS, and limits on what clients can hold."""
+"""What an operator relies on: keys and their caches, the log, the metrics, CORS, and limits on clients."""
 
 import json
 import logging

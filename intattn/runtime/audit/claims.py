@@ -24,6 +24,7 @@ from ..tables.forms import TAGGED, Thinking
 from ..text.calls.reading import Calling, Piece
 from ..text.parts import ReplyLayout, Splitter
 from ..text.schemas.loosening import candidates
+from ..text.schemas.mending import exact_schema
 from ..text.schemas.rules import schema_text
 from ..text.thinking import is_left_open
 from .comparing import Comparison, Exactly
@@ -278,5 +279,9 @@ def _echoed_format(shown: Any, schema: str | None) -> Json | Exactly:
         return {"format": {"type": "json_object"}}
     with suppress(TypeError, ValueError):  # the receipt names the schema as it was mended, or loosened
         text = schema_text(shown.get("schema"))
-        enforced = shown.get("schema") if schema == text or schema in candidates(text) else enforced
+        if schema != text and schema in candidates(text):
+            with suppress(ValueError):
+                if schema == exact_schema(text):
+                    return {"format": {"type": "json_schema", "schema": Exactly(shown["schema"])}}
+            return {"format": {"type": "json_schema"}}
     return {"format": {"type": "json_schema", "schema": Exactly(enforced)}}

@@ -10,7 +10,7 @@ from ..results.line import Json
 from .saved import Saved, Value, choices_of, fault, reply_in, whole_result
 
 # The texts and lists that a stream sends in pieces.
-_GROWING = {"content", "reasoning_content", "arguments", "text", "delta", "logprobs"}
+_GROWING = {"content", "reasoning_content", "name", "arguments", "text", "delta", "logprobs"}
 _GROWING |= {"tokens", "token_logprobs", "top_logprobs", "text_offset"}
 _LAST_EVENTS = ("response.completed", "response.incomplete")
 # The events of /v1/messages, with their fields. All of a "message_delta" become the message's.
@@ -139,6 +139,8 @@ class _Blocks:
                     is_open and not blocks
                 ):
                     message |= event["message"]
+                    if _as_object(message.get("usage")).get("output_tokens") not in (0, None):
+                        return fault(self._place, ReceiptError("its stream counts tokens before it has any"))
                 case {"type": "content_block_start", "content_block": dict(block)} if is_open and _at(
                     event, len(blocks)
                 ):

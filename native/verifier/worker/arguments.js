@@ -1,15 +1,15 @@
 // From a call's arguments in any syntax to their JSON, as intattn/runtime/text/calls/arguments.py and cursor.py.
 
 const WHITE = String.raw`[\p{White_Space}\x1c-\x1f]`; // as Python has it
-const [IS_WHITE, SPACE] = [new RegExp(WHITE, "u"), new RegExp(`${WHITE}*`, "uy")];
+const [IS_WHITE, WHITE_RUN] = [new RegExp(WHITE, "u"), new RegExp(`${WHITE}*`, "uy")];
 const [MAX_DEPTH, MAX_NUMBER_CHARACTERS, LONGEST_NULL] = [64, 400, "null\n".length];
 const CONSTANTS = { true: "true", True: "true", false: "false", False: "false", null: "null", None: "null" };
 const ESCAPES = { b: "\b", f: "\f", n: "\n", r: "\r", t: "\t", "\\": "\\", "/": "/", '"': '"', "'": "'" };
 const VALUE_KINDS = { '"': "string", "{": "object", "[": "array", t: "boolean", f: "boolean", n: "null" };
 
-const stripStart = (text) => text.slice(matchAt(SPACE, text, 0)[0].length);
+const stripStart = (text) => text.slice(matchAt(WHITE_RUN, text, 0)[0].length);
 const escaped = (text) => JSON.stringify(text).slice(1, -1);
-const kindOf = (text) => VALUE_KINDS[text[0]] ?? "number";
+const valueKindOf = (text) => VALUE_KINDS[text[0]] ?? "number";
 const withoutEnd = (text, end) => (end && text.endsWith(end) ? text.slice(0, -end.length) : text);
 const dataOf = (text) => JSON.parse(text, (_, member, context) => exactly(member, context));
 const jsonSyntax = () => CALL_FORMS.tagged.syntax;
@@ -58,7 +58,7 @@ class Cursor {
 
   expect(form) {
     for (const word of form.split(/\s+/).filter(Boolean)) {
-      this.run(SPACE);
+      this.run(WHITE_RUN);
       if (!this.takes(word)) throw new Malformed();
     }
   }
@@ -86,7 +86,7 @@ function wholeValue(text) {
 // The JSON of the arguments in a text of their own, or null.
 function objectIn(text) {
   const whole = wholeValue(stripEnd(text) ? text : "{}");
-  return whole && kindOf(whole) === "object" ? whole : null;
+  return whole && valueKindOf(whole) === "object" ? whole : null;
 }
 
 class Values {
@@ -119,7 +119,7 @@ class Values {
 
   key() {
     let key = "";
-    this.#cursor.run(SPACE);
+    this.#cursor.run(WHITE_RUN);
     if (this.string((piece) => (key += piece))) return key;
     key = stripEnd(this.#cursor.run(/[^\n<>=:,(){}[\]"']*/y));
     if (!key) throw new Malformed();
@@ -129,7 +129,7 @@ class Values {
   value(write, depth = 0) {
     const cursor = this.#cursor;
     if (depth > MAX_DEPTH) throw new Malformed();
-    cursor.run(SPACE);
+    cursor.run(WHITE_RUN);
     if (cursor.sees(...this.#quotes)) {
       write('"');
       this.string((text) => write(escaped(text)));
@@ -164,7 +164,7 @@ class Values {
       if (found === "\\") give(this.#escape());
       else if (quote !== "'") return true;
       else {
-        const space = cursor.run(SPACE);
+        const space = cursor.run(WHITE_RUN);
         if (cursor.sees(...",:)]}") || cursor.at === cursor.text.length) return true;
         give(quote + space);
       }
@@ -174,7 +174,7 @@ class Values {
 
   #goesOn(end, separator) {
     for (const expected of [separator, ""]) {
-      this.#cursor.run(SPACE);
+      this.#cursor.run(WHITE_RUN);
       if (this.#cursor.takes(end)) return false;
       this.#cursor.expect(expected);
     }
@@ -212,7 +212,7 @@ class Values {
     if (!cursor.takes(found)) throw new Malformed();
     if (hasBegun) return write('"');
     const other = wholeValue(text);
-    const fits = other && kindOf(other) !== "string" && (types.has(kindOf(other)) || !types.has("string"));
+    const fits = other && valueKindOf(other) !== "string" && (types.has(valueKindOf(other)) || !types.has("string"));
     write(fits ? label + other : `${label}"${escaped(text)}"`);
   }
 }

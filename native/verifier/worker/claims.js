@@ -165,7 +165,10 @@ function expectedCompletion({ spelling }, shown, reply) {
   const echoed = offsetsOf(promptRows, 0);
   const added = echoed.pop() - characterCount(echo); // by the tokenizer, before the text
   const dropsSpace = !reply.masks && isSame(reply.prompt, spelling.opening) && spelling.dropsOpeningSpace;
-  const offsets = [...echoed.map((offset) => Math.max(offset - added, 0)), ...offsetsOf(rows, start, dropsSpace).slice(0, -1)];
+  const offsets = [
+    ...echoed.map((offset) => Math.max(offset - added, 0)),
+    ...offsetsOf(rows, start, dropsSpace).slice(0, -1),
+  ];
   const table = logprobTable([...promptRows, ...rows], offsets);
   const isStartUnknown = !promptRows.length && !echo && first.length && !isSame(first, [start]);
   return { ...fields, logprobs: isStartUnknown ? without(table, "text_offset") : table };

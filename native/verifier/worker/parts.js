@@ -88,7 +88,7 @@ class CallReader {
     const openings = [form.opening, ...(isHeld ? [] : [CALL_FORMS.tagged.opening])].filter(Boolean);
     const bare = !form.opening ? ["{", PYTHON_TAG] : this.bare ? ["{"] : [];
     if (bare.length && form.lead.includes("[") && !isHeld) bare.push("[");
-    cursor.run(SPACE);
+    cursor.run(WHITE_RUN);
     const found = cursor.sees(...openings, ...bare);
     if (found) this.#runOfCalls();
     if (bare.includes(found) && this.calls.length && !isHeld) openings.push("{");
@@ -113,7 +113,7 @@ class CallReader {
     };
     for (;;) {
       let gap = "";
-      for (let mark; cursor.run(SPACE), (mark = cursor.takes(...this.markers, ...(inList ? ",]" : ""))); )
+      for (let mark; cursor.run(WHITE_RUN), (mark = cursor.takes(...this.markers, ...(inList ? ",]" : "")));)
         [gap, inList] = [gap + mark, inList && mark !== "]"];
       if (call) this.#said = resume = cursor.at;
       inList = Boolean(cursor.takes("[")) || inList;
@@ -131,7 +131,7 @@ class CallReader {
 
   #call(call, isBare, isOpened) {
     const { cursor, form } = this;
-    cursor.run(SPACE);
+    cursor.run(WHITE_RUN);
     if (cursor.sees("{")) return this.#jsonCall(call, isBare);
     if (form.head.startsWith("{") || !isOpened) throw new Malformed();
     const [before, after] = form.head.split("%s");
@@ -145,10 +145,10 @@ class CallReader {
   #jsonCall(call, isBare) {
     const [{ cursor, values }, start] = [this, this.cursor.at];
     let hasOther = false;
-    for (let mark; (mark = cursor.takes(...(cursor.at === start ? "{" : ",}"))) !== "}"; cursor.run(SPACE)) {
+    for (let mark; (mark = cursor.takes(...(cursor.at === start ? "{" : ",}"))) !== "}"; cursor.run(WHITE_RUN)) {
       const key = values.key();
       cursor.expect(":");
-      cursor.run(SPACE);
+      cursor.run(WHITE_RUN);
       let text = "";
       if (!mark || key === "description" || (key === "name" && call.name)) throw new Malformed();
       if (key === "name") {

@@ -141,6 +141,6 @@ function checkMasks({ masks }) {
     throw unchecked(
       "A schema, regex, grammar or thinking budget limited which tokens the model could choose. The reply is " +
         "the model's under the limits that the receipt lists, but this page cannot check " +
- "that they follow from that rule; intattn verify can.",
+        "that they follow from that rule; intattn verify can.",
     );
 }

@@ -63,7 +63,7 @@ function toolsOf(calls) {
     // A stream may have sent the start of a call that then failed.
     if (isText(given)) given = dataOf(["", "}", '"}'].map((end) => objectIn(given + end)).find(Boolean) ?? "{}");
     for (const [key, value] of Object.entries(isObject(given) ? given : {}))
-      types.set(key, (types.get(key) ?? new Set()).add(kindOf(written(value))));
+      types.set(key, (types.get(key) ?? new Set()).add(valueKindOf(written(value))));
   }
   return tools;
 }

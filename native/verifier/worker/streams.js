@@ -4,6 +4,7 @@
 const GROWING = [
   "content",
   "reasoning_content",
+  "name",
   "arguments",
   "text",
   "delta",
@@ -179,12 +180,17 @@ class Blocks {
     const isLast = blocks.length > 0 && index === blocks.length - 1;
     const [source, target] = BLOCK_DELTAS.get(delta?.type) ?? [];
     if (type === "message_stop" || type === "content_block_stop") return type === "message_stop" || isLast;
-    if (!isOpen) return false;
+    if (!isOpen || (type === "message_start" && !isSame(message?.usage?.output_tokens ?? 0, 0))) return false;
     if (type === "message_start" && isSame(message?.content, []) && message.stop_reason === null && !blocks.length)
       Object.assign(this.#message, message);
     else if (type === "content_block_start" && isObject(block) && index === blocks.length)
       blocks.push({ ...block, ...(isSame(block.input, {}) && { input: "" }) });
-    else if (type === "content_block_delta" && source && isLast && [delta?.[source], blocks.at(-1)[target]].every(isText))
+    else if (
+      type === "content_block_delta" &&
+      source &&
+      isLast &&
+      [delta?.[source], blocks.at(-1)[target]].every(isText)
+    )
       blocks.at(-1)[target] += delta[source];
     else if (type === "message_delta" && isObject(delta) && isObject(usage)) {
       const read = without(isObject(this.#message.usage) ? this.#message.usage : {}, "output_tokens");

@@ -76,7 +76,15 @@ function answerRowsOf(rows, thinking) {
 function lineFields(reply) {
   const { text, tokens, finish_reason, digest, prompt, rows, reasoning, answer } = reply;
   return {
-    ...{ text, tokens, finish_reason, digest, prompt_tokens: prompt.length, reasoning, tool_calls: toolCalls(lateCalls(reply)) },
+    ...{
+      text,
+      tokens,
+      finish_reason,
+      digest,
+      prompt_tokens: prompt.length,
+      reasoning,
+      tool_calls: toolCalls(lateCalls(reply)),
+    },
     answer: answer === text ? null : answer,
     logprobs: rows.map((row) => row.logprob),
     top_logprobs: rows[0]?.others.length ? rows.map((row) => row.others) : null,

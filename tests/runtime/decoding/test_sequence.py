@@ -71,8 +71,9 @@ def test_slow_prefills_run_layer_by_layer_and_an_interrupt_changes_nothing(tiny,
 
 
 def test_pages_are_reused_and_the_prefix_cache_is_bounded(tiny, monkeypatch):
-    with monkeypatch.context() as patch:  # a quarter of what the weights leave is 14 pages
-        patch.setattr(budget, "memory_limit", lambda limit=opened(tiny)._engine.weight_bytes + 400_000: limit)
+    limit = opened(tiny)._engine.weight_bytes + 400_000  # a quarter of what the weights leave is 14 pages
+    with monkeypatch.context() as patch:
+        patch.setattr(budget, "memory_limit", lambda: limit)
         model = intattn.load(tiny)
     for seed in range(40):
         model.sequence().feed(token_ids(100, seed))

@@ -15,7 +15,8 @@ from tests.runtime.text.styles import said
 
 ASK = [said("user", "a")]
 SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
-TEMPLATE = """{# END <tool_call> #}{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}
+TEMPLATE = """{# END <tool_call> #}{{ tools | tojson if tools }}
+{%- for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}
 {%- if add_generation_prompt %}assistant:{{ 'START' if opens }}{% endif %}"""
 
 

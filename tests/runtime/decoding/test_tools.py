@@ -182,9 +182,11 @@ def test_with_a_schema_the_prompt_says_how_to_answer(models, style):
 
 
 # Each refuses some conversation, as published templates do.
-PICKY = """{% for tool in tools %}{{ tool.function.name + tool.function.description }}{% endfor %}<|start_header_id|>"parameters": {#  #}
+PICKY = """{% for tool in tools %}{{ tool.function.name + tool.function.description }}{% endfor %}
+<|start_header_id|>"parameters": {#  #}
 {%- for turn in messages %}[{{ turn.role }}]{% if 'tool_calls' in turn %}
-    {%- if turn.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif %}{{ turn.tool_calls[0].function | tojson }}
+    {%- if turn.tool_calls | length != 1 %}{{ raise_exception('one call') }}{% endif %}
+    {{- turn.tool_calls[0].function | tojson }}
 {%- else %}{{ turn.content }}{% endif %}{% endfor %}"""
 
 

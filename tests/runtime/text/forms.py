@@ -7,7 +7,8 @@ from tests.runtime.text.layouts import save_text
 
 _FRAME = """
 {%- macro spelled(v) %}{% if v is string %}<|"|>{{ v }}<|"|>
-    {%- elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort(true) %}{{ k }}:{{ spelled(x) }}{{ ',' * (not loop.last) }}
+    {%- elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort(true) %}
+        {{- k }}:{{ spelled(x) }}{{ ',' * (not loop.last) }}
         {%- endfor %}{{ '}' }}
     {%- elif v is sequence %}[{% for x in v %}{{ spelled(x) }}{{ ',' * (not loop.last) }}{% endfor %}]
     {%- else %}{{ v | tojson }}{% endif %}
