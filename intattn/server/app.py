@@ -61,7 +61,9 @@ def create_app(models: Sequence[Model | Encoder], policy: Policy) -> FastAPI:
             lanes = stack.enter_context(closing(Lanes()))
             state: Json = {"lanes": lanes, "encoding": stack.enter_context(closing(Encoding(queue)))}
             if isinstance(models[0], Model):
-                state["service"] = stack.enter_context(closing(Service(models[0], policy.batch_size, queue, lanes)))
+                state["service"] = stack.enter_context(
+                    closing(Service(models[0], policy.batch_size, queue, lanes, metrics))
+                )
             yield state
 
     async def check_host(request: Request) -> None:

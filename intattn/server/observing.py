@@ -33,6 +33,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         Gauge("intattn_queued", "Replies that run or wait", registry=registry).set_function(lambda: queue.length)
+        self.passes = Counter("intattn_passes", "Passes over the language model's weights", registry=registry)
         self._requests = Counter("intattn_requests", "Requests that have ended", ("route", "status"), registry=registry)
         self._tokens = Counter(
             "intattn_tokens", "Tokens; cached ones are among the prompts'", ("kind",), registry=registry

@@ -22,6 +22,7 @@ from .exchange import Exchange
 from .fields import Json
 from .guards import json_response
 from .lanes import Lanes
+from .observing import Metrics
 from .queueing import Queue
 from .worker import News, Order, Worker
 
@@ -32,9 +33,9 @@ _HEAVY_ENTRIES = 1 << 13
 class Service:
     """For the event loop's thread."""
 
-    def __init__(self, model: Model, batch_size: int, queue: Queue, lanes: Lanes) -> None:
+    def __init__(self, model: Model, batch_size: int, queue: Queue, lanes: Lanes, metrics: Metrics) -> None:
         self._model, self._queue, self._lanes = model, queue, lanes
-        self._worker = Worker(model.batch(size=batch_size), asyncio.get_running_loop())
+        self._worker = Worker(model.batch(size=batch_size), asyncio.get_running_loop(), metrics.passes.inc)
 
     def close(self) -> None:
         self._worker.close()

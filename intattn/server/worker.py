@@ -5,6 +5,7 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..runtime.decoding.batch import Batch
@@ -92,8 +93,8 @@ class Order:
 
 
 class Worker:
-    def __init__(self, batch: Batch, loop: asyncio.AbstractEventLoop) -> None:
-        self.batch, self._loop = batch, loop
+    def __init__(self, batch: Batch, loop: asyncio.AbstractEventLoop, count_passes: Callable[[int], None]) -> None:
+        self.batch, self._loop, self._count_passes = batch, loop, count_passes
         self._commands: queue.SimpleQueue[tuple[Order, bool] | None] = queue.SimpleQueue()
         self._orders: dict[Order, None] = {}
         self._last_chunk = 0.0
@@ -116,7 +117,9 @@ class Worker:
             try:
                 if not self._obey():
                     return
+                before = self.batch.passes
                 self.batch.step()
+                self._count_passes(self.batch.passes - before)
                 self._publish()
             except Exception:  # a fault of ours: nobody may be left waiting
                 logging.getLogger(__name__).exception("a step failed")

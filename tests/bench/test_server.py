@@ -18,7 +18,10 @@ def test_the_server_answers_every_part(tiny):
     server.constraint_cost(report, opened(tiny), 4)
     with server.serving([f"--model={tiny}", "--threads=1"]) as running:
         server.throughput(report, opened(tiny), running, 4)
+        server.fairness(report, opened(tiny), running, 100)
         server.soak(report, running, 40)
+    alone, *others = report.tables["fairness"].rows
+    assert alone["most_passes"] == 1 and [row["beside"] for row in others] == ["a prompt of 100 tokens", "64 choices"]
     last = report.tables["soak"].rows[-1]
     assert (last["requests"], last["other_status"]) == (40, 0) and min(last["answered"], last["left"], last["MiB"]) > 0
 

@@ -1,4 +1,4 @@
-"""`bench server`: what HTTP adds to a batch, what a constraint adds to a token, and the server's memory over time."""
+"""`bench server`: what HTTP adds to a batch, how long a short chat waits, what a constraint costs, and memory."""
 
 import http.client
 import json
@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
+from statistics import median_high
+from tempfile import TemporaryFile
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -23,6 +26,9 @@ from ..harness.timing import Contestant, wait_until_idle
 from .prompts import PROMPTS
 
 CLIENTS = 16
+LONG_PROMPT, CHOICES = 8000, 64
+_TEMPLATE_TOKENS, _FEWEST_CHATS, _PAUSE_SECONDS = 128, 3, 0.1
+_FAIRNESS = "The passes that end, and the time, from sending a short chat to its first token"
 _STAGES = 10  # of a soak
 _SCHEMA = {
     "type": "object",
@@ -53,6 +59,12 @@ class Server(NamedTuple):
             response = connection.getresponse()
             return response.status, response.read()
 
+    def passes(self) -> int:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+        return next(int(float(line.split()[1])) for line in lines if line.startswith("intattn_passes_total"))
+
     def resident_mebibytes(self) -> float:
         return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
@@ -61,11 +73,15 @@ class Server(NamedTuple):
 def serving(flags: Sequence[str]) -> Iterator[Server]:
     # Without -P, a clone as the working folder would hide the install, and its C library.
     command = [sys.executable, "-P", "-m", "intattn", "serve", "--port", "0", "--json", *flags]
-    environment = {name: value for name, value in os.environ.items() if name != "INTATTN_API_KEY"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("INTATTN_API_KEY")}
+    with (
+        TemporaryFile() as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment) as process,
+    ):
         try:
             if not (line := process.stdout.readline() if process.stdout else b""):
-                raise ValueError("the server did not start")
+                log.seek(0)
+                raise ValueError(f"the server did not start: {log.read()[-300:].decode(errors='replace').strip()}")
             yield Server(urlsplit(json.loads(line)["url"]).port or 0, process.pid)
         finally:
             process.send_signal(signal.SIGTERM)
@@ -103,6 +119,38 @@ def throughput(report: Report, model: Model, server: Server, tokens: int) -> Non
             Contestant(name, run, work=CLIENTS * tokens, after=wait_until_idle) for name, run in runs.items()
         ]
         report.compare(f"replies of {tokens} tokens", contestants)
+
+
+def fairness(report: Report, model: Model, server: Server, tokens: int = LONG_PROMPT) -> None:
+    """Short chats follow each other for as long as the other request runs, so they meet it at every depth."""
+    numbers, rng = count(10**6), random.Random(0)
+
+    def short_chat() -> tuple[int, float]:
+        time.sleep(rng.random() * _PAUSE_SECONDS)  # so that it arrives anywhere in a pass
+        before, start = server.passes(), time.perf_counter()
+        server.post({"messages": [{"role": "user", "content": f"Say {next(numbers)}."}], "max_tokens": 1})
+        seconds = time.perf_counter() - start
+        return server.passes() - before, seconds
+
+    tokens = min(tokens, model.config.context - _TEMPLATE_TOKENS)
+    text = model.decode(model.encode(" ".join(map(str, range(tokens))))[-tokens:])
+    others: dict[str, Record] = {
+        "nothing": {},
+        f"a prompt of {tokens} tokens": {"messages": [{"role": "user", "content": text}], "max_tokens": 1},
+        f"{CHOICES} choices": {"messages": _question(0), "n": CHOICES, "max_tokens": 64, "stop_tokens": []},
+    }
+    for label, body in others.items():
+        report.progress(f"A short chat beside {label}")
+        with ThreadPoolExecutor(1) as pool:
+            other, waits = pool.submit(server.post, body), [short_chat() for _ in range(_FEWEST_CHATS)]
+            while not other.done():
+                waits.append(short_chat())
+        if body and other.result()[0] != 200:
+            raise ValueError(f"the server refused {label}: {other.result()[1][-300:]!r}")
+        passes, seconds = zip(*waits, strict=True)
+        row = {"beside": label, "chats": len(waits), "median_passes": median_high(passes), "most_passes": max(passes)}
+        row |= {"median_seconds": median_high(seconds), "most_seconds": max(seconds)}
+        report.table("fairness", _FAIRNESS).rows.append(row)
 
 
 def constraint_cost(report: Report, model: Model, tokens: int) -> None:

@@ -10,7 +10,7 @@ from ...bench.model import server
 from ..common import add_engine_arguments
 from . import flags
 
-_PARTS = ["throughput", "constraint", "soak"]
+_PARTS = ["throughput", "fairness", "constraint", "soak"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,9 @@ def run(args: argparse.Namespace, report: Report) -> None:
     if "throughput" in args.parts:
         with server.serving(engine) as running:
             server.throughput(report, model, running, args.reply)
+    if "fairness" in args.parts:
+        with server.serving(engine) as running:
+            server.fairness(report, model, running)
     if "soak" in args.parts and sys.platform != "linux":
         report.skipped["soak"] = "it reads the server's memory as Linux shows it"
     elif "soak" in args.parts:

@@ -54,6 +54,11 @@ class Batch:
     def __bool__(self) -> bool:
         return len(self) > 0
 
+    @property
+    def passes(self) -> int:
+        """For this package's server: how many have ended."""
+        return self._scheduler.passes
+
     def add(
         self,
         prompt: Any,

@@ -129,7 +129,10 @@ class Guide:
         settings, size = self._settings, self._vocabulary.size
         assert settings.think_end is not None
         if not self._closing and 0 < settings.thinking_budget <= len(self.masks):
-            self._closing = self._vocabulary.tag_tokens(settings.think_end.removeprefix(self._thought.held))
+            begun = self._thought.held  # models are trained on a tag that starts a line, and else may start over
+            self._closing = self._vocabulary.spell("" if begun else "\n") + self._vocabulary.tag_tokens(
+                settings.think_end.removeprefix(begun)
+            )
         if self._closing:
             return _as_mask(1 << self._closing[0], size), self._closing[:]
         barred = 0

@@ -14,6 +14,7 @@ from .work import Work
 
 Feeds = dict[Job, Addition]
 
+_LEAST_SHARE = 12  # tokens for each prompt, since attention is slow on fewer. With many prompts, a pass grows
 _WORTH_WAITING = 2 * PAGE_SIZE  # tokens that another job is about to compute
 
 
@@ -28,6 +29,7 @@ class Scheduler:
         self._running: list[Job] = []  # the oldest first; when memory is short, the last of them hold no pages
         self._is_crowded = False  # so none is given pages until another ends
         self._under_way: Work | None = None
+        self.passes = 0
 
     def unfinished(self) -> int:
         running = sum(not job.is_done and job not in self._still_waiting for job in self._running)
@@ -58,6 +60,7 @@ class Scheduler:
         if not finished:
             self._under_way = work
             return
+        self.passes += work.has_pass
         work.land(self._speculator)
 
     def _stop_speculating(self) -> None:
@@ -136,14 +139,15 @@ class Scheduler:
         self._admit()
         jobs: list[Job] = []
         feeds: Feeds = {}
-        chunk = self._runner.chunk_tokens
-        for job, share in self._shares(self._served(), min(most_tokens or chunk, chunk)).items():
+        served = self._served()
+        chunk = max(self._runner.chunk_tokens, _LEAST_SHARE * sum(job.unfed > _LEAST_SHARE for job in served))
+        for job, share in self._shares(served, min(most_tokens or chunk, chunk)).items():
             if self._is_crowded and job.past is None and job is not self._running[0]:
                 break
             if not share:
                 continue
             if not job.is_ahead:
-                if (feed := self._feed(job, share)) is None:
+                if (feed := self._feed(job, min(share, self._runner.chunk_tokens))) is None:
                     continue
                 feeds[job] = feed
             jobs.append(job)

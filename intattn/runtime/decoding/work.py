@@ -20,6 +20,7 @@ class Work:
     ) -> None:
         """`drafts` counts those among the tokens to feed. It is None unless some were looked for."""
         self._jobs, self._fed, self._drafts = jobs, list(feeds), drafts
+        self.has_pass = bool(feeds)
         self.is_speculative = bool(drafts) or any(job.is_ahead for job in feeds)
         inner = (job.reads_inner_rows(past.length + len(tokens)) for job, (past, tokens, _) in feeds.items())
         ends_only = not drafts and not any(inner)

@@ -100,7 +100,11 @@ class Budget:
         group = pool.group
         most = group.pages + (self.memory - self._groups.bytes_held) // group.page_bytes
         needed = min(group.pages + count - pool.count_free(), most)
-        ample = min(max(needed, 2 * group.pages), needed + (most - needed) // len(self._used))
+        cache = self.cache_limits(1)[self.pools.index(pool)]
+        doubled = (
+            min(2 * group.pages, 5 * cache // 4) if group.pages < cache else 2 * group.pages
+        )  # a full cache grows no more
+        ample = min(max(needed, doubled), needed + (most - needed) // len(self._used))
         for pages in (ample, needed) if group.pieces else (needed,):
             if pages > group.pages and self._has_room(pool, pages):
                 pool.grow(pages)

@@ -39,6 +39,7 @@ class CallForm(NamedTuple):
     end: str
     syntax: Syntax = JSON
     unless: str | None = None  # a sign of some other form
+    other_opening: str = ""  # that its models write too, whatever the template tells them
     id_mark: str = ""  # the model may write this and an id of its own after the name
     turn_end: str = ""  # the token with which the model then waits for the results
     short_ids: bool = False  # its templates take only ids of nine letters and digits
@@ -75,7 +76,9 @@ CALL_FORMS = {
     "phi": CallForm(("<|/tool|>",), "<|tool_call|>", "[", _NAMED, "}", ", ", "]<|/tool_call|>")._replace(
         tools_in_system=True, result_role="tool_response"
     ),
-    "granite": CallForm(("<|tool_call|>", "<|start_of_role|>"), "<|tool_call|>", "[", _NAMED, "}", ", ", "]"),
+    "granite": CallForm(("<|tool_call|>", "<|start_of_role|>"), "<|tool_call|>", "[", _NAMED, "}", ", ", "]")._replace(
+        other_opening="<tool_call>"
+    ),
     "tagged": TAGGED,
     "llama": CallForm(
         ("<|start_header_id|>", '"parameters": '), "", "", '{"name": "%s", "parameters": ', "}", None, ""

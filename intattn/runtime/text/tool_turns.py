@@ -40,13 +40,17 @@ def as_plain_turns(tools: Toolset, conversation: Conversation, form: CallForm, t
     """For any other template: the tools, the calls and their results become text of the usual roles."""
     turns: list[Message] = []
     follows_result, answer = False, _how_to_answer(tools)
+    ends_by_calling = tools.is_required and len(tools.allowed) > 1  # as where an agent's answer is a tool too
+    after_results = _AFTER_RESULTS.format(
+        answer="call the tool that takes the final answer." if ends_by_calling else answer
+    )
     for index, message in enumerate(conversation.messages):
         role, text = message["role"], text_of(message)
         if calls := [Call(**call["function"]) for call in _earlier_calls(message, index)]:
             text = f"{text}\n{write_calls(form, calls)}".lstrip()
         if role == "tool":
             more_follows = any(m["role"] in ("tool", "user") for m in conversation.messages[index + 1 : index + 2])
-            role, text = "user", _RESULT + text + ("" if more_follows else _AFTER_RESULTS.format(answer=answer))
+            role, text = "user", _RESULT + text + ("" if more_follows else after_results)
         if follows_result and role == "user":  # many templates insist that roles alternate
             turns[-1]["content"] += f"\n{text}"
         else:

@@ -85,7 +85,7 @@ class CallReader {
 
   read() {
     const { cursor, form, isHeld } = this;
-    const openings = [form.opening, ...(isHeld ? [] : [CALL_FORMS.tagged.opening])].filter(Boolean);
+    const openings = [form.opening, form.other_opening, ...(isHeld ? [] : [CALL_FORMS.tagged.opening])].filter(Boolean);
     const bare = !form.opening ? ["{", PYTHON_TAG] : this.bare ? ["{"] : [];
     if (bare.length && form.lead.includes("[") && !isHeld) bare.push("[");
     cursor.run(WHITE_RUN);

@@ -169,3 +169,13 @@ def test_calls_that_we_write_have_the_special_tokens_and_their_arguments_do_not(
 def test_gemma_waits_for_its_results(model_of):
     out = steered(model_of("gemma"), "<|tool_call>call:f{}<tool_call|><|tool_response>more", tools=[{"name": "f"}])
     assert (out.answer, out.finish_reason, len(out.tool_calls)) == ("", "stop", 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"schema": {"const": 1}}])
+def test_granite_is_held_in_the_opening_that_it_really_writes(model_of, options):
+    def reply(arguments):
+        return steered(
+            model_of("granite"), f'<tool_call>[{{"name": "put_2", "arguments": {arguments}}}]', tools=STRICT, **options
+        )
+
+    assert functions(reply("{}")) == [{"name": "put_2", "arguments": {}}] and reply('{"a": 1}') is None

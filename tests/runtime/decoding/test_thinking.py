@@ -60,7 +60,7 @@ def test_the_budget_ends_a_thought_and_the_receipt_holds_it(thinker, options):
     model, _, end = thinker
     options |= {"template_args": {"opens": True}, "logit_bias": {97: 100, EOS: 50}, "max_tokens": 40}
     out = model.chat(ASK, thinking_budget=7, **options)
-    assert out.text.startswith("a" * 7 + end) and out.answer and out.receipt["settings"]["thinking_budget"] == 7
+    assert out.text.startswith("a" * 7 + "\n" + end) and out.answer and out.receipt["settings"]["thinking_budget"] == 7
     assert (
         model.verify(json.loads(json.dumps(out.receipt)))
         == out

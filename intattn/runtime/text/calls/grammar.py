@@ -41,7 +41,8 @@ class CallGrammar:
         for own in arguments:
             rules |= own
         if optional and answer:
-            rules |= {"start": f"{rules['start']} | answer", "answer": schema_rule(answer)}
+            other = f" | {literal(form.other_opening)} calls" if form.other_opening else ""
+            rules |= {"start": f"{rules['start']}{other} | answer", "answer": schema_rule(answer)}
         elif optional:
             rules |= self._after_text(names)
         return lark(rules)
@@ -52,7 +53,8 @@ class CallGrammar:
         if form.opening:
             # The lazy rule ends the text at the first opening, however the model spells it.
             starts.append("opened calls")
-            rules = {"opened[lazy]": f"TEXT {json.dumps(form.opening)}"} | rules
+            either = f"({json.dumps(form.opening)} | {json.dumps(form.other_opening)})"
+            rules = {"opened[lazy]": f"TEXT {either if form.other_opening else json.dumps(form.opening)}"} | rules
             starts += [] if self._special_token(form.opening) is None else [f"TEXT {literal(form.opening)} calls"]
         if self._calling.bare or not form.opening:
             rest = literal(form.head.partition('%s"')[2])

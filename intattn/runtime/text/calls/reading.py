@@ -87,7 +87,7 @@ class CallReader:
         self._cursor = Cursor()
         self._values = Values(self._cursor, calling.form.syntax)
         # Tuned models often fall back on the commonest form.
-        own = (self._form.opening, *([] if calling.is_held else [TAGGED.opening]))
+        own = (self._form.opening, self._form.other_opening, *([] if calling.is_held else [TAGGED.opening]))
         self._openings = tuple(filter(None, dict.fromkeys(own)))
         between = f"{self._form.opening}{self._form.joiner}{self._form.end}{TAGGED.joiner}{_PYTHON_TAG}"
         self._markers = (*dict.fromkeys(MARKER.findall(between)), ";")
