@@ -95,10 +95,10 @@ def json_value(text: str, name: str, *, last_key_wins: bool = False) -> Any:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r:.40} is repeated")
-    return dict(pairs)
+    if len(found := dict(pairs)) < len(pairs):
+        key = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
+        raise ValueError(f"the key {key!r:.40} is repeated")
+    return found
 
 
 def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:

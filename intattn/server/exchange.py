@@ -58,6 +58,8 @@ class Exchange(ABC):
         return event(error.body())
 
     def add_replies(self, batch: Batch, count: int, prompt: Any, options: Json, *, is_chat: bool = True) -> None:
+        if isinstance(biases := options.get("logit_bias"), dict | list):  # each choice holds its own
+            self.order.add_entries(count * len(biases))
         streams = batch.add_choices(count, prompt, is_chat=is_chat, **options)
         self.order.streams += streams
         self.order.entries_a_token = 1 + options.get("top_logprobs", 0)

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..runtime.decoding.batch import Batch
@@ -60,9 +61,8 @@ class Order:
 
     def news(self, chunk_is_due: bool) -> News | None:
         self._measure()
-        for part in self._parts():
-            if part.error:
-                return News([], True, part.error)
+        if error := next(filter(None, (part.error for part in chain(self.streams, self.pending))), None):
+            return News([], True, error)
         if self.entries > MAX_ENTRIES:
             return News([], True, _too_large())
         if any(part.result is None for part in self.pending):
@@ -80,16 +80,15 @@ class Order:
         return News(updates, is_last, None, self.entries) if updates or is_last else None
 
     def cancel(self) -> None:
-        for part in self._parts():
+        for stream in self.streams:
+            stream.abandon()
+        for part in self.pending:
             part.cancel()
 
     def _measure(self) -> None:
         self.tokens, mask_bytes = map(sum, zip((0, 0), *(stream.held for stream in self.streams), strict=True))
         self.entries = self._fixed_entries + self.tokens * self.entries_a_token + mask_bytes // _MASK_BYTES_AN_ENTRY
         self.first_token = self.first_token or (time.monotonic() if self.tokens else None)
-
-    def _parts(self) -> list[Stream | Pending[Any]]:
-        return [*self.streams, *self.pending]
 
 
 class Worker:

@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import intattn
+from intattn.runtime.decoding import guide
 from intattn.runtime.decoding.constraint import Constraint
 from intattn.server import bodies, worker
 from intattn.server import running as http
@@ -179,3 +180,10 @@ def test_sigterm_ends_it_whatever_clients_do(tmp_path):
         assert (patient.getresponse().status, process.wait(60)) == (503, 0)
         log = process.stderr.read()
     assert log.count("status=503") == 2 and "status=408" in log and "Traceback" not in log
+
+
+def test_a_constraint_that_fills_the_memory_ends_its_own_request(served, monkeypatch):
+    monkeypatch.setattr(guide, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(guide, "is_nearly_full", lambda: True)
+    status, answer = served.ask(PATH, {"prompt": "a", "regex": "a+"})
+    assert (status, answer["error"]["code"], served.ask(PATH, LONG)[0]) == (400, "insufficient_memory", 200)

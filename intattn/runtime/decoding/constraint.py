@@ -1,8 +1,10 @@
 """Which tokens may come next under a schema, a regular expression or a grammar. llguidance works that out."""
 
+import os
 import re
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from ..engine.locks import fork_safe_lock
+from ..engine.memory import can_allocate
 from ..text.schemas.rules import TooLargeError, has_fatal_number, schema_rule
 from ..text.tokenizer import Tokenizer
 from ..text.vocabulary import Vocabulary
@@ -26,6 +29,7 @@ _KEPT_GRAMMARS = 16
 _COMPILED_AHEAD = 64  # replies under one constraint; each holds a matcher of its own, of 40 KB or far more
 _CHARACTERS_A_MEBIBYTE = 512  # of stack, which is address space until it is used
 _MAX_STACK_MEBIBYTES = 255 if sys.platform == "win32" else sys.maxsize  # Python refuses more there
+_COMPILING_MEBIBYTES = 128
 _LONG_GRAMMAR = 1 << 15  # characters. Longer ones compile one at a time, so that they leave the engine its cores
 _STACK_SIZE_LOCK = fork_safe_lock()  # the size of new threads' stacks is one setting for the process
 
@@ -117,7 +121,7 @@ class Compiler:
     def __init__(self, tokenizer: Tokenizer, vocab: int, stop_tokens: tuple[int, ...]) -> None:
         self._tokenizer, self._vocab, self._stop_tokens = tokenizer, vocab, stop_tokens
         self._compiled: Callable[[str, str], WeakSet[Constraint]] = lru_cache(_KEPT_GRAMMARS)(lambda *_: WeakSet())
-        self._long_lock = fork_safe_lock()
+        self._long_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -146,15 +150,15 @@ class Compiler:
         mebibytes = min(8 + len(text) // _CHARACTERS_A_MEBIBYTE, _MAX_STACK_MEBIBYTES)
         tokenizer = self._library_tokenizer
 
-        def in_turn() -> T:
-            with self._long_lock if len(text) > _LONG_GRAMMAR else nullcontext():
-                return work(tokenizer, kind, text, name)
-
-        with ThreadPoolExecutor(1) as pool:
+        # A forked child has a lock of its own.
+        turn = self._long_locks[os.getpid()] if len(text) > _LONG_GRAMMAR else nullcontext()
+        with turn, ThreadPoolExecutor(1) as pool:
+            if not can_allocate(mebibytes + _COMPILING_MEBIBYTES << 20):  # the library would end the process
+                raise MemoryError(f"there is no room to compile {name}")
             with _STACK_SIZE_LOCK:
                 usual = threading.stack_size(mebibytes << 20)
                 try:
-                    done = pool.submit(in_turn)
+                    done = pool.submit(work, tokenizer, kind, text, name)
                 except RuntimeError as error:
                     raise MemoryError(f"no thread could start to compile {name}: {error}") from None
                 finally:

@@ -1,9 +1,11 @@
 """The masks of one reply: its thought is free up to its budget, and what follows is held to the constraint."""
 
+import time
 from concurrent.futures import Executor, Future, wait
 from functools import lru_cache
 from typing import Protocol
 
+from ..engine.memory import is_nearly_full
 from ..text.thinking import Thought, as_ascii
 from ..text.vocabulary import Vocabulary
 from .constraint import Compiler
@@ -12,6 +14,7 @@ from .tightening import TAIL_BYTES, tightened
 
 Choices = tuple[bytes, list[int]]  # a mask, and the tokens that are certain to come next
 
+_SLOW_SECONDS = 0.001
 _MOST_LINE_BREAKS = 2  # tokens of them, between a thought and an answer that may not start with one
 
 
@@ -89,12 +92,20 @@ class Guide:
 
     def _begin(self, token: int | None) -> Future[Choices]:
         if self._helper:
-            return self._helper.submit(self._choices_after, token)
+            return self._helper.submit(self._watched_choices_after, token)
         choices: Future[Choices] = Future()
         try:
             choices.set_result(self._choices_after(token))
         except (MemoryError, ValueError) as error:
             choices.set_exception(error)
+        return choices
+
+    def _watched_choices_after(self, token: int | None) -> Choices:
+        """A slow mask has grown its lexer, by up to hundreds of megabytes. llguidance aborts if there are none."""
+        start = time.perf_counter()
+        choices = self._choices_after(token)
+        if time.perf_counter() - start > _SLOW_SECONDS and is_nearly_full():
+            raise MemoryError("the constraint's states have filled it")
         return choices
 
     def _choices_after(self, token: int | None) -> Choices:

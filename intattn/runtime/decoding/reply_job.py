@@ -43,11 +43,12 @@ class ReplyJob(Job):
         self._in_hand: deque[tuple[int, Array]] = deque()  # chosen but not given, with the logits that chose them
         self._lookup: Lookup | None = None
         self._follower: Follower | None = None
+        self._is_abandoned = False
         self.drafts = Drafts()
 
     @property
     def is_done(self) -> bool:
-        return self.transcript.result is not None
+        return self._is_abandoned or self.transcript.result is not None
 
     @property
     def is_ahead(self) -> bool:
@@ -144,6 +145,12 @@ class ReplyJob(Job):
                 past = self._settled_past(self.past)
                 self._sequence.replace(past, self._tokens[past.length : self._settled_length()], logits.copy())
             self._release()
+
+    def abandon(self) -> None:
+        """As `cancel`, but it makes no result, which for many long replies would hold up the batch."""
+        self.remember()
+        self._release()
+        self._is_abandoned = True
 
     def set_aside(self) -> None:
         self.stop_speculating()

@@ -131,13 +131,11 @@ class Intake:
         self, messages: Any, options: ChatOptions, tools: Toolset | None, limit: int | None = None
     ) -> list[int]:
         listed = messages if isinstance(messages, list | tuple) else ()  # the tokenizer names any other fault
-        contents = (message.get("content") for message in listed if isinstance(message, Mapping))
         budget, arguments = checked_thinking_budget(options.thinking_budget), options.template_args
         thinking = self.tokenizer.thinking if budget is not None else None
         if thinking and isinstance(arguments, Mapping | None):
             arguments = {"enable_thinking": bool(budget), **(arguments or {})}
-        characters = sum(len(content) for content in contents if isinstance(content, str))
-        with self._bounded(characters, "messages"):
+        with self._bounded(sum(_characters(one) for one in listed if isinstance(one, Mapping)), "messages"):
             if len(listed) > self.runner.context:
                 raise TooLongError(f"{len(listed)} messages are too many for the context of {self.runner.context}")
             ids = self.tokenizer.encode_chat(
@@ -220,6 +218,16 @@ class Intake:
             yield
         except TooLongError as error:
             raise TooLongError(f"{error}{self.runner.longer_context(context)}") from None
+
+
+def _characters(message: Mapping[str, Any]) -> int:
+    """Of its text and of its calls' arguments, as far as they are plain strings."""
+    texts = [message.get("content")]
+    for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+        match call:
+            case {"function": {"arguments": arguments}}:
+                texts.append(arguments)
+    return sum(len(text) for text in texts if isinstance(text, str))
 
 
 def _with_thinking(settings: Settings, thinking: Thinking | None, budget: int | None) -> Settings:

@@ -15,6 +15,7 @@ from .work import Work
 Feeds = dict[Job, Addition]
 
 _LEAST_SHARE = 12  # tokens for each prompt, since attention is slow on fewer. With many prompts, a pass grows
+_FAR_SMALLER = 4
 _WORTH_WAITING = 2 * PAGE_SIZE  # tokens that another job is about to compute
 
 
@@ -40,8 +41,8 @@ class Scheduler:
             self._still_waiting.add(job)  # first, since another thread may admit it at once
             self._arrived.append(job)
 
-    def cancel(self, job: Job) -> None:
-        job.cancel()
+    def leave(self, job: Job) -> None:
+        """Once it is cancelled."""
         self._still_waiting.discard(job)
 
     def step(self, layers: int | None = None, tokens: int | None = None) -> None:
@@ -103,11 +104,16 @@ class Scheduler:
             ready = [job for job in ready if job in chosen]
         served: list[Job] = []
         for job in ready:
-            if job.past is None and self._is_crowded and job is not self._running[0]:
-                break
-            if job.past is not None or not self._waits_for_prefix(job, served):
+            if job.past is not None or not (self._waits_for_pages(job) or self._waits_for_prefix(job, served)):
                 served.append(job)
         return served
+
+    def _waits_for_pages(self, job: Job) -> bool:
+        """When they are short, only the oldest job may ask, and a new one far smaller than the first in line."""
+        if not self._is_crowded or job is self._running[0]:
+            return False
+        first = next(other for other in self._running if other.past is None)
+        return job.cached_tokens is not None or _FAR_SMALLER * job.unfed > first.unfed
 
     def _waits_for_prefix(self, job: Job, older: list[Job]) -> bool:
         """A start that an older job is computing is computed once."""
@@ -142,9 +148,7 @@ class Scheduler:
         served = self._served()
         chunk = max(self._runner.chunk_tokens, _LEAST_SHARE * sum(job.unfed > _LEAST_SHARE for job in served))
         for job, share in self._shares(served, min(most_tokens or chunk, chunk)).items():
-            if self._is_crowded and job.past is None and job is not self._running[0]:
-                break
-            if not share:
+            if not share or (job.past is None and self._waits_for_pages(job)):  # an older one may just have run short
                 continue
             if not job.is_ahead:
                 if (feed := self._feed(job, min(share, self._runner.chunk_tokens))) is None:

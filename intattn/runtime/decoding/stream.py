@@ -106,7 +106,13 @@ class Stream:
 
     def cancel(self) -> None:
         """Leaves the batch. `result` then holds what there is so far."""
-        self._scheduler.cancel(self._job)
+        self._job.cancel()
+        self._scheduler.leave(self._job)
+
+    def abandon(self) -> None:
+        """For this package's server: as `cancel`, with no result."""
+        self._job.abandon()
+        self._scheduler.leave(self._job)
 
 
 class Pending(Generic[T]):
@@ -138,4 +144,5 @@ class Pending(Generic[T]):
         return self._job.result
 
     def cancel(self) -> None:
-        self._scheduler.cancel(self._job)
+        self._job.cancel()
+        self._scheduler.leave(self._job)

@@ -1,6 +1,7 @@
 """How much memory there is. Linux grants more than it has, and kills the process that then uses it."""
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -57,3 +58,12 @@ def can_allocate(size: int) -> bool:
     except MemoryError:
         return False
     return True
+
+
+def is_nearly_full() -> bool:
+    """Whether less than an eighth of the memory, and less than 512 MiB, is left to this process."""
+    limit, resident = memory_limit(), 0
+    with suppress(OSError):
+        resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    reserve = min(limit // 8, 512 << 20)
+    return resident + reserve > limit or not can_allocate(reserve)

@@ -67,3 +67,12 @@ def test_by_default_the_cache_holds_whole_conversations_within_a_quarter_of_the_
 
     page = opened(long)._engine.groups.full.page_bytes
     assert (tokens_held(1 << 40), tokens_held(400 * page)) == (32768, 1600)
+
+
+def test_a_short_request_passes_long_ones_that_wait_for_memory(long):
+    batch = intattn.load(long, memory=300 * opened(long)._engine.groups.full.page_bytes).batch()
+    others = [batch.add(token_ids(4000, seed), **OPTIONS) for seed in range(3)]
+    batch.step()
+    short = batch.add(token_ids(40, 9), **OPTIONS)
+    batch.step()
+    assert len(short.tokens) == 1 and all(len(stream.wait().tokens) == 12 for stream in others)
