@@ -6,7 +6,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from itertools import chain
 from typing import Any, NamedTuple
 
 from ..runtime.decoding.batch import Batch
@@ -61,7 +60,7 @@ class Order:
 
     def news(self, chunk_is_due: bool) -> News | None:
         self._measure()
-        if error := next(filter(None, (part.error for part in chain(self.streams, self.pending))), None):
+        if error := next(filter(None, [s.error for s in self.streams] + [p.error for p in self.pending]), None):
             return News([], True, error)
         if self.entries > MAX_ENTRIES:
             return News([], True, _too_large())

@@ -90,7 +90,7 @@ def test_documents_come_by_score_and_then_by_index(served, ranker):
     assert answer["usage"]["total_tokens"] == token_count(ranker.tokenize(TEXTS, query="a cat"))
     body = {"query": "a cat", "documents": [{"text": text} for text in TEXTS], "top_n": 2, "return_documents": True}
     best = [result | {"document": {"text": TEXTS[result["index"]]}} for result in expected[:2]]
-    assert served.ask(RERANK, body)[1]["results"] == best
+    assert served.ask(RERANK, body)[1]["results"] == served.ask("/v2/rerank", body)[1]["results"] == best
     assert served.ask(RERANK, body | {"documents": []})[1]["results"] == []
 
 

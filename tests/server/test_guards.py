@@ -104,7 +104,14 @@ def test_no_mangled_body_gets_a_500(served):
     items += [{"type": "function_call", "call_id": "a"} | call["function"]]
     items += [{"type": "function_call_output", "call_id": "a", "output": "b"}]
     choice = {"type": "function", "function": {"name": "add"}}
+    blocks = [{"type": "thinking", "thinking": "a"}, {"type": "tool_use", "id": "a", "name": "add", "input": {"a": 1}}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "b"}], "is_error": True}
+    message = {"messages": [messages[0], said("assistant", blocks), said("user", [result])], "max_tokens": 1}
+    message |= {"tools": [{"name": "add", "input_schema": {"type": "object"}}], "tool_choice": {"type": "any"}}
+    message |= {"system": [{"type": "text", "text": "a"}], "thinking": {"type": "enabled", "budget_tokens": 1}}
     whole = [
+        ("/v1/messages", message | common | {"stop_sequences": ["a"]}),
+        ("/v1/messages/count_tokens", message),
         (CHAT, BODIES[CHAT] | common | {"messages": messages, "tools": TOOLS, "tool_choice": choice, "n": 1}),
         (CHAT, BODIES[CHAT] | common | under(TOOLS[0]["function"]["parameters"]) | {"template_args": {"a": 1}}),
         (

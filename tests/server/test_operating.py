@@ -7,15 +7,16 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import intattn
+from intattn import cli
 from intattn.runtime.decoding import guide
 from intattn.runtime.decoding.constraint import Constraint
-from intattn.server import bodies, worker
+from intattn.server import bodies, process, worker
 from intattn.server import running as http
 from tests.checkpoints import save_llama, token_ids
 from tests.platforms import needs_posix
@@ -53,13 +54,8 @@ def test_each_request_has_a_line_without_its_text_and_counts_in_the_metrics(fold
         with closing(server.send("/metrics", None, keyed("other"))) as connection:
             text = connection.getresponse().read().decode()
     lines = [dict(field.split("=") for field in record.message.split()) for record in caplog.records]
-    assert "secret" not in caplog.text + text and [line["status"] for line in lines] == [
-        "200",
-        "200",
-        "404",
-        "404",
-        "401",
-    ]
+    assert "secret" not in caplog.text + text
+    assert [line["status"] for line in lines] == ["200", "200", "404", "404", "401"]
     assert lines[1].items() >= {"route": CHAT, "key": "2", "cached_tokens": "80", "completion_tokens": "3"}.items()
     samples = {(s.name, *s.labels.values()): s.value for f in text_string_to_metric_families(text) for s in f.samples}
     assert samples["intattn_requests_total", CHAT, "200"] == samples["intattn_first_token_seconds_count",] == 2
@@ -78,6 +74,25 @@ def test_only_the_named_origins_may_ask(folder, origins):
 
     with running(opened(folder), origins=origins, api_keys=("key",)) as server:
         assert (allowed("https://a.example"), allowed("https://b.example")) == (set(origins or [None]), {None})
+
+
+def test_keys_come_from_the_flags_or_else_the_environment_and_origins_as_browsers_spell_them(folder, monkeypatch):
+    def policy(*flags):
+        status = cli.main(["serve", "--port=0", "--threads=1", f"--model={folder}", *flags])
+        return None if status else policies.pop()
+
+    policies = []
+    monkeypatch.setattr(http, "create_app", lambda _, given: policies.append(given))
+    monkeypatch.setattr(http.Server, "run", lambda *_: None)
+    monkeypatch.setattr(process, "as_the_process", nullcontext)
+    monkeypatch.setenv("INTATTN_API_KEY", "one key")
+    monkeypatch.setenv("INTATTN_API_KEYS", "two\nthree two")
+    assert policy().api_keys == ("one key", "two", "three")
+    flagged = policy("--api-key=a", "--api-key=b", "--cors-origin=https://A.example/", "--cors-origin=http://b:3")
+    assert (flagged.api_keys, flagged.origins) == (("a", "b"), ("https://a.example", "http://b:3"))
+    assert policy("--cors-origin=a.example") is None
+    monkeypatch.setenv("INTATTN_API_KEYS", " ")  # which must not open the server to all
+    assert policy() is None
 
 
 def test_a_huge_body_is_refused_at_its_first_fault(served):
@@ -152,33 +167,21 @@ def test_a_mask_that_takes_for_ever_delays_no_other_request_and_changes_no_bit(s
 @needs_posix("SIGTERM")
 def test_sigterm_ends_it_whatever_clients_do(tmp_path):
     folder = save_llama(tmp_path, max_position_embeddings=1 << 17)
-    command = [
-        sys.executable,
-        "-m",
-        "intattn",
-        "serve",
-        "--model",
-        folder,
-        "--port",
-        "0",
-        "--json",
-        "--stop-seconds",
-        "0",
-    ]
+    command = [sys.executable, "-m", "intattn", "serve", "--model", folder, "--port=0", "--json", "--stop-seconds=0"]
     with (
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child,
         ExitStack() as stack,
     ):
-        stack.callback(process.kill)
-        port = json.loads(process.stdout.readline())["url"].removesuffix("/v1").rsplit(":", 1)[1]
+        stack.callback(child.kill)
+        port = json.loads(child.stdout.readline())["url"].removesuffix("/v1").rsplit(":", 1)[1]
         server, endless = Running(None, int(port), None), LONG | {"max_tokens": 100_000}
         stack.enter_context(stalled(server, endless | {"stream": True}))
         stack.enter_context(closing(server.send(PATH, b"{", JSON | {"Content-Length": "9"})))
         patient = stack.enter_context(closing(server.send(PATH, endless)))
         until(lambda: server.queued() == 2)
-        process.send_signal(signal.SIGTERM)
-        assert (patient.getresponse().status, process.wait(60)) == (503, 0)
-        log = process.stderr.read()
+        child.send_signal(signal.SIGTERM)
+        assert (patient.getresponse().status, child.wait(60)) == (503, 0)
+        log = child.stderr.read()
     assert log.count("status=503") == 2 and "status=408" in log and "Traceback" not in log
 
 

@@ -6,6 +6,7 @@ import pytest
 from tokenizers import AddedToken
 
 import intattn
+from intattn import cli
 from intattn.runtime.tables.forms import THINKING_FORMS
 from tests.checkpoints import EOS, byte_tokenizer, save_llama
 from tests.runtime.decoding.test_tools import STRICT, TAGGED, functions
@@ -70,6 +71,14 @@ def test_the_budget_ends_a_thought_and_the_receipt_holds_it(thinker, options):
         model.verify(out.receipt | {"settings": out.receipt["settings"] | {"thinking_budget": 8}})
     none = model.chat(ASK, thinking_budget=0, **options)
     assert none.reasoning is None and model.decode(none.receipt["prompt"]).endswith(end) and none.receipt["version"] < 3
+
+
+def test_the_command_takes_a_budget(thinker, capsys):
+    model = thinker[0]
+    flags = ["--model", model.name, "--template-args", '{"opens": true}', "--thinking-budget=3", "--max-tokens=30"]
+    assert cli.main(["generate", "a", "--json", *flags]) == 0
+    out = model.chat(ASK, template_args={"opens": True}, thinking_budget=3, max_tokens=30)
+    assert json.loads(capsys.readouterr().out)["digest"] == out.digest
 
 
 def test_stop_strings_apply_to_the_answer(thinker):
