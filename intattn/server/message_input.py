@@ -9,7 +9,7 @@ from .fields import Effort, Fields, Items, Json, Sampling, TemplateFields, budge
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"] = "disabled"
     budget_tokens: Any = None
     display: Any = None  # the whole thought is given in any case
 
@@ -41,6 +41,7 @@ class MessageBody(Sampling, TemplateFields):
     output_config: OutputConfig = OutputConfig()
     # These change no result.
     cache_control: Any = None
+    diagnostics: Any = None
     inference_geo: Any = None
     speed: Any = None
 
@@ -68,7 +69,7 @@ class MessageBody(Sampling, TemplateFields):
         effort, thinking = self.output_config.effort, self.thinking
         if self.thinking_budget is not None:
             return {"thinking_budget": self.thinking_budget}
-        if thinking is None or thinking.type == "disabled":
+        if thinking is None or thinking.type in ("disabled", "between_tools"):
             return budget_of("none" if thinking else effort or "none")
         return budget_of(effort) if thinking.budget_tokens is None else {"thinking_budget": thinking.budget_tokens}
 

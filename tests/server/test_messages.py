@@ -77,6 +77,12 @@ def test_thinking_has_its_budget_and_then_comes_the_schema(ask, model):
     Mail.model_validate_json(out.answer)
 
 
+@pytest.mark.parametrize("kind", ["disabled", "between_tools"])
+def test_thinking_can_be_turned_off_whatever_the_effort(ask, model, kind):
+    message = ask(thinking={"type": kind}, output_config={"effort": "high"})
+    assert message.digest == model.chat(ASK, **PLAIN).digest
+
+
 def test_calls_and_their_results(ask, model):
     thinking = {"thinking": {"type": "adaptive"}, "tools": TOOLS, "max_tokens": 200}
     with saying(model, f"{THOUGHTFUL}\n{TAGGED}"):
