@@ -15,7 +15,7 @@ serve: $(VENV)/.package $(VENV)/.extra-serve
 	$(BIN)/intattn serve $(ARGS)
 
 test: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-serve
-	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.package $(VENV)/.extra-browser $(VENV)/.extra-test $(VENV)/.extra-serve
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)

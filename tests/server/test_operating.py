@@ -109,10 +109,11 @@ def test_a_huge_body_is_refused_at_its_first_fault(served):
 
 def test_large_bodies_share_a_limit_that_small_ones_pass(served, monkeypatch):
     monkeypatch.setattr(bodies, "MAX_BYTES_IN_FLIGHT", 300_000)
-    large = BODIES[CHAT] | {"user": "a" * 200_000}
-    with closing(served.send(CHAT, b" " * 200_000, JSON | {"Content-Length": "200001"})):
-        until(lambda: served.ask(CHAT, large)[0] == 429)
-        assert served.ask(CHAT, BODIES[CHAT])[0] == 200
+    large, uploads, upload = BODIES[CHAT] | {"user": "a" * 200_000}, [], bodies.Upload
+    monkeypatch.setattr(bodies, "Upload", lambda flight: uploads.append(upload(flight)) or uploads[-1])
+    with closing(served.send(CHAT, b" " * 290_000, JSON | {"Content-Length": "290001"})):
+        until(lambda: uploads and uploads[0].size == 290_000)
+        assert (served.ask(CHAT, large)[0], served.ask(CHAT, BODIES[CHAT] | {"user": "a" * 20_000})[0]) == (429, 200)
     until(lambda: served.ask(CHAT, large)[0] == 200)
 
 
@@ -122,9 +123,11 @@ def test_an_answer_has_a_limit_and_so_have_all_in_flight(served, monkeypatch):
     monkeypatch.setattr(worker, "MAX_ENTRIES", 1000)
     assert [served.ask(PATH, LONG | {"logprobs": top})[0] for top in (1, 2)] == [200, 413]
     monkeypatch.setattr(worker, "MAX_ENTRIES_IN_FLIGHT", 1000)
+    watched, watch = [], worker.Worker.watch
+    monkeypatch.setattr(worker.Worker, "watch", lambda self, order: (watch(self, order), watched.append(order)))
     with held():
         both = [served.send(PATH, LONG | more) for more in ({"logprobs": 1}, {})]
-        until(lambda: served.queued() == 2)
+        until(lambda: len(watched) == 2)
     assert [connection.getresponse().status for connection in both] == [429, 200]
 
 
