@@ -60,8 +60,10 @@ class Order:
 
     def news(self, chunk_is_due: bool) -> News | None:
         self._measure()
-        if error := next(filter(None, [s.error for s in self.streams] + [p.error for p in self.pending]), None):
-            return News([], True, error)
+        parts: list[Stream | Pending[Any]] = [*self.streams, *self.pending]
+        for part in parts:
+            if part.error:
+                return News([], True, part.error)
         if self.entries > MAX_ENTRIES:
             return News([], True, _too_large())
         if any(part.result is None for part in self.pending):

@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import count
-from pathlib import Path
 from statistics import median_high
 from tempfile import TemporaryFile
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from ...runtime.engine.memory import resident_bytes
 from ...runtime.model import Model
 from ..harness.report import Record, Report
 from ..harness.timing import Contestant, wait_until_idle
@@ -66,7 +66,7 @@ class Server(NamedTuple):
         return next(int(float(line.split()[1])) for line in lines if line.startswith("intattn_passes_total"))
 
     def resident_mebibytes(self) -> float:
-        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return resident_bytes(self.pid) / 2**20
 
 
 @contextmanager

@@ -110,7 +110,7 @@ class Scheduler:
 
     def _waits_for_pages(self, job: Job) -> bool:
         """When they are short, only the oldest job may ask, and a new one far smaller than the first in line."""
-        if not self._is_crowded or job is self._running[0]:
+        if job.past is not None or not self._is_crowded or job is self._running[0]:
             return False
         first = next(other for other in self._running if other.past is None)
         return job.cached_tokens is not None or _FAR_SMALLER * job.unfed > first.unfed
@@ -148,7 +148,7 @@ class Scheduler:
         served = self._served()
         chunk = max(self._runner.chunk_tokens, _LEAST_SHARE * sum(job.unfed > _LEAST_SHARE for job in served))
         for job, share in self._shares(served, min(most_tokens or chunk, chunk)).items():
-            if not share or (job.past is None and self._waits_for_pages(job)):  # an older one may just have run short
+            if not share or self._waits_for_pages(job):  # an older one may just have run short
                 continue
             if not job.is_ahead:
                 if (feed := self._feed(job, min(share, self._runner.chunk_tokens))) is None:

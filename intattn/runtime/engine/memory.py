@@ -60,10 +60,15 @@ def can_allocate(size: int) -> bool:
     return True
 
 
+def resident_bytes(pid: int | str = "self") -> int:
+    """Raises OSError on any system but Linux."""
+    return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+
+
 def is_nearly_full() -> bool:
     """Whether less than an eighth of the memory, and less than 512 MiB, is left to this process."""
     limit, resident = memory_limit(), 0
     with suppress(OSError):
-        resident = int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+        resident = resident_bytes()
     reserve = min(limit // 8, 512 << 20)
     return resident + reserve > limit or not can_allocate(reserve)
