@@ -1,7 +1,7 @@
 """What the checked Python layer hands to a tier, and what every tier answers to. Nothing here checks sizes."""
 
 from .codebooks import CODEBOOKS, FRACTION_BITS, GROUP, Codebook, pack_rows, packed_width
-from .encoder import EncoderLayer, EncoderNetwork, Texts, Words
+from .encoder import ACTIVATIONS, Dense, EncoderLayer, EncoderNetwork, Head, Texts, Words
 from .memory import aligned_zeros, empty_result, empty_rows, padded_width
 from .network import (
     MLP_KINDS,
@@ -16,7 +16,7 @@ from .network import (
     Packed,
     Placement,
 )
-from .protocol import Backend, EncoderForward, Forward
+from .protocol import Backend, EncoderForward, Forward, HeadForward
 from .state import INPUT_BITS, STATE_REACH, Segment, StateParts, StateShape
 from .store import ARITHMETICS, BAND, Kept, Store, Stored, StoreShape, arithmetic_of, window_start
 from .types import (
@@ -46,6 +46,7 @@ from .types import (
 )
 
 __all__ = [
+    "ACTIVATIONS",
     "ARITHMETICS",
     "BAD_KEY",
     "BAD_VALUE",
@@ -72,6 +73,7 @@ __all__ = [
     "Attended",
     "Backend",
     "Codebook",
+    "Dense",
     "DrawRule",
     "EncoderForward",
     "EncoderLayer",
@@ -79,6 +81,8 @@ __all__ = [
     "Expert",
     "Forward",
     "GroupPlaces",
+    "Head",
+    "HeadForward",
     "Kept",
     "Layer",
     "Layout",

@@ -38,6 +38,7 @@ class Norm(NamedTuple):
 
     gain: Vector
     bias: Vector | None = None
+    only_gains: bool = False  # a decoder's layer has no norm here, but a balance needs the gains
 
 
 class Expert(NamedTuple):
@@ -64,7 +65,6 @@ class Layer:
     state: StateShape | None = None  # a convolution's or a delta net's
     state_offset: int = 0  # in words
     fine_inputs: bool = False
-    skips_input_norms: bool = False  # it applies only their gains
     whole_qk_norm: bool = False  # over all heads at once
     mlp_kind: str = "gated"  # one of MLP_KINDS
     active_experts: int = 0
@@ -107,8 +107,10 @@ class Network:
     activation: str
     logit_softcap: float
     precision: str = "int8"  # or "fast", whose stores are fast or wide, and have no ratios
+    two_sided: bool = False  # a query sees as far ahead as back, so a pass must hold whole texts
     embedding: Matrix | None = None
     embedding_rest: Matrix | None = None  # what rounding left of each row
+    embedding_norm: Norm | None = None
     embedding_gain: Vector | None = None
     positions: Vector | None = None  # rows of `hidden`, end to end
     own_norm: Vector | None = None

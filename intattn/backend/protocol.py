@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from .encoder import EncoderNetwork, Texts
+from .encoder import EncoderNetwork, Head, Texts
 from .network import Network, Packed, Placement
 from .store import Kept, Store, StoreShape
 from .types import Array, Attended, DrawRule, Options, Pair, Rows, Spans
@@ -22,19 +22,24 @@ class Forward(Protocol):
         """
 
     def logits(self, hidden: Rows, threads: int) -> Array: ...
-    def head_inputs(self, hidden: Rows) -> Array:
-        """int32 [tokens, hidden]: the codes that `logits` gives the head."""
+    def head_inputs(self, hidden: Rows) -> Rows:
+        """After the final norm, on grids: what `logits` gives the head."""
 
     def decode(self, placement: Placement, threads: int) -> Array:
         """The other three in turn, through every layer."""
 
 
 class EncoderForward(Protocol):
-    def pool(self, texts: Texts, unpooled: int, threads: int) -> Rows:
-        """Each text's vector or score, on a grid. A mean leaves out the first `unpooled` tokens, but never the last."""
+    def rows(self, texts: Texts, firsts_only: bool, threads: int) -> Rows:
+        """After the last layer, on grids. With `firsts_only`, no row but each text's first need be right."""
 
     def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
         """One layer, in place, with `taps` as for a decoder. Layer 0 starts from the tokens."""
+
+
+class HeadForward(Protocol):
+    def apply(self, rows: Rows, ranges: Array, threads: int) -> Rows:
+        """A result on a grid for each of int64 [texts, 2]: the first row that it pools, and the one after its last."""
 
 
 class Backend(Protocol):
@@ -117,6 +122,7 @@ class Backend(Protocol):
 
     def forward(self, network: Network) -> Forward: ...
     def encoder(self, network: EncoderNetwork) -> EncoderForward: ...
+    def head(self, head: Head) -> HeadForward: ...
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         """exp((logits - max) * scale) as int32 in Q30, and the sum."""

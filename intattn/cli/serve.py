@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--encoder",
         action="append",
         metavar="NAME",
-        help="an embedding model or a cross-encoder to serve too, also as NAME@REVISION; repeatable",
+        help="an embedding model, a cross-encoder or a classifier to serve too, also as NAME@REVISION; repeatable",
     )
     parser.add_argument(
         "--batch-size", type=int, default=16, metavar="N", help="replies that run at once (default: %(default)s)"

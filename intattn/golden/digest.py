@@ -11,11 +11,11 @@ from typing import Any
 from .. import tiers
 from ..backend import Array
 from ..fixed import ARITHMETIC_VERSION
-from ..runtime.architectures.families import ENCODER_FAMILIES
 from . import attention, conversions, encoders, fast_attention, fast_rows, lanes, mixers, models, sites
 
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
+_FIRST_ENCODERS = ("bert", "roberta", "xlm-roberta")
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
 _LATER_FAMILIES = (
@@ -55,7 +55,7 @@ _ADDED_SECTIONS: dict[str, Section] = {
     "weights.fit8": partial(models.fitted_model, "fit8", "llama"),
     "weights.fit6": partial(models.fitted_model, "fit6", "gemma3_text"),
     "weights.fit4": partial(models.fitted_model, "fit4", "mistral"),
-    **{f"encoder.{family}": partial(encoders.small_encoder, family) for family in ENCODER_FAMILIES},
+    **{f"encoder.{family}": partial(encoders.small_encoder, family) for family in _FIRST_ENCODERS},
 }
 _ADDED2_SECTIONS: dict[str, Section] = {
     "attention.measured": attention.measured,
@@ -64,7 +64,7 @@ _ADDED2_SECTIONS: dict[str, Section] = {
     "attention.fast": fast_attention.tensors,
     "attention.fine_rows": fast_attention.fine_rows,
     **{f"model.fast.{family}": partial(models.fast_model, family) for family in _FAST_FAMILIES},
-    **{f"encoder.fast.{family}": partial(encoders.fast_encoder, family) for family in ENCODER_FAMILIES},
+    **{f"encoder.fast.{family}": partial(encoders.fast_encoder, family) for family in _FIRST_ENCODERS},
     **{f"model.{family}": partial(conversions.default_model, family) for family in _LATER_FAMILIES},
     **{
         f"model.int8.{family}": partial(conversions.plain_model, family)

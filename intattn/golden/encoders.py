@@ -12,6 +12,7 @@ from ..runtime.architectures.encoder_config import EncoderConfig
 from ..runtime.architectures.parts import all_parts, tensor_shapes
 from ..runtime.conversion.assembly import Assembler
 from ..runtime.conversion.encoder_fit import encoder_tensors
+from ..runtime.engine.bert_body import BertBody
 from ..runtime.engine.encoder_engine import EncoderEngine
 from ..runtime.formats.model_layout import hashes_of, model_digest
 from ..runtime.text.assets import TextAssets
@@ -76,6 +77,7 @@ def small_encoder(family: str, tier: str, threads: int) -> Iterator[Array | byte
     pooled = engine.pool(texts, 0)
     yield from pooled
     yield engine.backend.grid_floats(pooled)
-    yield from engine.layer_inputs(texts[:3])  # each step's every bit, before a product rounds it
+    assert isinstance(engine.body, BertBody)
+    yield from engine.body.layer_inputs(texts[:3])  # each step's every bit, before a product rounds it
     if config.pooling == "mean":
         yield from engine.pool(texts[:4], 4)

@@ -115,7 +115,7 @@ def decoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     if case.activation == "gelu_tanh":
         layer = replace(layer, **{name: parts.vector(width) for name, width in gemma_norms.items()})  # type: ignore[arg-type]
     embedding = parts.matrix(1, hidden, biased=False)
-    network = Network(hidden, 2, (layer,), (_TOP, -30), case.eps, case.activation, 0, "fast", embedding)
+    network = Network(hidden, 2, (layer,), (_TOP, -30), case.eps, case.activation, 0, "fast", embedding=embedding)
     forward = backend.forward(network)
     stream, taps = parts.stream(), np.zeros((_TOKENS, 2 * hidden + 2 * dim + mlp), np.int32)
     stream.scales[3, 0] += 12345678  # as an embedding's, which is on no grid
@@ -140,8 +140,8 @@ def encoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     )
     words = Words(np.zeros((1, padded_width(hidden, 64)), np.int8), np.ones(1, np.int32), 0)
     # The second of two layers, since the first starts from tokens.
-    body = hidden, mlp, 2, words, parts.ones(), parts.ones(), norm, (layer, layer)
-    forward = backend.encoder(EncoderNetwork(*body, case.eps, Options(0.25), False, None, None, None, "fast"))
+    body = hidden, mlp, 2, words, norm, (layer, layer)
+    forward = backend.encoder(EncoderNetwork(*body, case.eps, Options(0.25), "fast"))
     stream, taps = parts.stream(), np.zeros((_TOKENS, 3 * hidden + mlp), np.int32)
     lengths = np.array([1, _TOKENS - 1])  # short texts take finer inputs
     forward.tap(Texts(np.zeros((_TOKENS, 3), np.int32), lengths), stream, 1, taps, threads)

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from .ray_columns import (
     with_columns,
 )
 
-__all__ = ["Chat", "Embed", "Generate", "Score", "Verify"]
+__all__ = ["Chat", "Classify", "Embed", "Generate", "Score", "Verify"]
 
 _RUNNING = 16
 _ROW_FAULTS = (MemoryError, OverflowError, TypeError, ValueError)
@@ -96,7 +97,33 @@ class _Stage(ABC):
         return {self._error_column: message_of(error)}
 
 
-class Embed(_Stage):
+class _EncoderStage(_Stage):
+    def __init__(
+        self, model: Location, digest: str, column: str, prefix: str, reading: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        """`reading` is for `Encoder.tokenize`."""
+        super().__init__(column, prefix)
+        self._encoder, self._reading = _load_pinned(load_encoder, model, digest, options), reading
+
+    @abstractmethod
+    def _encoded(self, texts: list[str]) -> Iterable[Row]: ...
+
+    def _rows(self, table: pa.Table) -> list[Row]:
+        rows: dict[int, Row] = {}
+        texts: dict[int, str] = {}
+        for index in range(len(table)):
+            try:
+                text = checked_text(cell(table, self._column, index), self._column)
+                (tokenized,) = self._encoder.tokenize([text], **self._reading)
+                texts[index], rows[index] = text, {"truncated": tokenized.truncated}
+            except _ROW_FAULTS as error:
+                rows[index] = self._failed(error)
+        for index, row in zip(texts, self._encoded(list(texts.values())), strict=True):
+            rows[index] = {**rows[index], **row}
+        return list(rows.values())
+
+
+class Embed(_EncoderStage):
     """`Encoder.embed` on a column of texts. `options` are those of `intattn.load_encoder`."""
 
     _error_column = "embed_error"
@@ -111,28 +138,43 @@ class Embed(_Stage):
         dtype: Any = np.float32,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        dimensions: int | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(column, prefix)
-        self._encoder = _load_pinned(load_encoder, model, digest, options)
-        self._dtype, self._prompting = dtype, {"prompt": prompt, "prompt_name": prompt_name}
-        none = self._encoder.embed([], dtype=dtype, **self._prompting)  # a bad setting would fail every row
+        super().__init__(model, digest, column, prefix, {"prompt": prompt, "prompt_name": prompt_name}, options)
+        self._embed = partial(self._encoder.embed, dtype=dtype, dimensions=dimensions, **self._reading)
+        none = self._embed([])  # a bad setting would fail every row
         self._types = {"embedding": pa.list_(pa.from_numpy_dtype(none.dtype)), "truncated": pa.bool_()}
 
-    def _rows(self, table: pa.Table) -> list[Row]:
-        rows: dict[int, Row] = {}
-        texts: dict[int, str] = {}
-        for index in range(len(table)):
-            try:
-                text = checked_text(cell(table, self._column, index), self._column)
-                (tokenized,) = self._encoder.tokenize([text], **self._prompting)
-                texts[index], rows[index] = text, {"truncated": tokenized.truncated}
-            except _ROW_FAULTS as error:
-                rows[index] = self._failed(error)
-        vectors = self._encoder.embed(list(texts.values()), dtype=self._dtype, **self._prompting)
-        for index, vector in zip(texts, vectors, strict=True):
-            rows[index] = {**rows[index], "embedding": vector}
-        return list(rows.values())
+    def _encoded(self, texts: list[str]) -> list[Row]:
+        return [{"embedding": vector} for vector in self._embed(texts)]
+
+
+class Classify(_EncoderStage):
+    """`Encoder.classify` on a column of texts. `options` are those of `intattn.load_encoder`."""
+
+    _error_column = "classify_error"
+
+    def __init__(
+        self,
+        model: Location,
+        *,
+        digest: str,
+        column: str = "text",
+        prefix: str = "",
+        query: str | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        **options: Any,
+    ) -> None:
+        reading = {"query": query, "prompt": prompt, "prompt_name": prompt_name}
+        super().__init__(model, digest, column, prefix, reading, options)
+        self._encoded([])  # a bad setting would fail every row
+        self._types = {"prediction": pa.string(), "probabilities": pa.list_(pa.float32()), "truncated": pa.bool_()}
+
+    def _encoded(self, texts: list[str]) -> list[Row]:
+        labels, rows = self._encoder.labels, self._encoder.classify(texts, **self._reading)
+        return [{"prediction": labels[row.argmax()], "probabilities": row} for row in rows]
 
 
 class _ModelStage(_Stage):

@@ -13,6 +13,7 @@ from ..backend import (
     Attended,
     DrawRule,
     EncoderNetwork,
+    Head,
     Kept,
     Layout,
     Network,
@@ -30,6 +31,7 @@ from .base import Row, land, power_of_two
 from .decoder import ReferenceForward, row_at, stack
 from .encoder import ReferenceEncoder
 from .fast_store import new_store
+from .head import ReferenceHead
 from .precision import Choice, Keys
 from .prob_v import prob_v
 from .requant import requant
@@ -203,6 +205,9 @@ class ReferenceBackend:
 
     def encoder(self, network: EncoderNetwork) -> ReferenceEncoder:
         return ReferenceEncoder(network)
+
+    def head(self, head: Head) -> ReferenceHead:
+        return ReferenceHead(head)
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         weights = choice.token_weights(logits, scale)

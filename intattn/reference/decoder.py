@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backend import STAGES, Array, Expert, Layer, Matrix, Network, Norm, Placement, Rows, Span, Vector
 from ..fixed import scale_pair
-from .base import Row, make_scale, scale_mul, to_q16, vector_row
+from .base import Row, land, make_scale, power_of_two, scale_mul, to_q16, vector_row
 from .choice import route
 from .encoder_rows import layer_norm
 from .gates import sigmoid
@@ -59,6 +59,9 @@ class ReferenceForward:
             x = self._table_row(table, token)
             if rest := self._network.embedding_rest:
                 x = residual(*x, *self._table_row(rest, token))
+            if norm := self._network.embedding_norm:
+                codes, grid = land(*x, 29)
+                x = self._normed(self._steps, (codes, power_of_two(grid)), norm)
             rows.append(_gained(x, gain))
         return stack(rows, np.int32)
 
@@ -75,7 +78,7 @@ class ReferenceForward:
         for layer in self._network.layers[first:last]:
             # Nothing averages the noise of a first token, on which all later ones lean.
             fine = [layer.fine_inputs or position == 0 for position in positions]
-            normed = [self._input(layer, x, layer.attention_norm) for x in rows]
+            normed = [self._input(x, layer.attention_norm) for x in rows]
             products = [_project(self._steps, x, layer.qkv, is_fine) for x, is_fine in zip(normed, fine, strict=True)]
             for token, mixed in enumerate((self._recur if layer.state else self._attend)(layer, products, placement)):
                 x, inputs = self._finish_layer(layer, rows[token], mixed, fine[token])
@@ -96,8 +99,8 @@ class ReferenceForward:
             out.append(softcap(logits, cap_in_units(scale_pair(cap), 16)) if cap else logits)
         return np.array(out, np.int32)
 
-    def head_inputs(self, hidden: Rows) -> Array:
-        return stack(self._head_rows(hidden), np.int32).codes
+    def head_inputs(self, hidden: Rows) -> Rows:
+        return stack(self._head_rows(hidden), np.int32)
 
     def decode(self, placement: Placement, threads: int) -> Array:
         hidden = self.embed(placement.tokens)
@@ -119,8 +122,8 @@ class ReferenceForward:
             return steps.rmsnorm(*x, *vector_row(norm.gain), self._eps)
         return layer_norm(*x, *vector_row(norm.gain), *vector_row(norm.bias), self._eps)
 
-    def _input(self, layer: Layer, x: Row, norm: Norm) -> Row:
-        return _gained(x, norm.gain) if layer.skips_input_norms else self._normed(self._steps, x, norm)
+    def _input(self, x: Row, norm: Norm) -> Row:
+        return _gained(x, norm.gain) if norm.only_gains else self._normed(self._steps, x, norm)
 
     def _rms(self, x: Row, gain: Vector | None) -> Row:
         return x if gain is None else self._normed(self._steps, x, Norm(gain))
@@ -171,7 +174,7 @@ class ReferenceForward:
         """A token's hidden state after the layer, and the rest of its taps."""
         steps = self._steps
         x = steps.residual(*x, *self._rms(_project(steps, joined, layer.out, fine), layer.attention_output_norm))
-        normed = self._input(layer, x, layer.mlp_norm)
+        normed = self._input(x, layer.mlp_norm)
         y, taps = (self._experts if layer.mlp_kind == "experts" else self._dense)(layer, normed, fine)
         return steps.residual(*x, *self._rms(y, layer.mlp_output_norm)), [joined[0], normed[0], *taps]
 

@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from ..backend import Array, EncoderLayer, EncoderNetwork, Layout, Matrix, Norm, Rows, StoreShape, Texts
+from ..backend import Array, EncoderLayer, EncoderNetwork, Layout, Matrix, Norm, Options, Pair, Rows, StoreShape, Texts
 from ..fixed import scale_pair
-from .base import Row, land, make_scale, power_of_two, to_q16, vector_row
+from .base import Row, make_scale, vector_row
 from .decoder import row_at, stack
 from .encoder_rows import NO_GRID, coarsened, grid_of
 from .fast_store import new_store
 from .linear import fine_limit
 from .rotate import unrotate
-from .softmax import softcap
 from .steps import STEPS
 from .store import places
-from .tables import residual, rmsnorm
+from .tables import residual
 
 SHORT_TEXT = 6  # tokens, which are too few to average their noise
 INPUT_LIMIT = 104
@@ -36,22 +35,21 @@ class ReferenceEncoder:
                 hidden.codes[token], hidden.scales[token] = x
                 taps[token] = np.concatenate([codes for codes, _ in inputs])
 
-    def pool(self, texts: Texts, unpooled: int, threads: int) -> Rows:
-        network, results = self._network, []
+    def rows(self, texts: Texts, firsts_only: bool, threads: int) -> Rows:
+        layers, results = self._network.layers, []
         for span in _spans(texts):
             rows = [self._embed(*texts.tokens[token]) for token in span]
-            for layer in network.layers:
-                first_alone = network.pools_first and layer is network.layers[-1]
-                rows = [x for x, _ in self._layer(layer, rows, first_alone)]
-            pooled = rows[min(unpooled, len(rows) - 1) :]
-            results.append(self._score(rows[0]) if network.scorer else self._vector(pooled))
+            for layer in layers:
+                rows = [x for x, _ in self._layer(layer, rows, firsts_only and layer is layers[-1])]
+            results += rows * (len(span) // len(rows))
         return stack(results, np.int32)
 
     def _embed(self, word: int, position: int, kind: int) -> Row:
         network, (codes, row_scales, exponent) = self._network, self._network.words
         x = unrotate(codes[word].astype(np.int64))[: network.hidden], make_scale(int(row_scales[word]), exponent - 6)
         for table, index in ((network.types, kind), (network.positions, position)):
-            x = residual(*x, table.codes.reshape(-1, network.hidden)[index].astype(np.int64), table.scale)
+            if table:
+                x = residual(*x, table.codes.reshape(-1, network.hidden)[index].astype(np.int64), table.scale)
         return self._norm(x, network.embedding_norm)
 
     def _norm(self, x: Row, norm: Norm) -> Row:
@@ -75,37 +73,40 @@ class ReferenceEncoder:
         fine = is_short or first_alone
         for x, joined in zip(rows, attended, strict=False):
             middle = self._norm(self._add_product(x, joined, layer.out, fine), layer.attention_norm)
-            active = self._steps.gelu(*self._project(middle, layer.up, fine))
+            active = self._active(*self._project(middle, layer.up, fine))
             after = self._norm(self._add_product(middle, active, layer.down, fine), layer.mlp_norm)
             results.append((after, [x, joined, middle, active]))
         return results
 
+    def _active(self, codes: Array, scale: Pair) -> Row:
+        mlp = self._network.mlp
+        if len(codes) == mlp:
+            return self._steps.gelu(codes, scale)
+        return self._steps.swiglu(codes[:mlp], scale, codes[mlp:], scale, "silu")
+
+    def _turned(self, head: Array, scale: Pair, position: int) -> Row:
+        turns = self._network.turns
+        return (head, scale) if turns is None else self._steps.rope(head, scale, turns[position].astype(np.int64))
+
+    def _options(self, keys: int) -> Options:
+        network = self._network
+        if network.offset_biases is None:
+            return network.options
+        offsets = np.arange(keys) - np.arange(keys)[:, None]
+        return network.options._replace(mask=network.offset_biases[None, :, network.reach + offsets])
+
     def _attend(self, qkv: list[Row], queries: int) -> list[Row]:
         heads, dim, keys = self._network.heads, self._network.hidden // self._network.heads, len(qkv)
-        store = new_store(StoreShape(heads, dim, dim, self._network.precision))
+        store, options = new_store(StoreShape(heads, dim, dim, self._network.precision)), self._options(keys)
         store.resize(keys)
         parts = [(codes.reshape(3, heads, dim), scale) for codes, scale in qkv]
         for slot, ((_, k, v), scale) in enumerate(parts):
             for head in range(heads):
-                store.put(slot, head, (k[head], scale), (v[head], scale))
+                store.put(slot, head, self._turned(k[head], scale, slot), (v[head], scale))
         outputs: list[list[Row]] = [[] for _ in range(queries)]
         for place in places(Layout([(0, 0, queries, keys, 0, 0)], np.arange(1), keys), heads, heads):
             (q, _, _), scale = parts[place.token]
-            output = store.attend_row((q[place.head], scale), place, self._network.options)
+            output = store.attend_row(self._turned(q[place.head], scale, place.token), place, options)
             assert output is not None
             outputs[place.token].append(output)
         return [self._steps.join(output) for output in outputs]
-
-    def _vector(self, rows: list[Row]) -> Row:
-        top = max(exponent for _, (_, exponent) in rows)
-        total = np.sum([coarsened(codes, exponent, top) for codes, (_, exponent) in rows], axis=0)
-        mean = np.sign(total) * (np.abs(total) // len(rows)), (1 << 30, top)
-        if self._network.unit_gain is not None:
-            mean = rmsnorm(*mean, *vector_row(self._network.unit_gain), (0, 0))
-        codes, grid = land(*mean, 30)
-        return codes, power_of_two(grid)
-
-    def _score(self, x: Row) -> Row:
-        assert self._network.pooler and self._network.scorer
-        tanh = softcap(to_q16(*self._project(x, self._network.pooler, True), 1 << 30), 1 << 16)
-        return self._project((tanh, power_of_two(-16)), self._network.scorer, True)

@@ -1,16 +1,16 @@
-"""An encoder as its users see it: texts in, and vectors or scores out."""
+"""An encoder as its users see it: texts in, and vectors, scores or probabilities out."""
 
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .. import fixed
 from ..backend import Array, Rows
+from ..checks import integer
 from ..files import checked_text
 from .architectures.encoder_config import EncoderConfig
+from .engine import probabilities
 from .engine.encoder_engine import EncoderEngine
 from .identity import Identity
 from .loaded import Loaded
@@ -18,7 +18,6 @@ from .text.encoder_text import EncoderText, Tokenized
 
 _TEXTS_A_THREAD = 256  # tokenized at a time, which bounds the memory
 _FLOAT32 = np.dtype(np.float32)
-_SIGMOID_REACH = 128  # past which a float32 holds only 0 or 1
 
 
 class Encoder(Loaded):
@@ -47,6 +46,12 @@ class Encoder(Loaded):
         """Whether it is a cross-encoder, which has `rank` and not `embed`."""
         return self._config.ranks
 
+    @property
+    def labels(self) -> list[str]:
+        """The names of `classify`'s columns. An encoder that does not classify has none."""
+        config = self._config
+        return [] if config.embeds or config.output == "logit" else list(config.labels or ["LABEL_0"])
+
     def __repr__(self) -> str:
         return f"<intattn.Encoder {self.name!r} on {self.tier}, digest {self.digest[:12]}>"
 
@@ -61,17 +66,20 @@ class Encoder(Loaded):
         dtype: DTypeLike = np.float32,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        dimensions: int | None = None,
     ) -> Array:
         """[texts, dimensions], or one vector for a str. As int8, each vector is scaled to a peak of 127.
 
         `prompt` goes before each text; `prompt_name` picks one of the checkpoint's instead.
+        `dimensions` keeps only the first so many, for a model that is trained for that. Unit vectors stay so.
         """
-        self._check_kind(has_query=False)
+        self._require(self._config.embeds, "gives no vectors")
+        width = self.dimensions if dimensions is None else integer(dimensions, "dimensions", 1, self.dimensions)
         prefix, listed, kind = self._prompt(prompt, prompt_name), _listed(texts), _vector_dtype(dtype)
-        unpooled = self._text.prompt_tokens(prefix) if self._config.pooling == "mean_after_prompt" else 0
-        vectors, backend = np.empty((len(listed), self.dimensions), kind), self._engine.backend
-        for part, (codes, scales) in self._pooled(listed, prefix, None, unpooled):
-            kept = Rows(np.ascontiguousarray(codes[:, : self.dimensions]), scales)
+        unpooled = self._text.prompt_tokens(prefix) if self._config.pooling.endswith("_after_prompt") else 0
+        vectors, backend = np.empty((len(listed), width), kind), self._engine.backend
+        for part, whole in self._pooled(listed, prefix, None, unpooled):
+            kept = self._engine.shortened(whole, width)
             vectors[part] = backend.grid_floats(kept) if kind == _FLOAT32 else backend.requant_rows(kept).codes
         return vectors[0] if isinstance(texts, str) else vectors
 
@@ -82,13 +90,34 @@ class Encoder(Loaded):
 
         A prompt goes before the query.
         """
-        self._check_kind(has_query=True)
+        self._require(self.ranks, "is not a cross-encoder")
         prefix, query, listed = self._prompt(prompt, prompt_name), checked_text(query, "query"), _listed(texts)
         scores = np.empty(len(listed), _FLOAT32)
         for part, logits in self._pooled(listed, prefix, query, 0):
-            on_grid = _sigmoid(logits) if self._config.output == "sigmoid" else logits
+            on_grid = probabilities.exact_sigmoids(logits) if self._config.output == "sigmoid" else logits
             scores[part] = self._engine.backend.grid_floats(on_grid)[:, 0]
         return scores[0] if isinstance(texts, str) else scores
+
+    def classify(
+        self,
+        texts: str | Iterable[str],
+        *,
+        query: str | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> Array:
+        """A classifier's float32 probabilities: [texts, labels], or one row for a str.
+
+        With a `query`, each text is read as a pair with it, in which the query comes first.
+        """
+        self._require(bool(self.labels), "is not a classifier")
+        prefix, listed, backend = self._prompt(prompt, prompt_name), _listed(texts), self._engine.backend
+        query = None if query is None else checked_text(query, "query")
+        shares_of = probabilities.softmax if self._config.output == "softmax" else probabilities.sigmoids
+        results = np.empty((len(listed), self.dimensions), _FLOAT32)
+        for part, logits in self._pooled(listed, prefix, query, 0):
+            results[part] = backend.grid_floats(shares_of(backend, logits))
+        return results[0] if isinstance(texts, str) else results
 
     def tokenize(
         self,
@@ -98,8 +127,11 @@ class Encoder(Loaded):
         prompt_name: str | None = None,
         query: str | None = None,
     ) -> list[Tokenized]:
-        """What `embed` reads of each text, or with a query `rank`; and whether it was cut to `max_tokens`."""
-        self._check_kind(has_query=query is not None)
+        """What the other calls read of each text, and whether it was cut to `max_tokens`."""
+        if query is None:
+            self._require(self._config.embeds or bool(self.labels), "gives no vectors")
+        else:
+            self._require(not self._config.embeds, "is not a cross-encoder")
         query = None if query is None else checked_text(query, "query")
         return self._tokenized(_listed(texts), self._prompt(prompt, prompt_name), query)
 
@@ -113,11 +145,14 @@ class Encoder(Loaded):
         for part in (slice(start, start + run) for start in range(0, len(texts), run)):
             yield part, self._engine.pool(self._tokenized(texts[part], prefix, query), unpooled)
 
-    def _check_kind(self, *, has_query: bool) -> None:
-        if self.ranks and not has_query:
-            raise ValueError(f"{self.name!r} is a cross-encoder: it ranks texts for a query, and gives no vectors")
-        if has_query and not self.ranks:
-            raise ValueError(f"{self.name!r} is not a cross-encoder: embed the query and the texts, and compare them")
+    def _require(self, is_able: bool, lack: str) -> None:
+        if is_able:
+            return
+        if self.ranks:
+            raise ValueError(f"{self.name!r} is a cross-encoder: it ranks texts for a query, and {lack}")
+        if self.labels:
+            raise ValueError(f"{self.name!r} {lack}: it is a classifier, so use classify, or `intattn classify`")
+        raise ValueError(f"{self.name!r} {lack}: embed the texts, and compare their vectors")
 
     def _prompt(self, prompt: str | None, name: str | None) -> str:
         if name is None:
@@ -143,15 +178,6 @@ def _vector_dtype(dtype: DTypeLike) -> np.dtype:
         if dtype is not None and known == dtype:
             return known
     raise ValueError(f"dtype must be float32 or int8, not {dtype!r:.60}")
-
-
-def _sigmoid(logits: Rows) -> Rows:
-    shares = []
-    for (code,), (_, exponent) in zip(logits.codes.tolist(), logits.scales.tolist(), strict=True):
-        logit = min(max(code * Fraction(2) ** (exponent + 30), -_SIGMOID_REACH), _SIGMOID_REACH)
-        shares.append(fixed.scale_pair(1 / (1 + fixed.exp(Fraction(-logit)))))
-    codes, grids = [[code] for code, _ in shares], [(1 << 30, exponent - 30) for _, exponent in shares]
-    return Rows(np.array(codes, np.int32), np.array(grids, np.int32))
 
 
 def _reopen(identity: Identity, tier: str, threads: int) -> Encoder:

@@ -17,7 +17,7 @@ from .bodies import InFlight
 from .catalog import Catalog, Task
 from .chat import Chat, ChatBody
 from .completions import Completion, CompletionBody
-from .embeddings import EmbeddingsBody, EncoderBody, RerankBody, embeddings, rerank
+from .embeddings import ClassifyBody, EmbeddingsBody, EncoderBody, RerankBody, classify, embeddings, rerank
 from .encoding import Encoding, Turns
 from .errors import REQUEST_FAULTS, ApiError, refusal
 from .exchange import Exchange
@@ -45,6 +45,7 @@ _ENCODING: dict[str, tuple[Task, type[EncoderBody], Callable[[Encoder, Any], Tur
     "/v1/embeddings": ("embed", EmbeddingsBody, embeddings),
     "/v1/rerank": ("rerank", RerankBody, rerank),
     "/v2/rerank": ("rerank", RerankBody, rerank),
+    "/v1/classify": ("classify", ClassifyBody, classify),
 }
 
 Route = Callable[[Request], Awaitable[Response]]

@@ -9,15 +9,25 @@ from ..runtime.model import Model
 from .errors import ApiError
 from .fields import Json
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "classify"]
 
-_KINDS: dict[Task, str] = {"generate": "a language model", "embed": "an embedding model", "rerank": "a cross-encoder"}
+_KINDS: dict[Task, str] = {
+    "generate": "a language model",
+    "embed": "an embedding model",
+    "rerank": "a cross-encoder",
+    "classify": "a classifier",
+}
 
 
 def _task(model: Model | Encoder) -> Task:
     if isinstance(model, Model):
         return "generate"
-    return "rerank" if model.ranks else "embed"
+    return "rerank" if model.ranks else "classify" if model.labels else "embed"
+
+
+def _serves(model: Model | Encoder, task: Task) -> bool:
+    """A cross-encoder whose score is a probability classifies too."""
+    return _task(model) == task or (task == "classify" and isinstance(model, Encoder) and bool(model.labels))
 
 
 class Catalog:
@@ -40,12 +50,13 @@ class Catalog:
         entry |= {"task": _task(model), "digest": model.full_digest, "precision": model.precision}
         if isinstance(model, Model):
             return entry | {"weights": model.weights, "context": model.config.context}
-        vectors = {} if model.ranks else {"dimensions": model.dimensions, "prompts": dict(model.prompts)}
-        return entry | {"max_tokens": model.max_tokens} | vectors
+        if _task(model) == "embed":
+            entry |= {"dimensions": model.dimensions, "prompts": model.prompts}
+        return entry | {"max_tokens": model.max_tokens} | ({"labels": model.labels} if model.labels else {})
 
     def first(self, task: Task) -> Model | Encoder:
-        for model in self._models:
-            if _task(model) == task:
+        for model in sorted(self._models, key=lambda model: _task(model) != task):
+            if _serves(model, task):
                 return model
         flag = "--model" if task == "generate" else "--encoder"
         message = f"this route needs {_KINDS[task]}, and none is served here; {flag} names one"
@@ -55,7 +66,7 @@ class Catalog:
         """A `Model` to generate, and otherwise an `Encoder`."""
         first = self.first(task)
         model = first if name is None else self._find(name)
-        if _task(model) != task:
+        if not _serves(model, task):
             message = f"{name!r} is {_KINDS[_task(model)]}, but this route needs {_KINDS[task]}, such as {first.name!r}"
             raise ApiError(400, message, param="model", code="invalid_value")
         return model

@@ -1,9 +1,10 @@
-"""/v1/embeddings and /v1/rerank"""
+"""/v1/embeddings, /v1/rerank and /v1/classify"""
 
 import base64
 import json
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -28,13 +29,20 @@ class EncoderBody(Fields):
     user: Any = None  # changes no result
 
 
-class EmbeddingsBody(EncoderBody):
+class InputBody(EncoderBody):
     input: Any
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Count | None = None
     # Ours.
     prompt: str | None = None
     prompt_name: str | None = None
+
+
+class EmbeddingsBody(InputBody):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+
+
+class ClassifyBody(InputBody):
+    query: str | None = None
 
 
 class RerankBody(EncoderBody):
@@ -45,24 +53,47 @@ class RerankBody(EncoderBody):
 
 
 def embeddings(encoder: Encoder, body: EmbeddingsBody) -> Turns:
-    texts = _inputs(body.input)
-    if body.dimensions not in (None, encoder.dimensions):
-        message = f"dimensions must be the model's own, {encoder.dimensions}, or be left out"
+    if (body.dimensions or 0) > encoder.dimensions:
+        message = f"dimensions must be at most the model's own, {encoder.dimensions}"
         raise ApiError(400, message, param="dimensions", code="invalid_value")
-    _text(body.prompt or "", "prompt", MAX_SHARED_CHARACTERS)
-    prompt: Json = {"prompt": body.prompt, "prompt_name": body.prompt_name}
-    entries: list[str] = []
-    tokens = 0
-    for part, cut, count in _parts(encoder, texts, prompt):
-        for vector, is_cut in zip(encoder.embed(part, **prompt), cut, strict=True):
+
+    def entries(texts: list[str], **reading: Any) -> Iterator[Json]:
+        for vector in encoder.embed(texts, dimensions=body.dimensions, **reading):
             spelled = vector.tolist() if body.encoding_format == "float" else _base64(vector)
-            entry = {"object": "embedding", "index": len(entries), "embedding": spelled, "truncated": is_cut}
-            entries.append(json.dumps(entry))  # one call for them all would hold the GIL, and so stop every thread
+            yield {"object": "embedding", "embedding": spelled}
+
+    yield from _listing(encoder, body, {}, entries, {})
+
+
+def classify(encoder: Encoder, body: ClassifyBody) -> Turns:
+    """In the shape that vLLM and SGLang give."""
+    labels, query = encoder.labels, body.query and _text(body.query, "query", MAX_SHARED_CHARACTERS)
+
+    def entries(texts: list[str], **reading: Any) -> Iterator[Json]:
+        for row in encoder.classify(texts, **reading):
+            yield {"label": labels[row.argmax()], "probs": row.tolist(), "num_classes": len(labels)}
+
+    head = {"id": "classify-" + secrets.token_hex(12), "created": int(time.time()), "labels": labels}
+    yield from _listing(encoder, body, {"query": query}, entries, head)
+
+
+def _listing(
+    encoder: Encoder, body: InputBody, reading: Json, entries: Callable[..., Iterator[Json]], head: Json
+) -> Turns:
+    """An answer with an entry for each text of the input."""
+    texts = _inputs(body.input)
+    _text(body.prompt or "", "prompt", MAX_SHARED_CHARACTERS)
+    reading = reading | {"prompt": body.prompt, "prompt_name": body.prompt_name}
+    written: list[str] = []  # one call for them all would hold the GIL, and so stop every thread
+    tokens = 0
+    for part, cut, count in _parts(encoder, texts, reading):
+        for entry, is_cut in zip(entries(part, **reading), cut, strict=True):
+            written.append(json.dumps({"index": len(written)} | entry | {"truncated": is_cut}))
         tokens += count
-        if len(entries) < len(texts):
+        if len(written) < len(texts):
             yield None
-    head = json.dumps({"object": "list"} | _envelope(encoder, tokens))
-    yield f'{head.removesuffix("}")}, "data": [{", ".join(entries)}]}}'
+    start = json.dumps({"object": "list"} | head | _envelope(encoder, tokens))
+    yield f'{start.removesuffix("}")}, "data": [{", ".join(written)}]}}'
 
 
 def rerank(encoder: Encoder, body: RerankBody) -> Turns:

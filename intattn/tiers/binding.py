@@ -55,9 +55,11 @@ def hidden_fields(hidden: Rows) -> tuple[Any, ...]:
 
 
 def part_fields(part: Any, kept: list[Array]) -> Any:
-    """A vector, a matrix, a norm or an expert, as its struct. A matrix's padded row scales join `kept`."""
+    """A vector, matrix, norm, expert or dense layer, as its struct. A matrix's padded row scales join `kept`."""
     if part is None:
         return ()
+    if isinstance(part, int):
+        return part
     if isinstance(part, Vector):
         return pointer(part.codes), part.scale
     if not isinstance(part, Matrix):

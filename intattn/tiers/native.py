@@ -10,6 +10,7 @@ from ..backend import (
     Attended,
     DrawRule,
     EncoderNetwork,
+    Head,
     Kept,
     Network,
     Options,
@@ -25,7 +26,7 @@ from ..fixed import scale_pair
 from ..floats import readable
 from .binding import SPANS, attention_form, check, extras, ffi, hidden_fields, lib, pointer, rows, token_tensor
 from .native_decoder import NativeForward
-from .native_encoder import NativeEncoder
+from .native_encoder import NativeEncoder, NativeHead
 from .native_store import NativeStore
 from .registry import CHOOSING_PRECISIONS
 
@@ -221,6 +222,9 @@ class NativeBackend:
 
     def encoder(self, network: EncoderNetwork) -> NativeEncoder:
         return NativeEncoder(self._tier, network)
+
+    def head(self, head: Head) -> NativeHead:
+        return NativeHead(self._tier, head)
 
     def token_weights(self, logits: Array, scale: Pair) -> tuple[Array, int]:
         logits = np.ascontiguousarray(logits, np.int32)

@@ -86,9 +86,9 @@ class NativeForward:
         check(lib.intattn_logits(self._tier, self._struct, _hidden(hidden), pointer(out), threads, self._clocks))
         return out
 
-    def head_inputs(self, hidden: Rows) -> Array:
-        out = np.empty_like(hidden.codes)
-        lib.intattn_head_inputs(self._tier, self._struct, _hidden(hidden), pointer(out))
+    def head_inputs(self, hidden: Rows) -> Rows:
+        out = empty_rows(*hidden.codes.shape)
+        lib.intattn_head_inputs(self._tier, self._struct, _hidden(hidden), _hidden(out))
         return out
 
     def decode(self, placement: Placement, threads: int) -> Array:

@@ -1,10 +1,10 @@
-"""A C tier's encoder. Calls share nothing but the weights, so threads may make them at once."""
+"""A C tier's encoder and head. Calls share nothing but the weights, so threads may make them at once."""
 
 from typing import Any
 
-from ..backend import ARITHMETICS, Array, EncoderNetwork, Rows, Texts, empty_rows
+from ..backend import ARITHMETICS, Array, EncoderNetwork, Head, Rows, Texts, empty_rows
 from ..fixed import scale_pair
-from .binding import check, ffi, hidden_fields, lib, pointer, record_fields, site_bits
+from .binding import check, ffi, hidden_fields, lib, part_fields, pointer, record_fields, site_bits
 
 
 class NativeEncoder:
@@ -17,6 +17,9 @@ class NativeEncoder:
             "words": pointer(network.words.codes),
             "word_scales": pointer(network.words.row_scales),
             "word_exponent": network.words.exponent,
+            "turns": pointer(network.turns),
+            "offset_biases": pointer(network.offset_biases),
+            "reach": network.reach,
             "layers": self._layers,
             "eps": scale_pair(network.eps),
             "score_scale": network.options.scale,
@@ -28,15 +31,27 @@ class NativeEncoder:
     def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
         self._encode(texts, hidden, threads, first_layer=layer, end_layer=layer + 1, taps=pointer(taps))
 
-    def pool(self, texts: Texts, unpooled: int, threads: int) -> Rows:
-        network = self._network
-        width = 1 if network.scorer else network.hidden
-        hidden, pooled = empty_rows(len(texts.tokens), network.hidden), empty_rows(len(texts.lengths), width)
-        pooling = {"pooled": hidden_fields(pooled), "unpooled": unpooled}
-        self._encode(texts, hidden, threads, end_layer=len(network.layers), **pooling)
-        return pooled
+    def rows(self, texts: Texts, firsts_only: bool, threads: int) -> Rows:
+        hidden = empty_rows(len(texts.tokens), self._network.hidden)
+        self._encode(texts, hidden, threads, end_layer=len(self._network.layers), firsts_only=firsts_only)
+        return hidden
 
     def _encode(self, texts: Texts, hidden: Rows, threads: int, **fields: Any) -> None:
         fields |= {"tokens": pointer(texts.tokens), "lengths": pointer(texts.lengths), "texts": len(texts.lengths)}
         job = ffi.new("intattn_encoding *", fields | {"hidden": hidden_fields(hidden)})
         check(lib.intattn_encode(self._tier, self._struct, job, threads))
+
+
+class NativeHead:
+    def __init__(self, tier: Any, head: Head) -> None:
+        self._tier, self._head = tier, head
+        self._kept: list[Array] = []
+        self._dense = ffi.new("intattn_dense[]", list(part_fields(head.dense, self._kept)))
+        fields = {"dense": self._dense, "dense_count": len(head.dense), "eps": scale_pair(head.eps)}
+        self._struct = ffi.new("intattn_head *", record_fields(head, self._kept) | fields)
+
+    def apply(self, rows: Rows, ranges: Array, threads: int) -> Rows:
+        results = empty_rows(len(ranges), self._head.outputs)
+        given, made = (ffi.new("intattn_hidden *", hidden_fields(part)) for part in (rows, results))
+        check(lib.intattn_apply_head(self._tier, self._struct, given, pointer(ranges), made, threads))
+        return results

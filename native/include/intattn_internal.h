@@ -99,6 +99,7 @@ typedef struct {
 /* LayerNorm if it has a bias, else RMSNorm. */
 typedef struct {
     intattn_vector gain, bias;
+    int32_t only_gains; /* a decoder's layer has no norm here, but a balance needs the gains */
 } intattn_norm;
 
 typedef struct {
@@ -118,7 +119,6 @@ typedef struct {
 /* What a layer lacks is zeroed. */
 typedef struct {
     int32_t fine_inputs;
-    int32_t skips_input_norms; /* it applies only their gains */
     intattn_norm attention_norm, mlp_norm;
     intattn_vector attention_output_norm, mlp_output_norm;
 
@@ -161,9 +161,10 @@ typedef struct {
     intattn_scale embedding_scale, eps;
     intattn_vector embedding_gain, positions; /* the second has rows of `hidden`, end to end */
     intattn_vector own_norm;
-    intattn_norm final_norm;
+    intattn_norm embedding_norm, final_norm;
     const intattn_layer *layers;
     int32_t gelu;
+    int32_t two_sided; /* a query sees as far ahead as back, so a pass must hold whole texts */
     double logit_softcap;
     int32_t precision; /* 0, or INTATTN_ARITHMETIC_FAST */
 } intattn_network;
@@ -256,12 +257,12 @@ intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *n
 intattn_status intattn_decode(const intattn_tier *tier, const intattn_network *network, int64_t count,
                               const intattn_placement *placement, int32_t *logits, int32_t threads,
                               int64_t *nanoseconds);
-/* The codes that intattn_logits gives the head, before their rotation. */
+/* The rows after the final norm, which intattn_logits gives the head. */
 void intattn_head_inputs(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
-                         int32_t *inputs);
+                         const intattn_hidden *inputs);
 
 typedef struct {
-    intattn_matrix qkv, out, up, down;
+    intattn_matrix qkv, out, up, down; /* a gated MLP's `up` has the gate's rows first */
     intattn_norm attention_norm, mlp_norm;
 } intattn_encoder_layer;
 
@@ -271,14 +272,14 @@ typedef struct {
     const int32_t *word_scales;
     int32_t word_exponent;
     intattn_vector positions, types; /* rows of `hidden`, end to end */
+    const int32_t *turns; /* null, or RoPE's [positions, head_dim] */
+    const int32_t *offset_biases; /* null, or float32 bits [heads, 2 * reach + 1], by a key's place less its query's */
+    int64_t reach;
     intattn_norm embedding_norm;
     const intattn_encoder_layer *layers;
     intattn_scale eps;
     double score_scale;
     uint32_t scalar_sites;
-    int32_t pools_first; /* else it takes the mean */
-    intattn_vector unit_gain; /* with which RMSNorm gives a vector the length 1 */
-    intattn_matrix pooler, scorer; /* a cross-encoder's */
     int32_t precision; /* 0, or INTATTN_ARITHMETIC_FAST */
 } intattn_encoder;
 
@@ -293,12 +294,33 @@ typedef struct {
     int64_t texts, first_layer, end_layer;
     intattn_hidden hidden;
     int32_t *taps; /* as for intattn_run_layers */
-    intattn_hidden pooled; /* without codes, or for a run to the last layer: each text's vector or score */
-    int64_t unpooled; /* the first tokens of each text, which a mean leaves out */
+    int32_t firsts_only; /* after the last layer, only each text's first row need be right */
 } intattn_encoding;
 
 intattn_status intattn_encode(const intattn_tier *tier, const intattn_encoder *encoder, const intattn_encoding *job,
                               int32_t threads);
+
+typedef enum { INTATTN_NONE, INTATTN_TANH, INTATTN_RELU, INTATTN_GELU, INTATTN_SILU } intattn_activation;
+
+typedef struct {
+    intattn_matrix matrix;
+    intattn_activation activation;
+    intattn_norm norm; /* after the activation, if it has one */
+} intattn_dense;
+
+/* From a text's rows to its vector or its logits. */
+typedef struct {
+    int64_t width, dense_count;
+    const intattn_dense *dense;
+    intattn_scale eps;
+    int32_t takes_max; /* else the mean */
+    int32_t gives_vectors;
+    intattn_vector unit_gain; /* with which RMSNorm gives a vector the length 1 */
+} intattn_head;
+
+/* Result i pools the rows from ranges[2 * i] up to ranges[2 * i + 1], which lie on grids. No rows give zeros. */
+intattn_status intattn_apply_head(const intattn_tier *tier, const intattn_head *head, const intattn_hidden *rows,
+                                  const int64_t *ranges, const intattn_hidden *results, int32_t threads);
 /* The float32 bits of rows whose scales are powers of two. */
 void intattn_grid_floats(const intattn_tier *tier, const intattn_hidden *rows, int64_t width, int32_t *bits);
 

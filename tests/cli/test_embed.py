@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import intattn
-from intattn.cli import embed_input
+from intattn.cli import encoder_input
 from intattn.runtime import progress
 from tests.encoders import write_encoder
 
@@ -84,8 +84,8 @@ def test_any_encoding_and_line_end_a_byte_at_a_time(embed, encoder, run, pipe, e
 
 
 def test_rows_stay_in_step_across_batches(embed, encoder, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(embed_input, "_BLOCK_BYTES", 700)
-    monkeypatch.setattr(embed_input, "_BATCH_LINES", 50)
+    monkeypatch.setattr(encoder_input, "_BLOCK_BYTES", 700)
+    monkeypatch.setattr(encoder_input, "_BATCH_LINES", 50)
     texts = [LONG if n in (2, 4, 5) else str(n) for n in range(1, 301)]
     (tmp_path / "in").write_text("\n".join(texts) + "\n")
     run(*embed, "in", "-o", "out.npy")
@@ -95,8 +95,8 @@ def test_rows_stay_in_step_across_batches(embed, encoder, run, tmp_path, monkeyp
 
 
 def test_a_bad_line_loses_no_other(embed, encoder, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(embed_input, "MAX_LINE_CHARACTERS", 100)
-    monkeypatch.setattr(embed_input, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(encoder_input, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(encoder_input, "_BLOCK_BYTES", 64)
     bad = {b"{": "not valid JSON", b'{"text": "\xe9"}': "not UTF-8", b'{"text": null}': "not null", b"7": "object"}
     bad |= {b'{"text": "\\ud800"}': "surrogate", b"a" * 999: "limit", b'{"id": "b", "body": "a"}': "'body'"}
     lines = [b'{"text": "a", "id": 1.0, "more": []}', *bad, b" ", b'\xef\xbb\xbf{"text": "b"}']
@@ -204,8 +204,8 @@ def test_an_id_of_any_type_is_copied(embed, run, tmp_path):
 
 
 def test_an_array_on_one_line_may_pass_the_limit_of_a_line(embed, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(embed_input, "MAX_LINE_CHARACTERS", 100)
-    monkeypatch.setattr(embed_input, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(encoder_input, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(encoder_input, "_BLOCK_BYTES", 64)
     (tmp_path / "a.json").write_text(json.dumps(["a"] * 60))
     assert [found["line"] for found in results(run(*embed, "a.json")[1])] == list(range(1, 61))
 

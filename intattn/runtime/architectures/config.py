@@ -13,7 +13,7 @@ from ...checks import integer
 from ..tables import limits
 from ..tables.fields import Fields, NewerError, check_fields, stored_fields
 from ..tables.limits import MAX_CONTEXT
-from ..tables.versions import CONFIG_FIELDS, ROPE_FIELDS, canonical_json
+from ..tables.versions import CONFIG_FIELDS, DECODER_BODY_FIELDS, ROPE_FIELDS, canonical_json
 from ..tables.weight_formats import PLAIN_WEIGHTS, WEIGHT_FORMATS
 
 Weights = str  # a key of WEIGHT_FORMATS
@@ -93,6 +93,10 @@ class Rope:
         object.__setattr__(self, "factors", tuple(real(factor, "each factor", 0.5, 1e6) for factor in self.factors))
         if blended and self.fast_turns < self.slow_turns:
             raise ValueError(f"fast_turns ({self.fast_turns}) must not be below slow_turns ({self.slow_turns})")
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Rope":
+        return cls(**_tupled(stored))
 
     @property
     def leading_pairs(self) -> int:
@@ -181,6 +185,10 @@ class Config:
     shared_mlp: int = 0  # their MLP's width, if it is not `mlp`
     own_embedding: int = 0  # the width of the embedding that each layer has for itself
     layer_gains: bool = False  # one number multiplies each layer's result
+    # Only in an encoder's body:
+    two_sided: bool = False  # a query sees as many keys ahead as its window has behind
+    embedding_norm: bool = False  # a LayerNorm follows the embedding, and the first mixer has no norm of its own
+    unbiased_norms: bool = False  # the checkpoint's LayerNorms have no bias
     # What conversion decides:
     weights: Weights = PLAIN_WEIGHTS  # how it chose the codes, and in how many bits
     layer_needs: tuple[int, ...] = ()  # per layer, a Need; empty if none has any
@@ -188,7 +196,7 @@ class Config:
     even_embedding: bool = False  # a tied head is balanced, so the embedding has gains that undo it
 
     def __post_init__(self) -> None:
-        check_choices(self, CONFIG_FIELDS)
+        check_choices(self, DECODER_BODY_FIELDS)
         for name, limit in _MAX_SIZES.items():
             integer(getattr(self, name), name, 1, limit)
         caps = (0, limits.MAX_MODEL_SOFTCAP)
@@ -252,6 +260,8 @@ class Config:
     def _check_mixers(self) -> None:
         has_state, has_delta = int(any(self.layer_mixers)), int(Mixer.DELTA_NET in self.layer_mixers)
         integer(self.conv_taps, "conv_taps", 2 * has_state, limits.MAX_TAPS * has_state)
+        if has_state and self.two_sided:
+            raise ValueError("two-sided attention cannot go with convolutions or delta nets")
         if has_state and max(self.layer_windows) >= 0:
             raise ValueError("sliding windows cannot go with convolutions or delta nets")
         for name in ("delta_key_heads", "delta_heads"):
@@ -327,8 +337,14 @@ class Config:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Config":
         with stored_arguments(text, CONFIG_FIELDS, "model") as values:
-            values["ropes"] = tuple(Rope(**_tupled(rope)) for rope in values["ropes"])
-            return cls(**values)
+            return cls.from_stored(values)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Config":
+        """Of fields that have been checked."""
+        values = _tupled(stored)
+        values["ropes"] = tuple(map(Rope.from_stored, stored["ropes"]))
+        return cls(**values)
 
 
 def _tupled(stored: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class Mlp(NamedTuple):
 
 class LayerSpec(NamedTuple):
     number: int
-    input_norm: str  # before the mixer and before the MLP: "rms", "layer", or "" for none
+    input_norms: dict[str, str]  # by part, before the mixer and before the MLP: "rms", "layer", or "" for none
     output_norms: bool
     mixer: Attention | Convolution | DeltaNet  # each gives `width` channels to its output product
     mlp: Mlp
@@ -82,8 +82,9 @@ def layer_spec(config: Config, number: int) -> LayerSpec:
     needs = Need(config.layer_needs[number] if config.layer_needs else 0)
     if number == config.layers - 1:  # nothing averages its noise
         needs |= Need.FINE_INPUTS
-    input_norm = "" if config.no_input_norms else "layer" if config.layer_norm else "rms"
-    return LayerSpec(number, input_norm, config.output_norms, _mixer(config, number), _mlp(config, number), needs)
+    kind = "" if config.no_input_norms else "layer" if config.layer_norm else "rms"
+    norms = {"attention_norm": "" if config.embedding_norm and number == 0 else kind, "mlp_norm": kind}
+    return LayerSpec(number, norms, config.output_norms, _mixer(config, number), _mlp(config, number), needs)
 
 
 def key_owner(config: Config, number: int) -> int:

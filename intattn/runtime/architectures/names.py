@@ -44,6 +44,7 @@ class Names(NamedTuple):
     weights: tuple[str, ...] = (".weight",)
     biases: tuple[str, ...] = (".bias",)
     is_transposed: bool = False  # each layer's matrices
+    other_ends: Modules | None = None  # those that differ in the spellings after the first
 
     def but(self, *spellings: Modules) -> "Names":
         """With these changes to a layer's usual modules, in one spelling or in several."""
@@ -83,7 +84,8 @@ class Names(NamedTuple):
 
     def _module(self, modules: Modules, role: str, layer: int | None) -> tuple[str, int | None]:
         if layer is None:
-            return self.ends[role], None
+            others = self.other_ends if modules is not self.spellings[0] else None
+            return (self.ends | (others or {}))[role], None
         module, number = modules[_EXPERT.sub("*", role)], _EXPERT.search(role)
         module = module[1:] if module.startswith("/") else self.layer.format(layer) + module
         if number is None:

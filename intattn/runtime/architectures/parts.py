@@ -1,11 +1,11 @@
 """The one table of a model's tensors. A checkpoint's names, conversion, the file's schema and the engine follow it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..tables.weight_formats import WEIGHT_FORMATS
 from .config import Config, Need
-from .encoder_config import AnyConfig, EncoderConfig
+from .encoder_config import OFFSET_BUCKETS, AnyConfig, EncoderConfig
 from .layers import Attention, Convolution, DeltaNet, LayerSpec, layer_spec
 
 Shape = tuple[int, ...]
@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
     Its kind is "matrix"; "table", a matrix that is only looked up; "norm", "gain" or "bias", which are vectors; "rows",
     a vector that no balance touches, and that may hold several end to end; "ratios"; or "flags". A gain with no roles
-    starts as ones, and one whose role is shorter repeats it.
+    starts as ones, and a bias as zeros. One whose role is shorter repeats it.
     """
 
     name: str
@@ -48,8 +48,11 @@ def all_parts(config: AnyConfig) -> list[Part]:
 
 def parts_of(config: AnyConfig, layer: int | None) -> list[Part]:
     """Of one layer; or, for None, all that lies outside the layers."""
+    parts: Iterable[Part]
     if isinstance(config, EncoderConfig):
-        parts = _encoder_ends(config) if layer is None else _encoder_layer(config)
+        own = _encoder_ends if layer is None else _encoder_layer
+        body = parts_of(config.decoder, layer) if config.decoder else own(config)
+        parts = [*body, *(head_parts(config) if layer is None else ())]
     elif layer is None:
         parts = _decoder_ends(config)
     else:
@@ -81,6 +84,22 @@ def _with_bias(part: Part, has_one: bool = True) -> Iterator[Part]:
         yield _stack(f"{part.name}_bias", "bias", {f"{role}_bias": rows for role, rows in part.roles.items()})
 
 
+def _always_biased(part: Part, is_stored: bool) -> Iterator[Part]:
+    """For the kernels that always add one."""
+    part, bias = _with_bias(part)
+    yield from (part, bias if is_stored else bias._replace(roles={}))
+
+
+def _layer_norm(name: str, width: int, config: Config | None) -> Iterator[Part]:
+    return _always_biased(_own(name, "norm", width), not (config and config.unbiased_norms))
+
+
+def _stream_norm(name: str, kind: str, config: Config) -> Iterable[Part]:
+    if kind == "layer":
+        return _layer_norm(name, config.hidden, config)
+    return [Part(name, "norm", config.hidden, {name: config.hidden} if kind else {})]
+
+
 # ---- Decoders ----
 
 
@@ -98,16 +117,17 @@ def _decoder_ends(config: Config) -> Iterator[Part]:
         yield _own("positions", "rows", config.context, hidden)
     if config.own_embedding:
         yield _own("own_norm", "gain", config.own_embedding)
-    yield from _with_bias(_own("final_norm", "norm", hidden), config.layer_norm)
+    if config.embedding_norm:
+        yield from _layer_norm("embedding_norm", hidden, config)
+    yield from _stream_norm("final_norm", "layer" if config.layer_norm else "rms", config)
     yield Part("wide_layers", "flags", config.layers, {})
 
 
 def _decoder_layer(config: Config, spec: LayerSpec) -> Iterator[Part]:
     hidden, bits = config.hidden, WEIGHT_FORMATS[config.weights].layer_bits
     planes = 2 if spec.needs & Need.FINE_WEIGHTS else 1
-    for name in ("attention_norm", "mlp_norm"):
-        norm = Part(name, "norm", hidden, {name: hidden} if spec.input_norm else {})
-        yield from _with_bias(norm, spec.input_norm == "layer")
+    for name, kind in spec.input_norms.items():
+        yield from _stream_norm(name, kind, config)
     for part in (*_mixer(spec, hidden), *_mlp(spec, hidden), *_own_embedding(config.own_embedding, hidden)):
         yield part._replace(bits=8 if part.name == "router" else bits, planes=planes) if part.kind == "matrix" else part
     if spec.output_norms:
@@ -197,12 +217,13 @@ def _mlp(spec: LayerSpec, hidden: int) -> Iterator[Part]:
 def _encoder_ends(config: EncoderConfig) -> Iterator[Part]:
     hidden = config.hidden
     yield _own("words", "table", config.vocab, hidden)
-    yield _own("positions", "rows", config.positions, hidden)
-    yield _own("types", "rows", config.types, hidden)
-    yield from _with_bias(_own("embedding_norm", "norm", hidden))
-    if config.ranks:
-        yield from _with_bias(_own("pooler", "matrix", hidden, hidden))
-        yield from _with_bias(_own("scorer", "matrix", 1, hidden))
+    if not config.rope:
+        yield _own("positions", "rows", config.positions, hidden)
+    if not config.no_types:
+        yield _own("types", "rows", config.types, hidden)
+    if config.offset_biases:
+        yield _own("offsets", "rows", OFFSET_BUCKETS, config.heads)
+    yield from _layer_norm("embedding_norm", hidden, None)
 
 
 def _encoder_layer(config: EncoderConfig) -> Iterator[Part]:
@@ -210,9 +231,18 @@ def _encoder_layer(config: EncoderConfig) -> Iterator[Part]:
     for part in (
         _stack("qkv", "matrix", dict.fromkeys("qkv", hidden), hidden),
         _own("out", "matrix", hidden, hidden),
-        _own("up", "matrix", mlp, hidden),
+        _stack("up", "matrix", dict.fromkeys(("gate", "up") if config.gated_mlp else ("up",), mlp), hidden),
         _own("down", "matrix", hidden, mlp),
-        _own("attention_norm", "norm", hidden),
-        _own("mlp_norm", "norm", hidden),
     ):
-        yield from _with_bias(part)
+        yield from _always_biased(part, not config.unbiased_products)
+    for name in ("attention_norm", "mlp_norm"):
+        yield from _layer_norm(name, hidden, None)
+
+
+def head_parts(config: EncoderConfig) -> Iterator[Part]:
+    width = config.hidden
+    for name, dense in config.head.items():
+        yield from _always_biased(_own(name, "matrix", dense.outputs, width), dense.has_bias)
+        if dense.has_norm:
+            yield from _layer_norm(f"{name}_norm", dense.outputs, config.decoder)
+        width = dense.outputs

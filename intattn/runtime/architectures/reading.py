@@ -1,11 +1,12 @@
 """From a parsed config.json to a config. What is not supported is refused by name, with a ValueError."""
 
+from dataclasses import replace
 from typing import Any
 
 from ...checks import integer
-from ..tables.limits import MAX_CONTEXT, MAX_MODEL_HEAD_DIM, MAX_POSITIONS
+from ..tables.limits import MAX_CONTEXT, MAX_MODEL_HEAD_DIM
 from .config import Config, Mixer
-from .encoder_config import IS_DECODER, IS_ENCODER
+from .encoder_config import IS_ENCODER
 from .families import ENCODER_FAMILIES, FAMILIES
 from .family import Family, Settings, layer_count
 from .ropes import FULL, NO_ROPE, SLIDING, choose, read_rope
@@ -33,47 +34,18 @@ _TOKEN_RULES = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "se
 _ACTIVATIONS = {"silu": "silu", "swish": "silu"} | dict.fromkeys(
     ("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_tanh"
 )
-# By field of an encoder: its key, and what transformers assumes.
-_ENCODER_KEYS = {
-    "hidden": ("hidden_size", 768),
-    "mlp": ("intermediate_size", 3072),
-    "layers": ("num_hidden_layers", 12),
-    "heads": ("num_attention_heads", 12),
-    "positions": ("max_position_embeddings", 512),
-    "types": ("type_vocab_size", 2),
-    "norm_eps": ("layer_norm_eps", 1e-12),
-}
-_ENCODER_ONLY = {"hidden_act": "gelu", "position_embedding_type": "absolute"}
-_ENCODER_REFUSED = ("quantization_config", "is_decoder", "is_causal", "add_cross_attention", "auto_map")
 
 
 def is_encoder_type(settings: Settings) -> bool:
     return settings.get("model_type") in list(ENCODER_FAMILIES)
 
 
-def _unsupported(model_type: Any) -> ValueError:
+def unsupported(model_type: Any) -> ValueError:
     return ValueError(
         f"unsupported architecture: model_type {model_type!r:.60}. Language models: {', '.join(FAMILIES)}; and the "
         f"text half of {', '.join(WRAPPERS)}. Encoders: {', '.join(ENCODER_FAMILIES)}. docs/models.md lists "
         f"checkpoints that work, such as {DEFAULT_MODEL} and {DEFAULT_ENCODER}"
     )
-
-
-def encoder_shape(settings: Settings) -> Settings:
-    """The fields of an `EncoderConfig` that config.json gives."""
-    name = settings.get("model_type")
-    if name in [*FAMILIES, *WRAPPERS]:
-        raise ValueError(f"model_type {name!r} is {IS_DECODER}")
-    if not is_encoder_type(settings):
-        raise _unsupported(name)
-    for key, value in settings.items():
-        if (key in _ENCODER_REFUSED and value) or value != _ENCODER_ONLY.get(key, value):
-            raise ValueError(f"unsupported setting {key} = {value!r:.60}")
-    family = ENCODER_FAMILIES[str(name)]
-    fields = {field: settings.get(key, default) for field, (key, default) in _ENCODER_KEYS.items()}
-    integer(fields["positions"], "max_position_embeddings", 1, MAX_POSITIONS)
-    pad = integer(settings.get("pad_token_id", 1), "pad_token_id", 0, MAX_POSITIONS) if family.counts_from_pad else -1
-    return fields | {"family": name, "vocab": settings.get("vocab_size", family.vocab), "pad_token": pad}
 
 
 def read_config(config: Settings, generation_config: Settings | None = None, context: int | None = None) -> Config:
@@ -84,9 +56,24 @@ def read_config(config: Settings, generation_config: Settings | None = None, con
     config = text_settings(config) if is_wrapper(config) else config
     family = _family(config)
     try:
+        if config.get("is_causal") is False:
+            raise ValueError("unsupported setting is_causal = False")
         return _read_config(family, _completed(family, config), generation_config or {}, context)
     except TypeError as error:  # in a file, a wrong type is a wrong value
         raise ValueError(str(error)) from None
+
+
+def read_body(family: Family, config: Settings) -> Config:
+    """A decoder as an encoder's body. It has no head of its own, and may be two-sided."""
+    # Gemma 3's window then spans both sides. In any other family, each side has a whole one.
+    halves = family.model_type == "gemma3_text" and bool(config.get("use_bidirectional_attention"))
+    settings = _completed(family, config | ({"use_bidirectional_attention": None} if halves else {}))
+    body = _read_config(family, settings | {"eos_token_id": None}, {}, None)
+    body = replace(body, tied_head=True, logit_divisor=1.0, logit_softcap=0.0)
+    if not halves and settings.get("is_causal") is not False:
+        return body
+    windows = tuple(window if window < 0 else (window + 1) >> halves for window in body.layer_windows)
+    return replace(body, two_sided=True, layer_windows=windows)
 
 
 def _family(config: Settings) -> Family:
@@ -94,7 +81,7 @@ def _family(config: Settings) -> Family:
     if is_encoder_type(config):
         raise ValueError(f"model_type {name!r} is {IS_ENCODER}")
     if name not in list(FAMILIES):
-        raise _unsupported(name)
+        raise unsupported(name)
     family, named = FAMILIES[str(name)], config.get("architectures")
     # A model saved without its head names the bare class. Early checkpoints spell theirs LLaMA.
     classes = (*family.architectures, family.model_type + "Model")
@@ -114,8 +101,6 @@ def _completed(family: Family, config: Settings) -> Settings:
     for key in (*_REFUSED, "rope_interleaved", *family.refused):
         if settings.get(key):
             raise ValueError(f"unsupported setting {key} = {settings[key]!r:.60}")
-    if settings.get("is_causal") is False:
-        raise ValueError("unsupported setting is_causal = False")
     heads = integer(settings["num_attention_heads"], "num_attention_heads", 1, MAX_CONTEXT)
     if settings["num_key_value_heads"] is None:
         settings["num_key_value_heads"] = heads

@@ -99,6 +99,7 @@ class Assembler:
     def _float_vector(self, part: Part) -> Tensors:
         """An encoder's K bias moves all of a query's scores alike, and so would only coarsen the keys."""
         own = {role: self.floats.tensor(role, part.layer).ravel() for role in part.roles}
+        own = own or {part.name: np.zeros(part.rows, np.float32)}
         values = stacked([np.zeros_like(tensor) if role == "k_bias" else tensor for role, tensor in own.items()])
         with naming(" or ".join(own), part.layer):
             return float_vector_tensors(part.path, values)

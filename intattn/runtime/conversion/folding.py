@@ -70,7 +70,7 @@ class Floats:
             values = [value + 1 for value in values]
         if multipliers := self.multipliers(part):
             values = [value * multiplier for value, multiplier in zip(values, cycle(multipliers))]
-        return values * (part.rows // len(values)) if values else [Fraction(1)] * part.rows
+        return values * (part.rows // len(values)) if values else [Fraction(part.kind != "bias")] * part.rows
 
     def multipliers(self, part: Part) -> Reals | None:
         """Of the rows in turn, and repeated. In a pass, each would be another operation."""

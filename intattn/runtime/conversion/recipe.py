@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from ... import tiers
+from ...backend import Array
 from ..architectures.config import Config, Need
 from ..architectures.encoder_config import AnyConfig, EncoderConfig
-from ..architectures.families import FAMILIES
+from ..architectures.families import ENCODER_FAMILIES, FAMILIES
+from ..architectures.parts import head_parts
 from ..formats.tensors import Tensors, bounded
 from ..sources.weights import Source
 from ..tables.versions import FAST_PRECISION, PLAIN_PRECISION
@@ -33,9 +35,20 @@ class Conversion(NamedTuple):
     tensors: Callable[[], Iterator[Tensors]]  # converts as it goes, a layer at a time
 
 
+class _Body(NamedTuple):
+    """An encoder's decoder, as a source by itself."""
+
+    config: Config
+    whole: Source
+
+    def tensor(self, role: str, layer: int | None = None) -> Array:
+        return self.whole.tensor(role, layer)
+
+
 def _predates_even8(config: AnyConfig) -> bool:
     """A file may name a family that only a later release can convert."""
-    return isinstance(config, EncoderConfig) or (config.family in FAMILIES and FAMILIES[config.family].predates_even8)
+    family = (ENCODER_FAMILIES if isinstance(config, EncoderConfig) else FAMILIES).get(config.family)
+    return family is not None and family.predates_even8
 
 
 def default_precision(config: AnyConfig) -> str:
@@ -58,37 +71,46 @@ class Recipe:
 
     def conversion(self, weights: str, advance: Advance = lambda done, total: None) -> Conversion:
         """It makes any trial at once."""
-        config = replace(self._source.config, weights=weights)
-        make = self._encoder if isinstance(config, EncoderConfig) else self._decoder
-        config, tensors = make(config, advance)
+        config = self._source.config
+        if isinstance(config, Config):
+            config, tensors = self._decoder(self._assembler, replace(config, weights=weights), advance)
+        else:
+            config, tensors = self._encoder(config.with_weights(weights), advance)
         return Conversion(config, lambda: (bounded(part, self._name) for part in tensors()))
 
     def _encoder(self, config: EncoderConfig, advance: Advance) -> Conversion:
         frame, assembler = EncoderText(self._text, config).frame, self._assembler
-        if config.weights == EVEN_WEIGHTS:
+        if config.decoder:
+            layers = Assembler(_Body(config.decoder, self._source), assembler.backend, assembler.threads)
+            decoder, tensors = self._decoder(layers, config.decoder, advance)
+            assert isinstance(decoder, Config)
+            head = assembler.tensors(list(head_parts(config)))
+            return Conversion(replace(config, decoder=decoder), lambda: chain(tensors(), [head]))
+        if config.weights == EVEN_WEIGHTS and not config.unbiased_products:
             assembler = Assembler(WithoutValueBiases(self._source, config), assembler.backend, assembler.threads)
         return Conversion(config, lambda: encoder_tensors(assembler, frame, advance))
 
-    def _decoder(self, config: Config, advance: Advance) -> Conversion:
-        assembler, method, steps = self._assembler, WEIGHT_FORMATS[config.weights].method, config.layers + 1
+    def _decoder(self, assembler: Assembler, config: Config, advance: Advance) -> Conversion:
+        method, steps = WEIGHT_FORMATS[config.weights].method, config.layers + 1
         if method == "rounded":
             return Conversion(config, lambda: _counted(plain_tensors(assembler), advance, 0, steps))
         if method == "balanced":
-            findings = self._trial(config).run(_ticker(advance, _TRIAL_SHARE, (_TRIAL_SHARE + 1) * steps))
+            findings = self._trial(assembler, config).run(_ticker(advance, _TRIAL_SHARE, (_TRIAL_SHARE + 1) * steps))
             done, total = _TRIAL_SHARE * steps, (_TRIAL_SHARE + 1) * steps
             return Conversion(
                 findings.config, lambda: _counted(even_tensors(assembler, findings), advance, done, total)
             )
         if not _predates_even8(config):
-            found = self._trial(config).run(lambda: None).config
+            found = self._trial(assembler, config).run(lambda: None).config
             needs = tuple(int(need & ~Need.FINE_WEIGHTS) for need in map(Need, found.layer_needs))
             config = replace(config, layer_needs=needs if any(needs) else (), even_embedding=found.even_embedding)
         opening = opening_tokens(self._text)
         return Conversion(config, lambda: fitted_tensors(assembler, config, self._name, opening, advance))
 
-    def _trial(self, config: Config) -> Trial:
-        even = replace(config, weights=EVEN_WEIGHTS, even_embedding=config.tied_head)
-        return Trial(self._assembler, even, self._name, trial_samples(config, self._text), default_precision(config))
+    def _trial(self, assembler: Assembler, config: Config) -> Trial:
+        whole = self._source.config
+        even = replace(config, weights=EVEN_WEIGHTS, even_embedding=config.tied_head and isinstance(whole, Config))
+        return Trial(assembler, even, self._name, trial_samples(config, self._text), default_precision(whole))
 
 
 _TRIAL_SHARE = 4  # a layer's trial takes about this many times as long as its last rounding

@@ -51,4 +51,5 @@ def layer_inputs(engine: Engine, samples: list[list[int]]) -> Iterator[Inputs]:
         for state, placement, tap in zip(states, placements, taps, strict=True):
             forward.run(state, placement, spec.number, spec.number + 1, engine.threads, tap)
         yield tapped_inputs(config, spec, taps.reshape(len(samples) * length, -1))
-    yield {"embedding" if config.tied_head else "head": np.concatenate(list(map(forward.head_inputs, states)))}
+    normed = np.concatenate([forward.head_inputs(state).codes for state in states])
+    yield {"embedding" if config.tied_head else "head": normed}

@@ -83,7 +83,9 @@ class Trial:
             needs[key_owner(self._config, layer)] |= need & Need.WIDE_ATTENTION
             fine_embedding |= multiplies_noise
             tick()
-        balances[None] = self._balances(None, dict.fromkeys(("embedding", "head"), ends.forward.head_inputs(hidden)))
+        balances[None] = self._balances(
+            None, dict.fromkeys(("embedding", "head"), ends.forward.head_inputs(hidden).codes)
+        )
         tick()
         layer_needs = tuple(map(int, needs)) if any(needs) else ()
         return Findings(replace(self._whole_config, layer_needs=layer_needs, fine_embedding=fine_embedding), balances)

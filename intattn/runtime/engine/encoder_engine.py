@@ -1,21 +1,23 @@
-"""A converted encoder on one tier: its packed weights, and the tier's pass over them."""
+"""A converted encoder on one tier: its packed weights, as a body and a head."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from itertools import chain
+from itertools import accumulate
 
 import numpy as np
 
 from ... import tiers
-from ...backend import Array, EncoderLayer, EncoderNetwork, Options, Rows, Texts, Vector, empty_rows
-from ...fixed import Scale, scale_pair, square_root
+from ...backend import ACTIVATIONS, Dense, Head, Rows, Vector, empty_rows
+from ...fixed import scale_pair, square_root
 from ..architectures.encoder_config import EncoderConfig
-from ..architectures.parts import all_parts
+from ..architectures.parts import all_parts, head_parts
 from ..tables.versions import PLAIN_PRECISION
 from ..text.encoder_text import Tokenized
+from .bert_body import BertBody
+from .decoder_body import CALL_WORK, DecoderBody
+from .engine import Engine
 from .packing import PackedTensors, TensorStream
 
-_CALL_WORK = 1 << 36  # multiply-adds of one thread in one call, which Ctrl-C has to wait for
 _LEAST_CALL_TOKENS = 1024
 
 
@@ -32,12 +34,18 @@ class EncoderEngine:
         self.config, self.tier, self.threads = config, tiers.select(tier), tiers.thread_count(threads)
         self.backend = tiers.backend(self.tier.name)
         packed = PackedTensors(self.backend, all_parts(config), tensors, self.threads)
-        self._forward = self.backend.encoder(_network(config, packed, self.tier, precision))
-        self._call_tokens = self.threads * max(_CALL_WORK // packed.weight_bytes, _LEAST_CALL_TOKENS)
+        self._head = self.backend.head(_head(config, packed))
+        self.body: BertBody | DecoderBody
+        if config.decoder:
+            self.body = DecoderBody(Engine(config.decoder, packed, self.tier.name, self.threads, precision))
+        else:
+            self.body = BertBody(config, packed, self.tier, self.threads, precision)
+        self._call_tokens = self.threads * max(CALL_WORK // packed.weight_bytes, _LEAST_CALL_TOKENS)
 
     def pool(self, texts: Sequence[Tokenized], unpooled: int) -> Rows:
-        """Each text's vector or score, as int32 codes on a grid. There is at least one text."""
-        pooled = empty_rows(len(texts), 1 if self.config.ranks else self.config.hidden)
+        """Each text's vector or logits, as int32 codes on a grid. A mean or a maximum leaves out the first `unpooled`
+        tokens, but never the last."""
+        pooled = empty_rows(len(texts), self.config.outputs)
         calls: list[list[int]] = []
         room = 0
         # The longest go first, so that the short ones even out the threads.
@@ -48,56 +56,54 @@ class EncoderEngine:
             calls[-1].append(index)
             room -= len(texts[index].tokens)
         for call in calls:
-            joined = self._joined([texts[index] for index in call])
-            pooled.codes[call], pooled.scales[call] = self._forward.pool(joined, unpooled, self.threads)
+            pooled.codes[call], pooled.scales[call] = self._pool([texts[index] for index in call], unpooled)
         return pooled
 
-    def layer_inputs(self, texts: Sequence[Tokenized]) -> Iterator[Array]:
-        """For each layer, int32 [tokens, its four products' inputs side by side]; each is overwritten by the next."""
-        config, joined = self.config, self._joined(texts)
-        hidden = empty_rows(len(joined.tokens), config.hidden)
-        taps = np.empty((len(joined.tokens), 3 * config.hidden + config.mlp), np.int32)
-        for layer in range(config.layers):
-            self._forward.tap(joined, hidden, layer, taps, self.threads)
-            yield taps
+    def shortened(self, vectors: Rows, dimensions: int) -> Rows:
+        """The first channels of each, at the length 1 again if the whole vectors have that."""
+        kept = Rows(np.ascontiguousarray(vectors.codes[:, :dimensions]), vectors.scales)
+        if self.config.output != "unit_vector" or dimensions == self.config.dimensions:
+            return kept
+        head = self.backend.head(Head(dimensions, unit_gain=_unit_gain(dimensions)))
+        return head.apply(kept, np.arange(len(kept.codes), dtype=np.int64)[:, None] + np.arange(2), self.threads)
 
-    def _joined(self, texts: Sequence[Tokenized]) -> Texts:
-        """Checked against the tables' sizes."""
-        config, lengths = self.config, [len(text.tokens) for text in texts]
-        if not 1 <= min(lengths) <= max(lengths) <= config.max_tokens:
-            raise ValueError(f"a text must have 1 to {config.max_tokens} tokens")
-        tokens = np.empty((sum(lengths), 3), np.int32)
-        tokens[:, 0] = list(chain.from_iterable(text.tokens for text in texts))
-        tokens[:, 1] = list(chain.from_iterable(_positions(text.tokens, config.pad_token) for text in texts))
-        tokens[:, 2] = list(chain.from_iterable(text.types for text in texts))
-        word, _, kind = tokens.view(np.uint32).max(axis=0).tolist()
-        if word >= config.vocab or kind >= config.types:
-            cause = f"token {word}" if word >= config.vocab else f"token type {kind}"
-            raise ValueError(f"the tokenizer gives {cause}, for which the model has no embedding")
-        return Texts(tokens, np.array(lengths, np.int64))
+    def _pool(self, texts: list[Tokenized], unpooled: int) -> Rows:
+        """Any texts with no tokens come last. Only a decoder's tokenizer gives such, and they pool to zeros."""
+        ranges, lengths = [self._pooled_range(text.tokens, unpooled) for text in texts], [len(t.tokens) for t in texts]
+        count = sum(map(bool, lengths))
+        rows = self.body.rows(texts[:count], ranges[:count]) if count else empty_rows(1, self.config.hidden)
+        ends = [
+            (first + own.start, first + own.stop)
+            for first, own in zip(accumulate(lengths, initial=0), ranges, strict=False)
+        ]
+        return self._head.apply(rows, np.array(ends, np.int64), self.threads)
 
-
-def _positions(tokens: list[int], pad: int) -> Iterable[int]:
-    counting = range(pad + 1, pad + 1 + len(tokens))
-    if pad not in tokens:
-        return counting
-    later = iter(counting)
-    return [pad if token == pad else next(later) for token in tokens]
+    def _pooled_range(self, tokens: list[int], unpooled: int) -> range:
+        config, end = self.config, len(tokens)
+        if not tokens or config.pooling == "first":
+            return range(min(end, 1))
+        if config.pooling != "last":
+            return range(min(unpooled, end - 1), end)
+        while config.decoder and end > 1 and tokens[end - 1] == config.pad_token:
+            end -= 1
+        return range(end - 1, end)
 
 
-def _network(config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier, precision: str) -> EncoderNetwork:
-    request = tiers.CallKind("float32", precision, config.head_dim, 16, frozenset())
-    score_scale = float(Scale.from_float(square_root(Fraction(1, config.head_dim))))
-    unit_gain = Vector(np.ones(config.hidden, np.int32), scale_pair(square_root(Fraction(1, config.hidden))))
-    return EncoderNetwork(
-        hidden=config.hidden,
-        mlp=config.mlp,
-        heads=config.heads,
-        layers=tuple(EncoderLayer(**packed.bound(index)) for index in range(config.layers)),
-        eps=config.norm_eps,
-        options=Options(score_scale, scalar_sites=frozenset(tier.refusals(request))),
-        pools_first=config.pooling == "first",
-        unit_gain=unit_gain if config.output == "unit_vector" else None,
-        precision=precision,
-        **packed.bound(None),
+def _unit_gain(width: int) -> Vector:
+    return Vector(np.ones(width, np.int32), scale_pair(square_root(Fraction(1, width))))
+
+
+def _head(config: EncoderConfig, packed: PackedTensors) -> Head:
+    parts = packed.take(head_parts(config))
+    dense = (
+        Dense(parts[name], ACTIVATIONS.index(spec.activation), parts.get(f"{name}_norm"))
+        for name, spec in config.head.items()
+    )
+    return Head(
+        config.hidden,
+        tuple(dense),
+        config.norm_eps,
+        takes_max=config.pooling.startswith("max"),
+        gives_vectors=config.embeds,
+        unit_gain=_unit_gain(config.outputs) if config.output == "unit_vector" else None,
     )

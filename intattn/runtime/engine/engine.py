@@ -41,7 +41,7 @@ class Engine:
     def __init__(
         self,
         config: Config,
-        tensors: TensorStream,
+        tensors: TensorStream | PackedTensors,
         tier: str | None,
         threads: int | None,
         precision: str = PLAIN_PRECISION,
@@ -52,7 +52,9 @@ class Engine:
         self.backend, self.precision = tiers.backend(self.tier.name), precision
         numbers = only or (None, *range(config.layers))
         parts = [part for number in numbers for part in parts_of(config, number)]
-        self._tensors = PackedTensors(self.backend, parts, tensors, self.threads)
+        if not isinstance(tensors, PackedTensors):
+            tensors = PackedTensors(self.backend, parts, tensors, self.threads)
+        self._tensors = tensors
         self._stores: dict[int, Store] = {}  # by the layer that fills it
         self._state_words = 0
 
@@ -70,6 +72,7 @@ class Engine:
             activation=config.activation,
             logit_softcap=config.logit_softcap,
             precision=self.precision,
+            two_sided=config.two_sided,
             **{"head": ends.get("embedding")} | ends,
         )
         self.forward, windows = self.backend.forward(network), config.layer_windows
@@ -80,7 +83,8 @@ class Engine:
             StateGroup(self._state_words),
         )
         self.placer = Placer(config, self.groups)
-        self.weight_bytes = _bytes_of([network.head]) + sum(map(_read_bytes, self.layers))  # what each token reads
+        self.head_bytes = _bytes_of([network.head])
+        self.weight_bytes = self.head_bytes + sum(map(_read_bytes, self.layers))  # what each token reads
 
     def stage_nanoseconds(self) -> dict[str, int]:
         """Where the C kernels' wall time has gone so far."""
@@ -99,7 +103,6 @@ class Engine:
         )
         return Layer(
             fine_inputs=is_predicted_wide or bool(spec.needs & Need.FINE_INPUTS),  # large biases multiply their noise
-            skips_input_norms=not spec.input_norm,
             mlp_kind=spec.mlp.kind,
             mlp_width=spec.mlp.width,
             active_experts=spec.mlp.active,
@@ -122,13 +125,14 @@ class Engine:
             shape = StoreShape(mixer.kv_heads, mixer.head_dim, mixer.head_dim, arithmetic, ratios)
             self._stores[spec.number] = self.backend.store(shape)
         store = self._stores[mixer.owner]
-        kinds = {"causal": True, "window": mixer.window >= 0, "softcap": config.score_softcap > 0}
+        kinds = {"causal": not config.two_sided, "window": mixer.window >= 0, "softcap": config.score_softcap > 0}
         precision = store.shape.arithmetic if ratios is None else "q31"
         request = tiers.CallKind("float32", precision, mixer.head_dim, PAGE_SIZE, frozenset(filter(kinds.get, kinds)))
         scale, sites = score_scale(config, config.ropes[mixer.rope]), frozenset(self.tier.refusals(request))
+        ahead = mixer.window if config.two_sided else 0
         return {
             "store": store,
-            "options": Options(scale, config.score_softcap, left=mixer.window, right=0, scalar_sites=sites),
+            "options": Options(scale, config.score_softcap, left=mixer.window, right=ahead, scalar_sites=sites),
             "rope": sum(config.rope_dims[: mixer.rope]),
             "whole_qk_norm": mixer.qk_norm == "whole",
             "is_gated": mixer.is_gated,

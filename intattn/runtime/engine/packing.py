@@ -42,6 +42,13 @@ class PackedTensors:
         parts = (part for part in self._by_layer[layer] if part.kind != "bias" or part.name == "filter_bias")
         return {part.name: self._bound(part) for part in parts}
 
+    def take(self, parts: Iterable[Part]) -> dict[str, Any]:
+        """Some of those outside the layers, which `bound` then leaves out."""
+        names = {part.name for part in parts}
+        taken = {name: part for name, part in self.bound(None).items() if name in names}
+        self._by_layer[None] = [part for part in self._by_layer[None] if part.name not in names]
+        return taken
+
     def _bound(self, part: Part) -> Any:
         path, bias = part.path, self._vector(f"{part.path}_bias")
         if part.kind in ("ratios", "flags"):
@@ -52,7 +59,7 @@ class PackedTensors:
                 return Words(self._tensors[f"{path}.codes"], *scales)
             return Matrix(self._rooms[path], *scales, bias, part.planes)
         vector = self._vector(path)
-        return Norm(vector, bias) if vector and part.kind == "norm" else vector
+        return Norm(vector, bias, only_gains=not part.roles) if vector and part.kind == "norm" else vector
 
     def _vector(self, path: str) -> Vector | None:
         codes = self._tensors.get(f"{path}.codes")

@@ -85,8 +85,9 @@ def describe_file(model: Location, threads: int | None, precision: str | None = 
     with opened_file(path, None, choices.precision) as reader:
         reader.check(tiers.thread_count(choices.threads))
     config, text, identity = reader.config, reader.text, reader.identity
-    sizes: tuple[str, ...] = _ENCODER_FACTS
-    if isinstance(config, Config):
+    if isinstance(config, EncoderConfig):
+        sizes = _ENCODER_FACTS + ("labels",) * bool(config.labels)
+    else:
         identity, sizes = (
             identity.with_amendments(text.amendments),
             _DECODER_FACTS + _EXPERT_FACTS * bool(config.experts),

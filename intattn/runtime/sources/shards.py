@@ -41,13 +41,18 @@ class Shards:
         self._owner = owner
         self._paths: dict[str, Path] = {}
         self._headers: dict[str, tuple[str, Shape]] = {}
+        self._stored_names: dict[str, str] = {}
         for path in paths:
-            with _mapped(path) as shard:
-                for name in shard.keys():  # noqa: SIM118  (not a dict)
-                    if name in self._paths:
-                        raise ValueError(f"{owner} has {name!r:.120} in both {self._paths[name].name} and {path.name}")
-                    self._paths[name] = path
-                    self._headers[name] = _header(shard, name)
+            self.add(path)
+
+    def add(self, path: Path, prefix: str = "") -> None:
+        """`prefix` goes before the names of its tensors."""
+        with _mapped(path) as shard:
+            for stored in shard.keys():  # noqa: SIM118  (not a dict)
+                if (name := prefix + stored) in self._paths:
+                    files = f"{self._paths[name].name} and {path.name}"
+                    raise ValueError(f"{self._owner} has {name!r:.120} in both {files}")
+                self._paths[name], self._stored_names[name], self._headers[name] = path, stored, _header(shard, stored)
 
     def __contains__(self, name: str) -> bool:
         return name in self._paths
@@ -74,8 +79,8 @@ class Shards:
     def read(self, name: str, index: slice | tuple[int | slice, slice] = slice(None)) -> np.ndarray:
         """A new array in the stored dtype."""
         with _mapped(self._paths[name]) as shard:
-            if _header(shard, name) != self._headers[name]:
+            if _header(shard, self._stored_names[name]) != self._headers[name]:
                 raise ValueError(f"{self._paths[name]} changed while it was read")
             if self._headers[name][0] == "BF16":
                 bfloat16()  # teaches numpy the name
-            return shard.get_slice(name)[index]
+            return shard.get_slice(self._stored_names[name])[index]

@@ -67,9 +67,17 @@ CONFIG_FIELDS = {
     **_later("flag", 3, False, "conv_bias", "gated_attention", "shared_expert"),
     **_later("flag", 3, False, "value_norm", "keys_as_values", "layer_gains"),
 }
+# A decoder's layers as an encoder's body. No language model's file has the further fields, so C never meets them.
+DECODER_BODY_FIELDS = CONFIG_FIELDS | _later("flag", 3, False, "two_sided", "embedding_norm", "unbiased_norms")
+DENSE_FIELDS = {
+    "outputs": Field("integer"),
+    "activation": _choice(none=3, tanh=3, relu=3, gelu=3, silu=3),
+    **_first("flag", "has_bias", "has_norm"),
+}
 ENCODER_FIELDS = {
-    "pooling": _choice(mean=2, mean_after_prompt=2, first=2),  # so every encoder's file has version 2 or later
-    "output": _choice(vector=2, unit_vector=2, logit=2, sigmoid=2),
+    # So every encoder's file has version 2 or later.
+    "pooling": _choice(mean=2, mean_after_prompt=2, first=2, last=3, max=3, max_after_prompt=3),
+    "output": _choice(vector=2, unit_vector=2, logit=2, sigmoid=2, softmax=3, sigmoids=3),
     "norm_eps": Field("real"),
     "lower_case": Field("flag"),
     "prompts": Field("object"),
@@ -77,6 +85,11 @@ ENCODER_FIELDS = {
     **_first("integer", "vocab", "hidden", "mlp", "layers", "heads", "positions", "types"),
     **_first("integer", "pad_token", "max_tokens", "dimensions"),
     "weights": Field("text", 3, PLAIN_WEIGHTS, choices={PLAIN_WEIGHTS: 2, EVEN_WEIGHTS: 3}),
+    **_later("flag", 3, False, "offset_biases", "gated_mlp", "unbiased_products", "no_types"),
+    "rope": Field("object", 3, fields=ROPE_FIELDS),
+    "decoder": Field("object", 3, fields=DECODER_BODY_FIELDS),
+    "dense": Field("objects", 3, (), fields=DENSE_FIELDS),
+    "labels": Field("texts", 3, ()),
 }
 AMENDMENT_FIELDS = {
     "pipeline": Field("object", 2),

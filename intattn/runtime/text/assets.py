@@ -41,7 +41,7 @@ class TextAssets:
         check_amendments(self.amendments)
 
     @classmethod
-    def from_files(cls, files: Mapping[str, Path]) -> "TextAssets":
+    def from_files(cls, files: Mapping[str, Path], made_tokenizer: str | None = None) -> "TextAssets":
         """From those of `TEXT_FILES` and `RARE_TEXT_FILES` that a checkpoint has."""
         tokenizer, config, token_map, template, model_config = (files.get(name) for name in TEXT_FILES)
         added, tool_template = (files.get(name) for name in RARE_TEXT_FILES)
@@ -58,7 +58,7 @@ class TextAssets:
         templates = _by_name(_template_in(template) if template else settings.get("chat_template"))
         if tool_template:
             templates["tool_use"] = _template_in(tool_template)
-        assets = cls(read_text(tokenizer) if tokenizer else None, templates.get("default"), special)
+        assets = cls(read_text(tokenizer) if tokenizer else made_tokenizer, templates.get("default"), special)
         if assets.tokenizer_json is None:
             return assets
         model = read_json_object(model_config) if model_config else {}

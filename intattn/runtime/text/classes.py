@@ -18,6 +18,9 @@ _FAMILY_CLASSES = {
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
     "bert": "BertTokenizer",
+    "distilbert": "DistilBertTokenizer",
+    "mpnet": "MPNetTokenizer",
+    "nomic_bert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }
@@ -76,11 +79,15 @@ def class_name(settings: dict[str, Any], model_config: dict[str, Any]) -> str:
     return str(settings.get("tokenizer_class") or model_config.get("tokenizer_class") or usual).removesuffix("Fast")
 
 
+def splits_like_bert(name: str) -> bool:
+    return name in (*_LIKE_BERT, "MPNetTokenizer")
+
+
 def pipeline_class(name: str, file: dict[str, Any]) -> str | None:
     """The class whose pipeline an encoder's tokenizer gets, if it is one that fits the vocabulary."""
     normalizer, words = ((file.get(part) or {}).get("type") for part in ("normalizer", "pre_tokenizer"))
-    if name in _LIKE_BERT and (normalizer == "BertNormalizer" or file["model"].get("type") == "WordPiece"):
-        return "BertTokenizer"
+    if splits_like_bert(name) and (normalizer == "BertNormalizer" or file["model"].get("type") == "WordPiece"):
+        return "BertTokenizer" if name in _LIKE_BERT else name
     is_unigram = isinstance(file["model"].get("vocab"), list)
     fits = {"RobertaTokenizer": words == "ByteLevel", "XLMRobertaTokenizer": is_unigram}
     return name if fits.get(name) else None
@@ -126,7 +133,7 @@ def _encoder_amendments(name: str, file: dict[str, Any], settings: dict[str, Any
 def _encoder_pipeline(name: str, file: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """The config's settings overrule the file's."""
     match pipeline_class(name, file):
-        case "BertTokenizer":
+        case "BertTokenizer" | "MPNetTokenizer":
             chosen = {field: settings.get(key, default) for field, (key, default) in _BERT_SETTINGS.items()}
             normalizer = {"type": "BertNormalizer", "clean_text": True} | chosen
             return {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}

@@ -36,6 +36,10 @@ class Frame(NamedTuple):
     def added(self) -> int:
         return sum(slot.source is None for slot in self.slots)
 
+    @property
+    def untyped(self) -> "Frame":
+        return Frame(tuple(slot._replace(type=0) for slot in self.slots))
+
     def around(self, parts: Sequence[list[int]], truncated: bool = False) -> Tokenized:
         tokens: list[int] = []
         types: list[int] = []
@@ -46,14 +50,26 @@ class Frame(NamedTuple):
         return Tokenized(tokens, types, truncated)
 
 
-def frame_of(backend: Any, parts: int) -> Frame:
+def frame_of(backend: Any, parts: int, needs_ends: bool = True) -> Frame:
     sample = backend.encode(*["a"] * parts)
     runs = groupby(map(Slot, sample.sequence_ids, sample.ids, sample.type_ids), lambda slot: slot.source)
     parted = (list(run) if source is None else [next(run)._replace(token=0)] for source, run in runs)
     frame = Frame(tuple(slot for run in parted for slot in run))
-    if not frame.added or len(frame.slots) != frame.added + parts:
+    if (needs_ends and not frame.added) or len(frame.slots) != frame.added + parts:
         raise ValueError("tokenizer.json does not put special tokens around a text, as an encoder's must")
     return frame
+
+
+def _frames(backend: Any, config: EncoderConfig) -> list[Frame]:
+    """Of a single text and, unless it embeds, of a pair."""
+    if config.decoder:
+        frames = [frame_of(backend, parts, needs_ends=False) for parts in ((1,) if config.embeds else (1, 2))]
+    elif config.embeds:
+        frames = [frame_of(backend, 1)]
+    else:  # conversion has checked only the pair's, which starts as a single text's does
+        pair = frame_of(backend, 2)
+        frames = [Frame(pair.slots[: [slot.source for slot in pair.slots].index(0) + 2]), pair]
+    return [frame.untyped for frame in frames] if config.no_types else frames
 
 
 def _shares(first: int, second: int, room: int) -> tuple[int, int]:
@@ -63,7 +79,7 @@ def _shares(first: int, second: int, room: int) -> tuple[int, int]:
 
 
 class EncoderText:
-    """A cross-encoder's reads pairs, and any other's single texts."""
+    """Its `frame` is that of a pair, unless the encoder gives vectors."""
 
     def __init__(self, assets: TextAssets, config: EncoderConfig) -> None:
         self._backend = backend = Tokenizer(assets).backend
@@ -71,13 +87,14 @@ class EncoderText:
             from tokenizers import normalizers
 
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
-        self.frame = frame_of(backend, 2 if config.ranks else 1)
+        frames = _frames(backend, config)
+        self._single, self.frame, self._max_tokens = frames[0], frames[-1], config.max_tokens
         self._room = config.max_tokens - self.frame.added
         if self._room < 1:
             raise ValueError(f"a maximum length of {config.max_tokens} tokens leaves no room for text")
 
     def singles(self, texts: list[str]) -> list[Tokenized]:
-        room, around = self._room, self.frame.around
+        room, around = self._max_tokens - self._single.added, self._single.around
         starts = zip(texts, self._starts(texts, room + 1), strict=True)
         return [around([ids[:room]], len(ids) > room or len(text) > _MOST_CHARACTERS) for text, ids in starts]
 

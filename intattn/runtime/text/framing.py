@@ -15,25 +15,30 @@ Settings = dict[str, Any]
 _ENDS = {
     "BertTokenizer": (("cls_token", "[CLS]"), ("sep_token", "[SEP]")),
     "RobertaTokenizer": (("cls_token", "<s>"), ("sep_token", "</s>")),
+    "MPNetTokenizer": (("cls_token", "<s>"), ("sep_token", "</s>")),
     "XLMRobertaTokenizer": (("bos_token", "<s>"), ("eos_token", "</s>")),
 }
 _GIVE_TYPES = ("Bert", "BertJapanese", "ConvBert", "Deberta", "DebertaV2", "Electra", "MobileBert", "SqueezeBert")
+
+
+def check_truncation(assets: TextAssets, settings: Settings) -> None:
+    Tokenizer(assets).backend  # noqa: B018  (it names any fault of the file)
+    direction = (json.loads(assets.tokenizer_json or "").get("truncation") or {}).get("direction", "Right")
+    if direction != "Right" and "truncation_side" not in settings:
+        raise ValueError(f"unsupported setting in tokenizer.json: truncation.direction = {direction!r:.40}")
 
 
 def reframed(assets: TextAssets, settings: Settings, model_config: Settings, parts: int) -> TextAssets:
     """`settings` is the tokenizer's config, and `parts` is 2 for pairs. A file that is right stays as it is."""
     backend = Tokenizer(assets).backend
     file, name = json.loads(assets.tokenizer_json or ""), class_name(settings, model_config)
-    direction = (file.get("truncation") or {}).get("direction", "Right")
-    if direction != "Right" and "truncation_side" not in settings:
-        raise ValueError(f"unsupported setting in tokenizer.json: truncation.direction = {direction!r:.40}")
     frame = own = frame_of(backend, parts)
     if kind := pipeline_class(name, file):
         first, last = (backend.token_to_id(assets.special_tokens.get(*end)) for end in _ENDS[kind])
         frame = own if None in (first, last) else _class_frame(kind, first, last, parts)
     gives_types = name.removesuffix("Tokenizer") in _GIVE_TYPES
     if not ("token_type_ids" in str(names) if (names := settings.get("model_input_names")) else gives_types):
-        frame = Frame(tuple(slot._replace(type=0) for slot in frame.slots))
+        frame = frame.untyped
     if frame == own:
         return assets
     return replace(assets, tokenizer_json=json.dumps(file | {"post_processor": _processor(frame, backend, parts)}))

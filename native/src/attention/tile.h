@@ -62,6 +62,7 @@ typedef struct {
     int64_t *scores, score_stride;
     uint8_t *wide_rows; /* null, or a store marks here the rows that it leaves to a finer one */
     upcoming_rows upcoming[2]; /* zeros, or the keys and values of the call that this thread will make next */
+    bool mask_by_span; /* every span's first query has the mask's first row */
     bool only_marked; /* this is that finer store */
     _Atomic int *status; /* the lowest error of any row, so that it does not depend on the threads */
 } attention_call;

@@ -150,10 +150,11 @@ static pass head_pass(const intattn_tier *tier, const intattn_network *network, 
 }
 
 void intattn_head_inputs(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,
-                         int32_t *inputs) {
+                         const intattn_hidden *inputs) {
     const pass p = head_pass(tier, network, hidden);
     for (int64_t token = 0; token < hidden->tokens; token++)
-        normed_stream(&p, token, &network->final_norm, inputs + token * network->hidden);
+        inputs->scales[token] =
+            normed_stream(&p, token, &network->final_norm, inputs->codes + token * network->hidden).scale;
 }
 
 intattn_status intattn_logits(const intattn_tier *tier, const intattn_network *network, const intattn_hidden *hidden,

@@ -176,7 +176,7 @@ static inline row normed(const pass *p, int32_t *out, row x, intattn_vector gain
 static inline row normed_stream(const pass *p, int64_t token, const intattn_norm *norm, int32_t *out) {
     const row x = hidden_row(p, token), gain = vector_row(norm->gain), bias = vector_row(norm->bias);
     const int64_t width = p->network->hidden;
-    if (p->layer && p->layer->skips_input_norms) return int32_row(out, p->tier->apply_gains(out, x, gain, width));
+    if (norm->only_gains) return int32_row(out, p->tier->apply_gains(out, x, gain, width));
     if (!bias.codes) return normed(p, out, x, norm->gain, width);
     return int32_row(out, p->tier->int8_steps->layer_norm(out, x, gain, bias, p->network->eps, width));
 }

@@ -3,7 +3,6 @@
 
 #define SHORT_TEXT 6 /* tokens, which are too few to average their noise */
 #define INPUT_LIMIT 104 /* with which byte_dot.h seldom needs a patch */
-#define ONE_Q16 65536
 
 /* One layer's keys and values. Each text starts a block. */
 typedef struct {
@@ -27,7 +26,6 @@ struct pass {
     team crew;
     projection linear;
     attention_buffers attention;
-    int64_t *sums; /* [threads, hidden] */
 };
 
 /* ---- One token's rows ---- */
@@ -72,8 +70,9 @@ static void embed_token(pass *p, int64_t token, int32_t *scratch) {
     p->tier->widen(scratch + padded, e->words + of->word * padded, padded);
     p->tier->unrotate(scratch, e->hidden);
     row x = int32_row(scratch, make_scale(e->word_scales[of->word], e->word_exponent - 6));
-    x.scale = p->tier->residual(scratch, x, table_row(e->types, of->type, e->hidden), e->hidden);
-    x.scale = p->tier->residual(scratch, x, table_row(e->positions, of->position, e->hidden), e->hidden);
+    if (e->types.codes) x.scale = p->tier->residual(scratch, x, table_row(e->types, of->type, e->hidden), e->hidden);
+    if (e->positions.codes)
+        x.scale = p->tier->residual(scratch, x, table_row(e->positions, of->position, e->hidden), e->hidden);
     set_hidden(p, token, x, &e->embedding_norm);
 }
 
@@ -88,6 +87,16 @@ static void enter_layer(pass *p, int64_t token, int32_t *scratch) {
     set_input(p, token, hidden_row(p, token), p->encoder->hidden, scratch);
 }
 
+/* A token's queries and keys pass RoPE, in place. Returns the scale of them all. */
+static scale turn_heads(const pass *p, int64_t token, scale unit) {
+    const int64_t dim = p->attention.store.head_dim;
+    const int32_t *turn = p->encoder->turns + p->job.tokens[token].position * dim;
+    scale turned = unit;
+    for (int64_t head = 0; head < 2 * p->encoder->heads; head++)
+        turned = p->steps->rope(output_at(p, token) + head * dim, unit, turn, dim);
+    return turned;
+}
+
 /* Queries stay in the product's output. A text's last token also fills the rest of its block, which no query sees,
  * since whole sets of lanes are the quickest to store. */
 static void place_block(void *context, int64_t block, int worker) {
@@ -97,10 +106,11 @@ static void place_block(void *context, int64_t block, int worker) {
     const int64_t heads = p->encoder->heads, hidden = p->encoder->hidden, dim = a->store.head_dim;
     const int64_t done = (block - span->first_page) * BLOCK, first = span->first_query + done;
     const int64_t count = min64(span->keys - done, BLOCK), filled = round_up(count, p->tier->lanes);
-    scale units[BLOCK];
+    scale units[BLOCK], key_units[BLOCK];
     for (int64_t i = 0; i < count; i++) {
         units[i] = biased_output(p, first + i, output_at(p, first + i), (row){0}).scale;
-        for (int64_t head = 0; head < heads; head++) a->query_scales[(first + i) * heads + head] = units[i];
+        key_units[i] = p->encoder->turns ? turn_heads(p, first + i, units[i]) : units[i];
+        for (int64_t head = 0; head < heads; head++) a->query_scales[(first + i) * heads + head] = key_units[i];
     }
     int32_t *scratch = p->crew.scratch + worker * p->crew.scratch_words;
     head_batch batch;
@@ -111,7 +121,8 @@ static void place_block(void *context, int64_t block, int worker) {
             const int32_t *key = output_at(p, first + i) + hidden + head * dim;
             batch.keys.data[batch.count] = (const char *)key;
             batch.values.data[batch.count] = (const char *)(key + hidden);
-            batch.keys.scales[batch.count] = batch.values.scales[batch.count] = units[i];
+            batch.keys.scales[batch.count] = key_units[i];
+            batch.values.scales[batch.count] = units[i];
             batch.places[batch.count++] = head * a->store.slots + block * BLOCK + slot;
             if (batch.count == MAX_HEAD_BATCH) store_batch(p->tier, &a->store, &batch, scratch);
         }
@@ -119,17 +130,30 @@ static void place_block(void *context, int64_t block, int worker) {
     store_batch(p->tier, &a->store, &batch, scratch);
 }
 
+/* Each query's row is the one before, moved on by a key. */
+static intattn_tensor offset_mask(const intattn_encoder *e) {
+    const int64_t word = sizeof *e->offset_biases;
+    if (!e->offset_biases) return (intattn_tensor){0};
+    return (intattn_tensor){(void *)(e->offset_biases + e->reach), INTATTN_FLOAT32, 0, (2 * e->reach + 1) * word,
+                            -word};
+}
+
 static intattn_status attend(pass *p) {
     const attention_buffers *a = &p->attention;
     const intattn_request request = {.heads = p->encoder->heads,
                                      .spans = a->spans,
                                      .span_count = p->job.texts,
+                                     .mask = offset_mask(p->encoder),
+                                     .mask_keys = p->encoder->reach + 1,
                                      .left = -1,
                                      .right = -1,
                                      .scale = p->encoder->score_scale,
                                      .scalar_sites = p->encoder->scalar_sites};
-    const attention_call call = {
-        .store = &a->store, .table = &a->table, .q_scales = a->query_scales, .y_scales = a->output_scales};
+    const attention_call call = {.store = &a->store,
+                                 .table = &a->table,
+                                 .q_scales = a->query_scales,
+                                 .y_scales = a->output_scales,
+                                 .mask_by_span = true};
     return attend_from_product(&p->crew, &p->linear, request, call, a->output);
 }
 
@@ -152,14 +176,26 @@ static void activate(pass *p, int64_t token, int32_t *scratch) {
     set_input(p, token, int32_row(codes, unit), p->encoder->mlp, scratch);
 }
 
+static void apply_gate(pass *p, int64_t token, int32_t *scratch) {
+    const int64_t mlp = p->encoder->mlp;
+    const row gate = biased_output(p, token, output_at(p, token), (row){0});
+    int32_t *codes = spare_row(&p->crew, scratch);
+    scale unit = p->steps->swiglu(codes, gate, int32_row(gate.codes + mlp, gate.scale), false, mlp);
+    set_input(p, token, int32_row(codes, unit), mlp, scratch);
+}
+
+static void move_hidden(pass *p, int64_t to, int64_t from) {
+    memmove(hidden_at(p, to), hidden_at(p, from), p->encoder->hidden * sizeof(int32_t));
+    p->job.hidden.scales[to] = p->job.hidden.scales[from];
+}
+
 /* Where only first tokens are pooled, the last layer goes on with those alone, as token i of text i. */
 static void keep_firsts(pass *p) {
     const int64_t heads = p->encoder->heads, bytes = p->encoder->hidden * sizeof(int32_t);
     attention_buffers *a = &p->attention;
     for (int64_t text = 0; text < p->job.texts; text++) {
         const int64_t first = a->spans[text].first_query;
-        memmove(hidden_at(p, text), hidden_at(p, first), bytes);
-        p->job.hidden.scales[text] = p->job.hidden.scales[first];
+        move_hidden(p, text, first);
         memmove(output_at(p, text), output_at(p, first), bytes);
         memmove(a->query_scales + text * heads, a->query_scales + first * heads, heads * sizeof(scale));
         a->spans[text].first_query = text;
@@ -169,65 +205,24 @@ static void keep_firsts(pass *p) {
     p->crew.tokens = p->job.texts;
 }
 
+static void put_firsts_back(pass *p) {
+    for (int64_t text = p->job.texts - 1, first = p->job.hidden.tokens; text >= 0; text--)
+        move_hidden(p, first -= p->job.lengths[text], text);
+}
+
 static intattn_status run_layer(pass *p, int64_t index) {
     const intattn_encoder *e = p->encoder;
     p->layer = &e->layers[index];
     project(p, enter_layer, e->hidden, &p->layer->qkv);
     parallel_ranges(p->crew.threads, p->attention.table.count, place_block, p);
-    if (e->pools_first && p->job.pooled.codes && index == e->layer_count - 1) keep_firsts(p);
+    if (p->job.firsts_only && index == e->layer_count - 1) keep_firsts(p);
     intattn_status status = attend(p);
     if (status) return status;
     project(p, join_heads, e->hidden, &p->layer->out);
     project(p, enter_mlp, e->hidden, &p->layer->up);
-    project(p, activate, e->mlp, &p->layer->down);
+    project(p, p->layer->up.rows > e->mlp ? apply_gate : activate, e->mlp, &p->layer->down);
     p->unfinished = p->layer;
     return INTATTN_OK;
-}
-
-/* ---- From a text's rows to its vector, or its score ---- */
-
-static int32_t *pooled_at(const pass *p, int64_t text) { return p->job.pooled.codes + text * pooled_width(p->encoder); }
-
-static void pool_text(void *context, int64_t text, int worker) {
-    const pass *p = context;
-    const intattn_span *span = &p->attention.spans[text];
-    const int64_t width = p->encoder->hidden, end = span->first_query + span->queries;
-    const int64_t first = span->first_query + min64(p->job.unpooled, span->queries - 1);
-    const scale *scales = p->job.hidden.scales;
-    scale unit = scales[first];
-    for (int64_t token = first; token < end; token++)
-        unit.exponent = (int32_t)max64(unit.exponent, scales[token].exponent);
-    int64_t *sums = memset(p->sums + worker * width, 0, width * sizeof *sums);
-    for (int64_t token = first; token < end; token++) {
-        const int32_t *codes = hidden_at(p, token);
-        const int drop = (int)min64(unit.exponent - scales[token].exponent, 31);
-        for (int64_t i = 0; i < width; i++) sums[i] += codes[i] >> drop;
-    }
-    int32_t *mean = pooled_at(p, text);
-    for (int64_t i = 0; i < width; i++) mean[i] = (int32_t)(sums[i] / (end - first));
-    const intattn_vector gain = p->encoder->unit_gain;
-    if (gain.codes) unit = p->tier->rmsnorm(mean, int32_row(mean, unit), vector_row(gain), (scale){0}, width);
-    p->job.pooled.scales[text] = power_of_two(p->tier->land(mean, int32_row(mean, unit), width, width, 30));
-}
-
-static void enter_pooler(pass *p, int64_t text, int32_t *scratch) {
-    set_input(p, text, hidden_row(p, text), p->encoder->hidden, scratch);
-}
-
-static void enter_scorer(pass *p, int64_t text, int32_t *scratch) {
-    row y = biased_output(p, text, output_at(p, text), (row){0});
-    p->tier->to_logits(output_at(p, text), y, p->encoder->hidden, ONE_Q16); /* a softcap of 1 is tanh */
-    set_input(p, text, int32_row(y.codes, power_of_two(-16)), p->encoder->hidden, scratch);
-}
-
-static void score_texts(pass *p) {
-    project(p, enter_pooler, p->encoder->hidden, &p->encoder->pooler);
-    project(p, enter_scorer, p->encoder->hidden, &p->encoder->scorer);
-    for (int64_t text = 0; text < p->job.texts; text++) {
-        row y = biased_output(p, text, output_at(p, text), (row){0});
-        *pooled_at(p, text) = y.codes[0];
-        p->job.pooled.scales[text] = y.scale;
-    }
 }
 
 /* ---- A whole pass ---- */
@@ -236,7 +231,7 @@ static void carve_buffers(arena *memory, pass *p, int64_t blocks) {
     const intattn_encoder *e = p->encoder;
     const int64_t tokens = p->crew.tokens, dim = e->hidden / e->heads, vectors = e->heads * blocks * BLOCK;
     attention_buffers *a = &p->attention;
-    carve_schedule(memory, &p->crew, &p->linear, max64(3 * e->hidden, e->mlp));
+    carve_schedule(memory, &p->crew, &p->linear, max64(3 * e->hidden, e->layers->up.rows));
     a->spans = carve(memory, p->job.texts, sizeof *a->spans);
     a->pages = carve(memory, blocks, sizeof *a->pages);
     a->table = (intattn_page_table){a->pages, blocks, BLOCK};
@@ -244,7 +239,6 @@ static void carve_buffers(arena *memory, pass *p, int64_t blocks) {
     a->query_scales = carve(memory, tokens * e->heads, sizeof *a->query_scales);
     a->output_scales = carve(memory, tokens * e->heads, sizeof *a->output_scales);
     a->output = carve(memory, tokens * e->hidden, sizeof *a->output);
-    p->sums = carve(memory, p->crew.threads * e->hidden, sizeof *p->sums);
 
     const int64_t store_start = memory->used;
     a->store = (intattn_store){.slots = blocks * BLOCK, .kv_heads = e->heads, .head_dim = dim, .v_head_dim = dim};
@@ -293,12 +287,7 @@ intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *enc
     intattn_status status = INTATTN_OK;
     for (int64_t index = job.first_layer; !status && index < job.end_layer; index++) status = run_layer(&p, index);
     if (!status) for_each_token(&p.crew, add_mlp_output);
-    if (!status && job.pooled.codes) {
-        if (encoder->scorer.rows)
-            score_texts(&p);
-        else
-            parallel_ranges(threads, job.texts, pool_text, &p);
-    }
+    if (!status && job.firsts_only) put_firsts_back(&p);
     release(memory);
     return status;
 }

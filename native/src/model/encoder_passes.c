@@ -30,10 +30,6 @@ static intattn_encoding take_pass(intattn_encoding *rest, const intattn_encoder 
     rest->hidden.scales += tokens;
     rest->hidden.tokens -= tokens;
     if (rest->taps) rest->taps += tokens * encoder_tap_width(encoder);
-    if (rest->pooled.codes) {
-        rest->pooled.codes += texts * pooled_width(encoder);
-        rest->pooled.scales += texts;
-    }
     return taken;
 }
 

@@ -58,7 +58,7 @@ static intattn_status attend(pass *p) {
                                      .spans = a->has_only_ends ? a->end_spans[group_of(p->layer)] : group->spans,
                                      .span_count = p->placement->span_count,
                                      .left = p->layer->window,
-                                     .right = 0,
+                                     .right = p->network->two_sided ? p->layer->window : 0,
                                      .scale = p->layer->score_scale,
                                      .softcap = p->layer->softcap,
                                      .scalar_sites = p->layer->scalar_sites};

@@ -5,7 +5,7 @@
 
 #define ROW_SCRATCH_ROWS 3
 
-typedef struct pass pass; /* the decoder's or the encoder's, and only handed back to it */
+typedef struct pass pass; /* the decoder's, the encoder's or a head's, and only handed back to it */
 typedef void token_function(pass *p, int64_t token, int32_t *scratch);
 typedef void run_function(pass *p, int64_t first_token, int64_t end_token, int32_t *scratch);
 
@@ -70,9 +70,8 @@ INLINE row table_row(intattn_vector table, int64_t index, int64_t width) {
 /* A row of a matrix of `width` columns, in the first of two padded rows of scratch. */
 row matrix_row(int32_t *scratch, const intattn_tier *tier, const intattn_matrix *table, int64_t r, int64_t width);
 
-/* Of a token's row of an encoder's taps, and of a text's result. */
+/* Of a token's row of an encoder's taps. */
 INLINE int64_t encoder_tap_width(const intattn_encoder *encoder) { return 3 * encoder->hidden + encoder->mlp; }
-INLINE int64_t pooled_width(const intattn_encoder *encoder) { return encoder->scorer.rows ? 1 : encoder->hidden; }
 
 /* One pass of an encoder. */
 intattn_status encode_texts(const intattn_tier *tier, const intattn_encoder *encoder, intattn_encoding job,

@@ -188,6 +188,7 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
                              const intattn_hidden *hidden, int64_t *nanoseconds) {
     const int64_t start = now_nanoseconds(), width = network->hidden;
     const row gain = vector_row(network->embedding_gain);
+    const intattn_norm *norm = &network->embedding_norm;
     int32_t *scratch = allocate(2 * round_up(width, 64) * sizeof *scratch);
     if (!scratch) return INTATTN_NO_MEMORY;
     for (int64_t i = 0; i < hidden->tokens; i++) {
@@ -197,6 +198,11 @@ intattn_status intattn_embed(const intattn_tier *tier, const intattn_network *ne
         if (network->embedding_rest.rows) {
             const row rest = read_embedding(scratch, tier, network, &network->embedding_rest, tokens[i]);
             x.scale = tier->residual(codes, x, rest, width);
+        }
+        if (norm->gain.codes) {
+            x.scale = power_of_two(tier->land(codes, x, width, width, 29));
+            x.scale = tier->int8_steps->layer_norm(codes, x, vector_row(norm->gain), vector_row(norm->bias),
+                                                   network->eps, width);
         }
         hidden->scales[i] = gain.codes ? tier->apply_gains(codes, x, gain, width) : x.scale;
     }

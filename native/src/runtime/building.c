@@ -59,7 +59,7 @@ static void settle_layer(const builder *b, int64_t index) {
     const bool was_predicted =
         b->wide_layers[index] && (c->weights.is_fitted || !c->qk_norm); /* int8's ratios overrule it */
     layer->fine_inputs = was_predicted || c->layer_needs[index] & NEED_FINE_INPUTS || index == c->layers - 1;
-    layer->skips_input_norms = c->no_input_norms;
+    layer->attention_norm.only_gains = layer->mlp_norm.only_gains = c->no_input_norms;
     layer->softmax_of_all = c->softmax_of_all;
     layer->state_offset = model->state_words;
     model->state_words += round_up(state_words(&layer->state), BLOCK);

@@ -98,7 +98,7 @@ def test_every_tier_equals_the_reference_on_any_valid_tensors(converted, seed):
     def results(tier):
         engine = EncoderEngine(config, tensors.items(), tier, 2)
         try:
-            return [part.tobytes() for part in (*engine.pool(texts, 0), *map(np.copy, engine.layer_inputs(texts)))]
+            return [part.tobytes() for part in (*engine.pool(texts, 0), *map(np.copy, engine.body.layer_inputs(texts)))]
         except ValueError as error:
             return str(error)
 

@@ -3,8 +3,8 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
+from ..encoder_family import EncoderFamily
 from ..family import Family
-from .bert import EncoderFamily
 
 _DEFINED = [item for file in iter_modules(__path__) for item in vars(import_module(f".{file.name}", __name__)).values()]
 

@@ -1,15 +1,12 @@
 """BERT, RoBERTa and XLM-RoBERTa: encoders that differ only in their names, and in where positions start."""
 
-from typing import NamedTuple
+from functools import partial
 
+from ....checks import integer
+from ...tables.limits import MAX_POSITIONS
+from ..encoder_family import EncoderFamily, bert_shape, require
+from ..family import Settings
 from ..names import Names
-
-
-class EncoderFamily(NamedTuple):
-    model_type: str
-    names: Names
-    counts_from_pad: bool  # positions start after the pad token's id
-    vocab: int  # what transformers assumes
 
 
 def _names(prefix: str, pooler: str, scorer: str) -> Names:
@@ -36,6 +33,19 @@ def _names(prefix: str, pooler: str, scorer: str) -> Names:
     )
 
 
-BERT = EncoderFamily("bert", _names("bert.", "pooler.dense", "classifier"), False, 30522)
-ROBERTA = EncoderFamily("roberta", _names("roberta.", "classifier.dense", "classifier.out_proj"), True, 50265)
-XLM_ROBERTA = ROBERTA._replace(model_type="xlm-roberta", vocab=30522)
+def _bert(settings: Settings, vocab: int = 30522) -> Settings:
+    require(settings, hidden_act="gelu", position_embedding_type="absolute")
+    return bert_shape(settings, vocab=("vocab_size", vocab))
+
+
+def _roberta(settings: Settings, vocab: int = 30522) -> Settings:
+    pad = integer(settings.get("pad_token_id", 1), "pad_token_id", 0, MAX_POSITIONS)
+    return _bert(settings, vocab) | {"pad_token": pad}
+
+
+BERT_NAMES = _names("bert.", "pooler.dense", "classifier")
+ROBERTA_NAMES = _names("roberta.", "classifier.dense", "classifier.out_proj")
+
+BERT = EncoderFamily("bert", BERT_NAMES, _bert, predates_even8=True)
+ROBERTA = EncoderFamily("roberta", ROBERTA_NAMES, partial(_roberta, vocab=50265), predates_even8=True)
+XLM_ROBERTA = EncoderFamily("xlm-roberta", ROBERTA_NAMES, _roberta, predates_even8=True)

@@ -22,8 +22,9 @@ static void place_rows(tile *t) {
         head = first_head;
         query++;
     }
+    const int64_t first_mask_row = t->call->mask_by_span ? span.first_query : 0;
     for (tile_row *row = t->row; request->mask.data && row < t->row + t->rows; row++)
-        row->mask = tensor_at(&request->mask, span.batch, row->head, row->token);
+        row->mask = tensor_at(&request->mask, span.batch, row->head, row->token - first_mask_row);
 }
 
 /* They are few, so the products leave out the others. */

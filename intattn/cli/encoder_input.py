@@ -1,4 +1,4 @@
-"""What `intattn embed` reads: lines of text, JSON or a table, taken as they arrive."""
+"""What `intattn embed` and `intattn classify` read: lines of text, JSON or a table, taken as they arrive."""
 
 import codecs
 import io
@@ -89,7 +89,7 @@ class LineReader:
     def _check_is_text(self, first: str) -> None:
         """Else a mistake about the whole file would give vectors of its syntax."""
         if _OBJECT_START.match(first) or _opens_array(first):
-            remedy = f"--field NAME embeds a field of its records, and {_WHOLE_LINES}"
+            remedy = f"--field NAME takes a field of its records, and {_WHOLE_LINES}"
             raise ValueError(f"{self.name} seems to hold JSON: {remedy}")
         for name in ("id", "text"):
             columns = table.columns_of(first, table.delimiter_of(first, name, ""))
@@ -122,7 +122,7 @@ class LineReader:
         try:
             value = json_value(whole.getvalue(), self.name)
         except ValueError as error:
-            remedy = "JSON Lines have an object on each line, as jq -c writes them, and --lines embeds each whole line"
+            remedy = "JSON Lines have an object on each line, as jq -c writes them, and --lines takes each whole line"
             raise ValueError(f"{error}. {remedy}") from None
         self.unit, self._at_hand = "item", deque(enumerate(value if isinstance(value, list) else [value], 1))
         while self._at_hand:
@@ -160,7 +160,7 @@ class LineReader:
     def _no_such_column(self, columns: list[str]) -> ValueError:
         has = f"{self.name} starts with the columns {columns!r:.300}"
         if self._field is None:
-            return ValueError(f"{has}: --field NAME embeds one of them, and {_WHOLE_LINES}")
+            return ValueError(f"{has}: --field NAME takes one of them, and {_WHOLE_LINES}")
         return ValueError(f"{has}, and --field must name exactly one of them, unlike {self._field!r:.40}")
 
     @property
