@@ -250,3 +250,10 @@ def test_refusals(embed, refusal, tiny, tmp_path):
 def test_results_are_not_added_to_the_input(embed, shell, tmp_path):
     (tmp_path / "in").write_text("a\n")
     assert "is the input" in shell(embed, "< in >> in")[2] and (tmp_path / "in").read_text() == "a\n"
+
+
+def test_fewer_dimensions(embed, encoder, run, pipe):
+    pipe([b"the cat\n"])
+    assert bits(run(*embed, "--dimensions", 5)[1]) == encoder.embed("the cat", dimensions=5).tobytes()
+    status, _, err = run(*embed, "--dimensions", 65)
+    assert status and "dimensions" in err

@@ -15,7 +15,7 @@ from tests.runtime.generating import SAMPLED, opened, passes, scripted
 ray = pytest.importorskip("ray")
 pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 
-from intattn.integrations.ray import Chat, Embed, Generate, Score, Verify  # noqa: E402
+from intattn.integrations.ray import Chat, Classify, Embed, Generate, Score, Verify  # noqa: E402
 
 # numpy's strings would lose the final NUL.
 TEXTS = ["Roses are", None, "the end\0", "x" * 600, "", " é\n", "Roses are"]
@@ -27,7 +27,7 @@ opened_encoder = cache(intattn.load_encoder)
 
 
 def digest_of(kind, folder):
-    return (opened_encoder if kind is Embed else opened)(folder).digest
+    return (opened_encoder if kind in (Embed, Classify) else opened)(folder).digest
 
 
 def made(kind, folder, **options):
@@ -132,6 +132,17 @@ def test_what_embed_refuses(bert, tmp_path):
             made(Embed, bert, **bad)
     with pytest.raises(ValueError, match="cross-encoder"):
         made(Embed, write_encoder(tmp_path, ranks=True))
+
+
+def test_classify_equals_the_plain_api(bert, tmp_path):
+    folder, texts = write_encoder(tmp_path, labels="abc"), ["Roses are", "a b " * 40]
+    missing, *found = rows(made(Classify, folder, query="q"), text=[None, *texts])
+    assert missing["classify_error"] and missing["prediction"] is None
+    for row, expected in zip(found, opened_encoder(folder).classify(texts, query="q"), strict=True):
+        assert (row["probabilities"], row["prediction"]) == (expected.tolist(), "abc"[expected.argmax()])
+    assert [row["truncated"] for row in found] == [False, True]
+    with pytest.raises(ValueError, match="not a classifier"):
+        made(Classify, bert)
 
 
 def test_generate_equals_the_plain_api(tiny):

@@ -1,4 +1,4 @@
-"""/v1/embeddings and /v1/rerank, beside a language model or alone."""
+"""/v1/embeddings, /v1/rerank and /v1/classify, beside a language model or alone."""
 
 import json
 import threading
@@ -16,8 +16,8 @@ from tests.encoders import write_encoder
 from tests.runtime.generating import opened
 from tests.server.conftest import JSON, running, until
 
-EMBED, RERANK, COMPLETIONS = "/v1/embeddings", "/v1/rerank", "/v1/completions"
-BODIES = {EMBED: {"input": "a"}, RERANK: {"query": "a", "documents": ["b"]}}
+EMBED, RERANK, CLASSIFY, COMPLETIONS = "/v1/embeddings", "/v1/rerank", "/v1/classify", "/v1/completions"
+BODIES = {EMBED: {"input": "a"}, RERANK: {"query": "a", "documents": ["b"]}, CLASSIFY: {"input": "a"}}
 REPLY = {"prompt": "a", "max_tokens": 2}
 TEXTS = ["the cat", "", "word " * 50, "the cat", *map(str, range(100))]
 
@@ -33,8 +33,13 @@ def ranker(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(folder, encoder, ranker):
-    with running(opened(folder), encoder, ranker, max_queue=3) as server:
+def classifier(tmp_path_factory):
+    return intattn.load_encoder(write_encoder(tmp_path_factory.mktemp("classifies"), labels="abc"), threads=1)
+
+
+@pytest.fixture(scope="module")
+def served(folder, encoder, ranker, classifier):
+    with running(opened(folder), encoder, ranker, classifier, max_queue=3) as server:
         yield server
 
 
@@ -81,6 +86,21 @@ def test_vectors_are_those_of_the_api(served, encoder, spelling, monkeypatch):
         assert entry.embedding == encoder.embed(["ask: a"])[0].tolist()
 
 
+def test_fewer_dimensions_are_those_of_the_api(served, encoder):
+    (entry,) = served.client.embeddings.create(model=encoder.name, input="a", dimensions=3).data
+    assert entry.embedding == encoder.embed("a", dimensions=3).tolist()
+
+
+@pytest.mark.parametrize("reading", [{}, {"query": "a cat"}, {"query": ""}, {"prompt": "ask: "}], ids=str)
+def test_probabilities_are_those_of_the_api(served, classifier, reading):
+    answer, rows = served.ask(CLASSIFY, {"input": TEXTS} | reading)[1], classifier.classify(TEXTS, **reading)
+    assert (answer["labels"], answer["system_fingerprint"]) == (["a", "b", "c"], classifier.digest)
+    assert answer["data"] == [
+        {"index": n, "label": "abc"[row.argmax()], "probs": row.tolist(), "num_classes": 3, "truncated": n == 2}
+        for n, row in enumerate(rows)
+    ]
+
+
 def test_documents_come_by_score_and_then_by_index(served, ranker):
     scores = ranker.rank("a cat", TEXTS).tolist()
     order = sorted(range(len(TEXTS)), key=lambda index: -scores[index])
@@ -104,7 +124,7 @@ def test_documents_come_by_score_and_then_by_index(served, ranker):
         (EMBED, {"input": ["a"] * 2049}, 413, "limit of 2048"),
         (EMBED, {"prompt": "a" * 16385}, 413, "prompt has 16385 characters"),
         (EMBED, {"input": ["a", "a" * 262145]}, 413, "input[1] has 262145 characters"),
-        (EMBED, {"dimensions": 3}, 400, "dimensions"),
+        (EMBED, {"dimensions": 65}, 400, "at most the model's own, 64"),
         (EMBED, {"encoding_format": "int8"}, 400, "encoding_format"),
         (EMBED, {"prompt_name": "other"}, 400, "other"),
         (EMBED, {"model": "m"}, 400, "is a language model"),
@@ -112,6 +132,8 @@ def test_documents_come_by_score_and_then_by_index(served, ranker):
         (RERANK, {"documents": ["a", {"title": "b"}]}, 400, "documents[1].text"),
         (RERANK, {"documents": ["a"] * 2049}, 413, "limit of 2048"),
         (RERANK, {"query": "a" * 16385}, 413, "query has 16385 characters"),
+        (CLASSIFY, {"query": "a" * 16385}, 413, "query has 16385 characters"),
+        (CLASSIFY, {"model": "m"}, 400, "is a language model"),
         (RERANK, {"top_n": 0}, 400, "top_n"),
         (RERANK, {"rank_fields": []}, 400, "rank_fields is not supported"),
     ],
@@ -123,15 +145,17 @@ def test_a_refusal_names_its_cause(served, path, change, status, named):
 
 def test_no_odd_value_gets_a_500(served):
     odd = [None, True, -1, 10**400, float("nan"), "", "\ud800", [[]], [None], [{"text": 1}], {"a": {}}]
-    for path, fields in ((EMBED, embeddings.EmbeddingsBody), (RERANK, embeddings.RerankBody)):
+    kinds = embeddings.EmbeddingsBody, embeddings.RerankBody, embeddings.ClassifyBody
+    for path, fields in zip(BODIES, kinds, strict=True):
         statuses = {served.ask(path, BODIES[path] | {name: value})[0] for name in fields.model_fields for value in odd}
         assert statuses == {200, 400, 404}
 
 
-def test_every_model_is_listed(served, encoder, ranker):
+def test_every_model_is_listed(served, encoder, ranker, classifier):
     listed = {model.id: model for model in served.client.models.list()}
     tasks = {served.model.name: "generate", "m": "generate", encoder.name: "embed", ranker.name: "rerank"}
-    assert {name: model.task for name, model in listed.items()} == tasks
+    assert {name: model.task for name, model in listed.items()} == tasks | {classifier.name: "classify"}
+    assert listed[classifier.name].labels == classifier.labels
     assert listed[encoder.name].dimensions == encoder.dimensions
     assert "is a cross-encoder" in served.ask(COMPLETIONS, REPLY | {"model": ranker.name})[1]["error"]["message"]
     with pytest.raises(ValueError, match="two different models"):
@@ -160,7 +184,7 @@ def test_a_large_request_holds_up_no_other(served, held):
         until(lambda: served.queued() == 2)
         third = served.send(RERANK, BODIES[RERANK])
         until(lambda: served.queued() == 3)
-        assert [served.ask(path, body)[0] for path, body in BODIES.items()] == [429, 429]
+        assert [served.ask(path, body)[0] for path, body in BODIES.items()] == [429] * 3
     for connection in (large, small, third):
         with closing(connection):
             assert connection.getresponse().status == 200

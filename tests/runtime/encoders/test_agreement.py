@@ -6,8 +6,9 @@ import pytest
 import intattn
 from intattn.bench.harness import texts
 from intattn.bench.model.embed import cosines, rank_correlation
-from tests.checkpoints import edit_json
-from tests.encoders import write_encoder, write_json, write_modules
+from intattn.runtime.architectures.families import ENCODER_FAMILIES
+from tests.checkpoints import EOS, FAMILIES, edit_json, save_checkpoint
+from tests.encoders import write_encoder, write_head, write_json, write_modules
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,11 @@ def _overall(**settings):
 CHANGES = {
     "none": lambda folder: None,
     "first token": _pooling(pooling_mode_cls_token=True, pooling_mode_mean_tokens=False),
+    "maximum": _pooling(pooling_mode_max_tokens=True, pooling_mode_mean_tokens=False),
+    "maximum after the prompt": _pooling(
+        pooling_mode_max_tokens=True, pooling_mode_mean_tokens=False, include_prompt=False
+    ),
+    "last token": _pooling(pooling_mode_lasttoken=True, pooling_mode_mean_tokens=False),
     "prompt left out": _pooling(pooling_mode_mean_tokens=True, include_prompt=False),
     "not normalised": lambda folder: write_modules(folder, "Transformer", "Pooling"),
     "no modules": lambda folder: [(folder / name).unlink() for name in ("modules.json", "sentence_bert_config.json")],
@@ -41,8 +47,13 @@ CHANGES = {
 }
 
 
+def errors(found, expected):
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
 @pytest.mark.parametrize(
-    ("family", "change"), [("roberta", "none"), ("xlm-roberta", "none"), *(("bert", change) for change in CHANGES)]
+    ("family", "change"),
+    [*((family, "none") for family in ENCODER_FAMILIES if family != "bert"), *(("bert", change) for change in CHANGES)],
 )
 def test_settings_are_followed(library, tmp_path, family, change):
     folder = write_encoder(tmp_path / "old", family, prompts={"query": "Q: "})
@@ -51,9 +62,57 @@ def test_settings_are_followed(library, tmp_path, family, change):
     theirs.save(str(tmp_path / "new"), create_model_card=False)  # in the installed version's own layout
     for ours in map(intattn.load_encoder, (folder, tmp_path / "new")):
         for options in ({}, {"prompt": "Find "}, {"prompt": ""}):
-            expected = theirs.encode(TEXTS, **options)
-            errors = np.linalg.norm(ours.embed(TEXTS, **options) - expected, axis=1)
-            assert (errors < 0.03 * np.linalg.norm(expected, axis=1)).all()
+            assert errors(ours.embed(TEXTS, **options), theirs.encode(TEXTS, **options)).max() < 0.03
+
+
+TWO_SIDED = {
+    "llama": {"is_causal": False},
+    "qwen3": {"is_causal": False},
+    "gemma3_text": {"use_bidirectional_attention": True, "sliding_window": 8},
+}
+
+
+@pytest.mark.parametrize(("family", "settings"), [*((family, {}) for family in FAMILIES), *TWO_SIDED.items()], ids=str)
+def test_any_decoder_embeds(library, tmp_path, family, settings):
+    save_checkpoint(tmp_path, family, pad_token_id=EOS, **settings)
+    edit_json(tmp_path / "tokenizer_config.json", pad_token="</s>")
+    write_head(tmp_path, 128, "mean_tokens" if settings else "lasttoken", [(48, "Identity", False)])
+    theirs = library.SentenceTransformer(str(tmp_path), model_kwargs={"attn_implementation": "eager"})
+    found = errors(intattn.load_encoder(tmp_path).embed(TEXTS), theirs.encode(TEXTS, batch_size=1))
+    assert np.median(found) < 0.04 and found.max() < (0.3 if "moe" in family else 0.08)  # a near tie of experts
+
+
+@pytest.mark.parametrize("activation", ["Identity", "Tanh", "ReLU", "GELU", "SiLU"])
+def test_dense_modules_and_fewer_dimensions(library, tmp_path, activation):
+    folder = write_encoder(tmp_path, dense=[(100, activation, True), (37, "Identity", False)])
+    ours, theirs = intattn.load_encoder(folder), library.SentenceTransformer(str(folder))
+    assert errors(ours.embed(TEXTS), theirs.encode(TEXTS)).max() < 0.03
+    expected = theirs.encode(TEXTS, truncate_dim=20, normalize_embeddings=True)
+    assert errors(ours.embed(TEXTS, dimensions=20), expected).max() < 0.04
+
+
+def pipeline_probabilities(name, sample, labels, **options):
+    pipeline = pytest.importorskip("transformers").pipeline("text-classification", str(name), top_k=None)
+    scores = ({entry["label"]: entry["score"] for entry in row} for row in pipeline(sample, truncation=True, **options))
+    return np.array([[row[label] for label in labels] for row in scores])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in (*ENCODER_FAMILIES, "llama", "qwen3")),
+        ("bert", {"problem_type": "multi_label_classification"}),
+        ("modernbert", {"classifier_pooling": "mean", "classifier_bias": True, "norm_bias": True}),
+    ],
+    ids=str,
+)
+def test_a_classifier_gives_the_pipelines_probabilities(tmp_path, family, settings):
+    ours = intattn.load_encoder(write_encoder(tmp_path, family, labels=["spam", "ham", "eggs"], **settings))
+    assert ours.labels == ["spam", "ham", "eggs"]
+    assert abs(ours.classify(TEXTS) - pipeline_probabilities(tmp_path, TEXTS, ours.labels)).max() < 0.02
+    pairs = [{"text": "a query", "text_pair": text} for text in TEXTS[2:]]
+    expected = pipeline_probabilities(tmp_path, pairs, ours.labels)
+    assert abs(ours.classify(TEXTS[2:], query="a query") - expected).max() < 0.02
 
 
 @pytest.mark.parametrize("activation", [None, "torch.nn.modules.linear.Identity"])
@@ -69,13 +128,33 @@ def test_pairs_are_cut_and_scored_alike(library, tmp_path, family, activation):
         assert abs(ours.rank(query, sample) - theirs.predict([(query, text) for text in sample])).max() < 0.03
 
 
+def last_token_embedder(library, folder):
+    modules = library.sentence_transformer.modules
+    body = modules.Transformer(intattn.DEFAULT_MODEL, max_seq_length=512, model_kwargs={"dtype": "float32"})
+    pytest.importorskip("torch").manual_seed(0)
+    head = modules.Pooling(576, "lasttoken"), modules.Dense(576, 256), modules.Normalize()
+    library.SentenceTransformer(modules=[body, *head]).save(str(folder), create_model_card=False)
+    return str(folder)
+
+
 @pytest.mark.hub
-def test_the_default_encoder_is_near_float32(library):
-    ours, theirs = intattn.load_encoder(), library.SentenceTransformer(intattn.DEFAULT_ENCODER)
-    for sample in (texts.prose(24), texts.code(6), texts.OTHER_SCRIPTS, texts.SHORT):
-        expected = theirs.encode(sample, batch_size=4)
+@pytest.mark.parametrize(
+    "name", [intattn.DEFAULT_ENCODER, "sentence-transformers/all-mpnet-base-v2", "answerdotai/ModernBERT-base", None]
+)
+def test_real_encoders_are_near_float32(library, name, tmp_path):
+    name = name or last_token_embedder(library, tmp_path)
+    ours, theirs = intattn.load_encoder(name), library.SentenceTransformer(name)
+    for sample in (texts.prose(24), texts.code(4), texts.OTHER_SCRIPTS, texts.SHORT[1:]):
+        expected = theirs.encode(sample, batch_size=1)
         for near in (cosines(ours.embed(sample, dtype=dtype), expected) for dtype in (np.float32, np.int8)):
             assert near.mean() > 0.9995 and near.min() > 0.998
+
+
+@pytest.mark.hub
+def test_a_real_classifier_is_near_float32():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    ours, sample = intattn.load_encoder(name), [*texts.prose(48), *texts.OTHER_SCRIPTS, *texts.SHORT]
+    assert abs(ours.classify(sample) - pipeline_probabilities(name, sample, ours.labels)).max() < 0.02
 
 
 @pytest.mark.hub

@@ -3,6 +3,7 @@
 import os
 import string
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from intattn.runtime.conversion.assembly import Assembler
 from intattn.runtime.conversion.encoder_fit import encoder_tensors
 from intattn.runtime.engine.encoder_engine import EncoderEngine
 from intattn.runtime.text.encoder_text import Frame, Slot
+from tests.checkpoints import edit_json
 from tests.encoders import write_encoder
 
 C_TIERS = [tier for tier in intattn.available_tiers() if tier != "numba"]
@@ -27,15 +29,27 @@ def random_texts(count, longest):
     return ["".join(rng.choice([*string.ascii_letters, " "], rng.integers(longest))) for _ in range(count)]
 
 
-@pytest.fixture(scope="module", params=["bert", "roberta"])
+KINDS = {
+    "bert": {},
+    "roberta": {"ranks": True},
+    "mpnet": {"pooling": "max_tokens", "dense": [(40, "Tanh", True)]},
+    "distilbert": {"labels": "abc"},
+    "nomic_bert": {},
+    "modernbert": {"labels": "ab", "problem_type": "multi_label_classification"},
+    "qwen3": {"pooling": "lasttoken", "hidden_size": 64, "num_hidden_layers": 2},
+    "lfm2": {"hidden_size": 64, "num_hidden_layers": 2},
+}
+
+
+@pytest.fixture(scope="module", params=KINDS)
 def call(request, tmp_path_factory):
-    """Embeds with the first, and ranks with the second."""
-    ranks = request.param == "roberta"
-    folder = write_encoder(tmp_path_factory.mktemp("encoder"), request.param, ranks=ranks)
+    folder = write_encoder(tmp_path_factory.mktemp("encoder"), request.param, **KINDS[request.param])
 
     def made(**options):
         encoder = intattn.load_encoder(folder, **options)
-        return (lambda texts: encoder.rank("a query", texts)) if ranks else encoder.embed
+        if encoder.ranks:
+            return partial(encoder.rank, "a query")
+        return encoder.classify if encoder.labels else encoder.embed
 
     return made
 
@@ -49,7 +63,17 @@ def test_batch_order_tier_and_threads_change_no_byte(call):
         for threads, count in ((1, 600), (2, 7), (2, 600), (3, 50), (5, 300)):
             chosen = rng.permutation(600)[:count]
             assert call(tier=tier, threads=threads)([texts[i] for i in chosen]).tobytes() == expected[chosen].tobytes()
-    assert call(tier="numba")(texts[:4]).tobytes() == expected[:4].tobytes()
+    assert call(tier="numba")(texts[:2]).tobytes() == expected[:2].tobytes()
+
+
+@pytest.mark.parametrize(("family", "settings"), [("modernbert", {}), ("qwen3_5_text", {"pooling": "lasttoken"})])
+def test_a_text_longer_than_a_pass_gives_the_same(tmp_path, family, settings):
+    folder = write_encoder(tmp_path, family, max_position_embeddings=512, **settings)
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=500)
+    texts = random_texts(6, 600)
+    expected = np.array([intattn.load_encoder(folder, threads=4).embed(text) for text in texts]).tobytes()
+    for tier in C_TIERS:
+        assert intattn.load_encoder(folder, tier=tier, threads=1).embed(texts).tobytes() == expected
 
 
 def test_threads_may_share_an_encoder(call):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 import intattn
 from intattn.runtime.loading.files import convert_to_file, describe_file, export_to_file
 from tests.checkpoints import edit_json, edit_tensors
-from tests.encoders import write_encoder, write_json, write_modules
+from tests.encoders import VOCABULARY, write_encoder, write_json, write_modules
 
 PLAIN = {"revision": None, "tier": None, "threads": None}
 POOLING, BIAS = "1_Pooling/config.json", "encoder.layer.1.output.dense.bias"
@@ -94,6 +95,54 @@ def test_a_model_file_stands_alone_and_is_checked(folder, tmp_path):
         intattn.load_encoder(path)
 
 
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [("nomic_bert", {"dense": [(9, "GELU", True)]}), ("modernbert", {"labels": "abc"}), ("gpt2", {"labels": "ab"})],
+)
+def test_every_body_and_head_goes_through_a_file_and_a_pickle(tmp_path, family, head):
+    first, path = intattn.load_encoder(write_encoder(tmp_path / "checkpoint", family, **head)), tmp_path / "file"
+    convert_to_file(first.name, path, **PLAIN)
+    assert describe_file(path, None)["format"] == 3
+    for other in (intattn.load_encoder(path), pickle.loads(pickle.dumps(first))):
+        call = type(first).classify if first.labels else type(first).embed
+        assert (other.digest, other.labels) == (first.digest, first.labels)
+        assert call(other, "text").tobytes() == call(first, "text").tobytes()
+
+
+def test_labels_and_dense_weights_are_part_of_the_digest(tmp_path):
+    folders = write_encoder(tmp_path / "a", labels="ab"), write_encoder(tmp_path / "b", dense=[(8, "Tanh", True)])
+    digests = {intattn.load_encoder(folder).digest for folder in folders}
+    edit_json(folders[0] / "config.json", id2label={"0": "b", "1": "a"})
+    edit_tensors(folders[1] / "2_Dense/model.safetensors", {"linear.bias": np.ones(8, np.float32)})
+    assert not digests & {intattn.load_encoder(folder).digest for folder in folders}
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_list_of_word_pieces_serves_as_the_tokenizer(folder, line_end):
+    texts = ["Two Words [SEP] é!", ""]
+    expected = intattn.load_encoder(folder).embed(texts).tobytes()
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.txt").write_bytes("".join(piece + line_end for piece in VOCABULARY).encode())
+    assert intattn.load_encoder(folder).embed(texts).tobytes() == expected
+
+
+def test_nomic_berts_own_names_and_keys_give_the_same(tmp_path):
+    folder = write_encoder(tmp_path, "nomic_bert")
+    first, usual = intattn.load_encoder(folder), load_file(folder / "model.safetensors")
+    renames = {"embeddings.LayerNorm": "emb_ln", "layers.": "encoder.layers.", "self_attn.o_proj": "attn.out_proj"}
+    renames |= {"post_attention_layernorm": "norm1", "post_mlp_layernorm": "norm2", "self_attn.q_proj": "attn.Wqkv"}
+    renames |= {"up_proj": "fc11", "gate_proj": "fc12", "down_proj": "fc2"}
+    own = {}
+    for name, tensor in usual.items():
+        fused = [usual[name.replace("q_proj", f"{role}_proj")] for role in "qkv"] if "q_proj" in name else [tensor]
+        own[reduce(lambda text, pair: text.replace(*pair), renames.items(), name)] = np.concatenate(fused)
+    save_file({name: tensor for name, tensor in own.items() if "self_attn" not in name}, folder / "model.safetensors")
+    shape = dict(n_embd=64, n_inner=96, n_layer=2, n_head=2, max_trained_positions=40, type_vocab_size=1)
+    code = {"model_type": "nomic_bert", "auto_map": {"AutoModel": "modeling_hf_nomic_bert.NomicBertModel"}}
+    write_json(folder / "config.json", shape | code | {"vocab_size": len(VOCABULARY), "prenorm": False})
+    assert same(first, intattn.load_encoder(folder))
+
+
 def test_each_loader_names_the_other(folder, tiny, tmp_path):
     files = [tmp_path / f"{name}.safetensors" for name in ("encoder", "decoder")]
     for source, file in zip((folder, tiny), files, strict=True):
@@ -139,14 +188,28 @@ def _without_modules(change):
     return lambda folder: [change(folder), (folder / "modules.json").unlink()]
 
 
+def _with_dense(change):
+    return lambda folder: [write_encoder(folder, dense=[(8, "Tanh", True)]), change(folder)]
+
+
+def _classifier(labels, **settings):
+    relabel = _edited("config.json", **{"id2label": dict(enumerate(labels))} | settings)
+    return _without_modules(lambda folder: [write_encoder(folder, labels="xyz"[: len(labels)]), relabel(folder)])
+
+
 REFUSALS = {
-    "models.Dense": lambda folder: write_modules(folder, "Transformer", "Pooling", "Dense"),
+    "models.LayerNorm": lambda folder: write_modules(folder, "Transformer", "Pooling", "LayerNorm"),
+    "models.Dense.*in this order": lambda folder: write_modules(folder, "Transformer", "Pooling", "Normalize", "Dense"),
+    "Dense module has no settings": lambda folder: write_modules(folder, "Transformer", "Pooling", "Dense"),
+    "in_features = 9": _with_dense(_edited("2_Dense/config.json", in_features=9)),
+    "Dense activation 'my.Tanh'": _with_dense(_edited("2_Dense/config.json", activation_function="my.Tanh")),
+    "2_Dense/model.safetensors": _with_dense(lambda folder: (folder / "2_Dense/model.safetensors").unlink()),
     "custom.Transformer": _written("modules.json", [{"type": "custom.Transformer", "path": ""}]),
     "no Pooling module": lambda folder: write_modules(folder, "Transformer"),
     "not a JSON list of modules": _written("modules.json", {"type": 1}),
     "has no settings": lambda folder: (folder / POOLING).unlink(),
     r"mean_tokens \+ max_tokens": _edited(POOLING, pooling_mode_max_tokens=True),
-    "lasttoken": _written(POOLING, {"pooling_mode": "lasttoken"}),
+    "weightedmean": _written(POOLING, {"pooling_mode": "weightedmean"}),
     "include_prompt": _written(POOLING, {"pooling_mode": "cls", "include_prompt": False}),
     "query_length": _edited("sentence_bert_config.json", query_length=32),
     "no room for text": _edited("sentence_bert_config.json", max_seq_length=2),
@@ -154,16 +217,17 @@ REFUSALS = {
     "truncation_side": _edited("tokenizer_config.json", truncation_side="left"),
     "default_prompt_name": _written("config_sentence_transformers.json", {"default_prompt_name": "absent"}),
     "prompts must map": _written("config_sentence_transformers.json", {"prompts": {"query": 1}}),
-    "mpnet": _edited("config.json", model_type="mpnet"),
+    "deberta": _edited("config.json", model_type="deberta"),
+    "prenorm": _edited("config.json", model_type="nomic_bert", prenorm=True),
+    "relative_attention_num_buckets": _edited("config.json", model_type="mpnet", relative_attention_num_buckets=16),
     "hidden_act": _edited("config.json", hidden_act="relu"),
     "relative_key": _edited("config.json", position_embedding_type="relative_key"),
     "auto_map": _edited("config.json", auto_map={"AutoModel": "modeling.Custom"}),
     "multiple of heads": _edited("config.json", num_attention_heads=3),
     "has shape": _edited("config.json", intermediate_size=97),
-    "3 labels": lambda folder: [
-        write_encoder(folder, ranks=True, id2label=dict(enumerate("abc"))),
-        write_modules(folder),
-    ],
+    "problem_type 'regression'": _classifier("abc", problem_type="regression"),
+    "two labels have the name 'a'": _classifier("aba"),
+    "id2label must name each id": _classifier("ab", id2label={"0": "a", "2": "b"}),
     "truncation.direction = 'Left'": _edited("tokenizer.json", truncation=FROM_THE_LEFT),
     "split_special_tokens": _edited("tokenizer_config.json", split_special_tokens=True),
     "modality_config.*message": _edited(BODY, modality_config={"text": LAST_LAYER, "message": LAST_LAYER}),
@@ -215,7 +279,7 @@ def test_a_conversion_by_an_earlier_reading_is_not_served(folder, monkeypatch):
     edit_json(folder / "tokenizer.json", truncation=FROM_THE_LEFT)
     with monkeypatch.context() as patch:
         patch.setattr("intattn.runtime.loading.entries.CONVERTER_VERSION", 2)
-        patch.setattr("intattn.runtime.sources.encoder_checkpoint.reframed", lambda assets, *_: assets)
+        patch.setattr("intattn.runtime.sources.encoder_checkpoint.check_truncation", lambda *_: None)
         pickled = pickle.dumps(earlier := intattn.load_encoder(folder))
     with pytest.raises(ValueError, match="direction"):
         intattn.load_encoder(folder)
