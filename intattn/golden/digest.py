@@ -16,6 +16,7 @@ from . import attention, conversions, encoders, fast_attention, fast_rows, lanes
 Section = Callable[[str, int], Iterable[Array | bytes]]  # of a tier and a thread count
 
 _FIRST_ENCODERS = ("bert", "roberta", "xlm-roberta")
+_LATER_ENCODERS = ("mpnet", "nomic_bert", "distilbert", "modernbert", "qwen3", "gemma3_text")
 _FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text")
 _FAST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma2")
 _LATER_FAMILIES = (
@@ -70,6 +71,7 @@ _ADDED2_SECTIONS: dict[str, Section] = {
         f"model.int8.{family}": partial(conversions.plain_model, family)
         for family in ("olmo2", "gpt2", "qwen3_moe", "gemma4_text")
     },
+    **{f"encoder.{family}": partial(encoders.later_encoder, family) for family in _LATER_ENCODERS},
     "model.windows": models.freed_windows,
     "mixers.convolution": mixers.convolutions,
     "mixers.delta_net": mixers.delta_nets,

@@ -79,7 +79,7 @@ class Recipe:
         return Conversion(config, lambda: (bounded(part, self._name) for part in tensors()))
 
     def _encoder(self, config: EncoderConfig, advance: Advance) -> Conversion:
-        frame, assembler = EncoderText(self._text, config).frame, self._assembler
+        assembler = self._assembler
         if config.decoder:
             layers = Assembler(_Body(config.decoder, self._source), assembler.backend, assembler.threads)
             decoder, tensors = self._decoder(layers, config.decoder, advance)
@@ -88,6 +88,7 @@ class Recipe:
             return Conversion(replace(config, decoder=decoder), lambda: chain(tensors(), [head]))
         if config.weights == EVEN_WEIGHTS and not config.unbiased_products:
             assembler = Assembler(WithoutValueBiases(self._source, config), assembler.backend, assembler.threads)
+        frame = EncoderText(self._text, config).frame
         return Conversion(config, lambda: encoder_tensors(assembler, frame, advance))
 
     def _decoder(self, assembler: Assembler, config: Config, advance: Advance) -> Conversion:
@@ -95,8 +96,9 @@ class Recipe:
         if method == "rounded":
             return Conversion(config, lambda: _counted(plain_tensors(assembler), advance, 0, steps))
         if method == "balanced":
-            findings = self._trial(assembler, config).run(_ticker(advance, _TRIAL_SHARE, (_TRIAL_SHARE + 1) * steps))
             done, total = _TRIAL_SHARE * steps, (_TRIAL_SHARE + 1) * steps
+            pools = isinstance(self._source.config, EncoderConfig)
+            findings = self._trial(assembler, config).run(_ticker(advance, _TRIAL_SHARE, total), pools)
             return Conversion(
                 findings.config, lambda: _counted(even_tensors(assembler, findings), advance, done, total)
             )

@@ -27,6 +27,7 @@ SUSPECT_ERROR = Fraction(1, 12)  # from here on, a layer may also multiply the n
 PROBE_BITS = 5  # each of its inputs is then moved by a 32nd
 MAX_GAIN = Fraction(3, 2)
 MAX_BIAS_NATS = Fraction(1, 2)  # such noise turns a sharp softmax too seldom for a short text to show it
+SINK_GROWTH, SINK_DECAY = 16, 4  # of one token's row in a layer, beside the median token's
 
 
 class Findings(NamedTuple):
@@ -68,8 +69,8 @@ class Trial:
         self._ends = self._assembler.tensors(parts_of(self._config, None), {})
         self._owners: dict[int, _Owner] = {}
 
-    def run(self, tick: Callable[[], None]) -> Findings:
-        """Each layer starts from the finest result of the one before."""
+    def run(self, tick: Callable[[], None], pools: bool = False) -> Findings:
+        """Each layer starts from the finest result of the one before. An encoder `pools` even the rows of sinks."""
         ends = self._engine(self._config, [None], self._ends)
         hidden = ends.forward.embed(list(range(self._config.vocab)))
         ends.forward.run(hidden, self._placement(ends), 0, 0, ends.threads)  # which adds any learned positions
@@ -78,7 +79,11 @@ class Trial:
         fine_embedding = False
         for layer in range(self._config.layers):
             balances[layer] = self._balances(layer, self._inputs(layer, hidden))
-            hidden, need, multiplies_noise = self._measure(layer, balances[layer], hidden)
+            before, (hidden, need, multiplies_noise) = hidden, self._measure(layer, balances[layer], hidden)
+            if pools:
+                makes_sinks, ends_sinks = sink_changes(before, hidden)
+                need |= Need.FINE_WEIGHTS if makes_sinks or ends_sinks else USUAL
+                multiplies_noise |= makes_sinks and self._config.two_sided
             needs = [FINEST] * (layer + 1) if multiplies_noise else [*needs, need]
             needs[key_owner(self._config, layer)] |= need & Need.WIDE_ATTENTION
             fine_embedding |= multiplies_noise
@@ -168,6 +173,23 @@ def _shaken(hidden: Rows) -> Rows:
     """Each code moves up or down, as its own lowest bit says."""
     codes = (hidden.codes >> 1) + (2 * (hidden.codes & 1) - 1) * (hidden.codes >> PROBE_BITS + 1)
     return Rows(codes, hidden.scales + np.array([0, 1], np.int32))
+
+
+def _energies(rows: Rows) -> list[Fraction]:
+    codes = rows.codes.astype(np.int64) >> 8
+    sums, exponents = (codes * codes).sum(axis=1).tolist(), rows.scales[:, 1].tolist()
+    return [(total + 1) * Fraction(4) ** exponent for total, exponent in zip(sums, exponents, strict=True)]
+
+
+def sink_changes(before: Rows, after: Rows) -> tuple[bool, bool]:
+    """Whether a layer makes some token's row massive, and whether it takes such a row back to the others' size.
+
+    What is left of that row is then mostly those layers' rounding. And where attention is two-sided, any token may
+    become such a sink, so a little noise before that layer changes which do.
+    """
+    growths = sorted(new / old for new, old in zip(_energies(after), _energies(before), strict=True))
+    usual = growths[len(growths) // 2]
+    return growths[-1] > usual * SINK_GROWTH**2, growths[0] * SINK_DECAY**2 < usual
 
 
 def squared_error(found: Rows, exact: Rows) -> Fraction:
