@@ -89,7 +89,8 @@ def _write_bert(folder, family, labels, changes):
 
 def _write_decoder(folder, family, labels, changes):
     named = {"architectures": ["ItsForSequenceClassification"], "id2label": dict(enumerate(labels))} if labels else {}
-    save_llama(folder, model_type=family, **{"pad_token_id": EOS} | named | changes)
+    save_llama(folder, model_type=family, **{"pad_token_id": EOS} | changes)
+    edit_json(folder / "config.json", **named)
     edit_json(folder / "tokenizer_config.json", pad_token="</s>", model_max_length=MAX_TOKENS)
     width = json.loads((folder / "config.json").read_text())["hidden_size"]
     if labels:

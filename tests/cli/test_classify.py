@@ -44,5 +44,5 @@ def test_it_replaces_its_own_results_and_no_vectors(classify, run):
 
 
 def test_a_model_of_another_kind_is_refused(classify, classifier, run, tmp_path):
-    assert "is not a classifier" in run(*classify, "--model", write_encoder(tmp_path / "embedder"))[2]
+    assert "is not a classifier" in run(*classify[:-1], write_encoder(tmp_path / "embedder"))[2]
     assert "intattn classify" in run("embed", *classify[1:])[2]

@@ -12,7 +12,7 @@ import intattn
 from intattn.backend import Rows
 from intattn.runtime.accuracy.float_model import FloatModel
 from intattn.runtime.architectures.config import Need
-from intattn.runtime.conversion.trial import squared_error
+from intattn.runtime.conversion.trial import sink_changes, squared_error
 from intattn.runtime.loading.loader import from_source
 from tests.checkpoints import (
     FIRST_FAMILIES,
@@ -116,6 +116,16 @@ def test_tiers_threads_and_context_do_not_change_the_digest(tmp_path, monkeypatc
         monkeypatch.setenv("INTATTN_CACHE", str(tmp_path / tier))
         digests.add(intattn.load(folder, tier=tier, threads=threads, context=threads).digest)
     assert len(digests) == 1
+
+
+@pytest.mark.parametrize(
+    ("shift", "expected"), [(5, (True, False)), (3, (False, False)), (-1, (False, False)), (-3, (False, True))]
+)
+def test_a_sink_is_a_row_that_changes_its_size_far_more_than_the_others(shift, expected):
+    codes = np.random.default_rng(0).integers(-(2**29), 2**29, (5, 16), np.int32)
+    scales = np.array([[2**30, -40]] * 5, np.int32)
+    grown = scales + np.array([[0, 6 + shift], *[[0, 6]] * 4], np.int32)
+    assert sink_changes(Rows(codes, scales), Rows(codes, grown)) == expected
 
 
 def test_the_trials_error_is_relative_to_each_channel():

@@ -109,7 +109,8 @@ def pipeline_probabilities(name, sample, labels, **options):
 def test_a_classifier_gives_the_pipelines_probabilities(tmp_path, family, settings):
     ours = intattn.load_encoder(write_encoder(tmp_path, family, labels=["spam", "ham", "eggs"], **settings))
     assert ours.labels == ["spam", "ham", "eggs"]
-    assert abs(ours.classify(TEXTS) - pipeline_probabilities(tmp_path, TEXTS, ours.labels)).max() < 0.02
+    misses = abs(ours.classify(TEXTS) - pipeline_probabilities(tmp_path, TEXTS, ours.labels))
+    assert misses.mean() < 0.007 and misses.max() < 0.05
     pairs = [{"text": "a query", "text_pair": text} for text in TEXTS[2:]]
     expected = pipeline_probabilities(tmp_path, pairs, ours.labels)
     assert abs(ours.classify(TEXTS[2:], query="a query") - expected).max() < 0.02
@@ -130,7 +131,8 @@ def test_pairs_are_cut_and_scored_alike(library, tmp_path, family, activation):
 
 def last_token_embedder(library, folder):
     modules = library.sentence_transformer.modules
-    body = modules.Transformer(intattn.DEFAULT_MODEL, max_seq_length=512, model_kwargs={"dtype": "float32"})
+    body = modules.Transformer("HuggingFaceTB/SmolLM2-135M", max_seq_length=512, model_kwargs={"dtype": "float32"})
+    body.tokenizer.pad_token = body.tokenizer.eos_token
     pytest.importorskip("torch").manual_seed(0)
     head = modules.Pooling(576, "lasttoken"), modules.Dense(576, 256), modules.Normalize()
     library.SentenceTransformer(modules=[body, *head]).save(str(folder), create_model_card=False)

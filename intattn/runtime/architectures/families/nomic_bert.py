@@ -45,7 +45,7 @@ NOMIC_BERT = EncoderFamily(
         layer="layers.{}.",
         spellings=(_USUAL, _OWN),
         other_ends={"embedding_norm": "emb_ln"},
-        prefixes=tuple(body + part for body in ("", "nomic_bert.", "bert.") for part in ("", "encoder.")),
+        prefixes=tuple(body + part for part in ("", "encoder.") for body in ("", "nomic_bert.", "bert.")),
     ),
     _body,
     reads_own_code=True,
