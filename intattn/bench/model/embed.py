@@ -18,7 +18,8 @@ from ..peers.libraries import require
 
 # By name: the modules that it needs, and its class.
 PEERS = {
-    "onnxruntime": (("onnxruntime", "onnx", "sympy"), encoders.OnnxRuntime),
+    "onnxruntime": (("onnxruntime", "onnx", "sympy", "transformers", "torch"), encoders.OnnxRuntime),
+    "openvino": (("openvino", "nncf", "onnx", "transformers", "torch"), encoders.OpenVino),
     "ctranslate2": (("ctranslate2", "transformers", "torch"), encoders.CTranslate),
 }
 TEXTS = 128
@@ -40,7 +41,9 @@ def rank_correlation(first: Array, second: Array) -> float:
 
 def run(report: Report, encoder: Encoder, fast: Encoder, parts: Sequence[str], names: Sequence[str]) -> None:
     """`fast` is the same encoder at that precision."""
-    variants = {OURS: encoder, FAST: fast}
+    if encoder.labels and not encoder.ranks:
+        raise ValueError(f"{encoder.name!r} is a classifier, and this measures only embedders and cross-encoders")
+    variants = {OURS: encoder} | ({FAST: fast} if fast.precision != encoder.precision else {})
     if encoder.ranks and "speed" in parts:
         report.skipped["speed"] = "the peers only embed"
     with ExitStack() as stack:

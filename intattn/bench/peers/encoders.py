@@ -1,7 +1,9 @@
 """The peers of `bench embed`, each from texts to vectors. Each runs in a process of its own."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,8 +14,9 @@ import numpy as np
 from ...backend import Array
 from ...runtime.sources.encoder_checkpoint import EncoderCheckpoint
 from ...runtime.sources.hub import locate
+from ..harness import texts as samples
 from ..harness.timing import wait_until_idle
-from .libraries import quiet_onnxruntime
+from .libraries import openvino_properties, quiet_onnxruntime, quiet_openvino
 
 
 class Int8Peer:
@@ -24,6 +27,8 @@ class Int8Peer:
 
         checkpoint = EncoderCheckpoint(locate(name, revision))
         self._config, self._threads, self._pool = checkpoint.config, threads, ThreadPoolExecutor(threads)
+        if self._config.dense or self._config.pooling not in ("first", "mean"):
+            raise ValueError("it pools only by the mean or the first token, with no Dense module")
         self._tokenizer = tokenizers.Tokenizer.from_str(str(checkpoint.text_assets.tokenizer_json))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._config.max_tokens)
@@ -66,8 +71,45 @@ class Int8Peer:
         return pooled[:, : self._config.dimensions]
 
 
+def _float_body(name: str, revision: str | None) -> Any:
+    """A torch module from ids and a mask to the last layer's rows."""
+    import torch
+    from transformers import AutoModel
+
+    class Body(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = AutoModel.from_pretrained(name, revision=revision, dtype=torch.float32)
+
+        def forward(self, input_ids: Any, attention_mask: Any) -> Any:
+            return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+    return Body().eval()
+
+
+def _exported(name: str, revision: str | None, folder: Path) -> str:
+    import torch
+
+    path, inputs = str(folder / "float.onnx"), _inputs([[1, 2, 3], [1, 2]], np.arange(3) < np.array([[3], [2]]))
+    torch.onnx.export(
+        _float_body(name, revision),
+        tuple(map(torch.from_numpy, inputs.values())),
+        path,
+        input_names=list(inputs),
+        dynamic_axes={key: {0: "texts", 1: "tokens"} for key in inputs},
+        dynamo=False,
+    )
+    return path
+
+
+def _inputs(rows: list[list[int]], mask: Array) -> dict[str, Array]:
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(rows)
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+
+
 class OnnxRuntime(Int8Peer):
-    """The int8 file that Xenova publishes; and their float one, fused by ONNX Runtime's tools and then quantised."""
+    """A float export, fused by ONNX Runtime's tools and then quantised; and Xenova's int8 file, where there is one."""
 
     def _open(self, name: str, revision: str | None, folder: Path) -> dict[tuple[str, bool], Any]:
         onnxruntime = quiet_onnxruntime()
@@ -76,9 +118,11 @@ class OnnxRuntime(Int8Peer):
         from onnxruntime.quantization import quantize_dynamic
         from onnxruntime.transformers.optimizer import optimize_model
 
-        fetch = partial(hf_hub_download, f"Xenova/{Path(name).name}")
-        files = {"published": fetch("onnx/model_quantized.onnx"), "fused": str(folder / "fused.onnx")}
-        fused = optimize_model(fetch("onnx/model.onnx"), "bert", self._config.heads, self._config.hidden)
+        fetch, files, export = partial(hf_hub_download, f"Xenova/{Path(name).name}"), {}, None
+        with suppress(OSError):
+            files["published"], export = fetch("onnx/model_quantized.onnx"), fetch("onnx/model.onnx")
+        files["fused"] = str(folder / "fused.onnx")
+        fused = optimize_model(export or _exported(name, revision, folder), "bert", self._config.heads, self._config.hidden)
         quantize_dynamic(fused.model, files["fused"], extra_options={"DefaultTensorType": TensorProto.FLOAT})
 
         def session(file: str, apart: bool) -> Any:
@@ -89,10 +133,34 @@ class OnnxRuntime(Int8Peer):
         return {(form, apart): session(file, apart) for form, file in files.items() for apart in (False, True)}
 
     def _hidden(self, model: Any, rows: list[list[int]], mask: Array) -> Array:
-        ids = np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate(rows)
-        inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": np.zeros_like(ids)}
+        inputs = _inputs(rows, mask) | {"token_type_ids": np.zeros(mask.shape, np.int64)}
         return model.run(None, {wanted.name: inputs[wanted.name] for wanted in model.get_inputs()})[0]
+
+
+class OpenVino(Int8Peer):
+    """NNCF's static int8, calibrated on prose, as sentence-transformers makes it. The rest is float32 or bfloat16."""
+
+    def _open(self, name: str, revision: str | None, folder: Path) -> dict[tuple[str, bool], Any]:
+        core = quiet_openvino().Core()
+        nncf = quiet_openvino("nncf")
+        rows = (encoding.ids for encoding in self._tokenizer.encode_batch_fast(samples.prose(32)))
+        dataset = nncf.Dataset([_inputs([row], np.ones((1, len(row)), bool)) for row in rows])
+        export = core.read_model(_exported(name, revision, folder))
+        model = nncf.quantize(export, dataset, subset_size=32, model_type=nncf.ModelType.TRANSFORMER)
+        forms = ["f32", *["bf16"] * ("BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"))]
+        self._requests: dict[tuple[int, int], Any] = {}
+        return {
+            (form, apart): core.compile_model(
+                model, "CPU", openvino_properties(form, self._threads) | {"NUM_STREAMS": self._threads if apart else 1}
+            )
+            for form in forms
+            for apart in (False, True)
+        }
+
+    def _hidden(self, model: Any, rows: list[list[int]], mask: Array) -> Array:
+        if (key := (id(model), threading.get_ident())) not in self._requests:
+            self._requests[key] = model.create_infer_request()
+        return self._requests[key].infer(_inputs(rows, mask))[0]
 
 
 class CTranslate(Int8Peer):
