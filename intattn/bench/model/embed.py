@@ -24,7 +24,7 @@ PEERS = {
 }
 TEXTS = 128
 BATCHES = (1, 4, 16)
-_LEAST_COSINE = 0.9  # to ours: below it, a peer is computing something else
+_LEAST_COSINE = 0.5  # to ours: below it, a peer is computing something else. int8 alone can take MPNet to 0.7
 
 Embed = Callable[[list[str]], Array]
 
