@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import sys
 from contextlib import closing
 from dataclasses import replace
 from importlib.util import find_spec
@@ -15,7 +16,7 @@ from intattn import rows
 from intattn.bench.harness.remote import Remote, RemoteError
 from intattn.bench.harness.shapes import ATTENTION_SHAPES, SHAPES, synthetic_tensors
 from intattn.bench.harness.timing import Timing
-from intattn.bench.model import demand, divergence, entrants, language, overheads, tables, threads
+from intattn.bench.model import demand, divergence, entrants, footprint, language, overheads, tables, threads
 from intattn.bench.model.entrants import logit_error
 from intattn.bench.model.ours import Metered, Ours, Source
 from intattn.bench.peers.decoder_kinds import KINDS
@@ -89,6 +90,15 @@ def test_a_peer_that_computes_another_model_is_skipped(tiny, monkeypatch):
     report = scripted_report(lambda c: 1, threads=1)
     assert {row["engine"] for row in run(report, tiny, "speed", peers=["llama.cpp"])["model"]} == {"intattn"}
     assert "from ours" in report.skipped["llama.cpp (flash, f16)"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
+def test_memory_counts_the_weights_and_not_the_imports():
+    report, source = scripted_report(lambda contestant: 0.002), Source("qwen2.5-0.5b")
+    footprint.run(report, source, SimpleNamespace(label="shape"), False, [], 2)
+    [row] = report.tables["memory"].rows
+    assert 490 < row["MB"] < 750 and not multiprocessing.active_children()
 
 
 def test_a_missing_peer_is_skipped_by_name(tiny, monkeypatch):

@@ -13,7 +13,7 @@ from ..harness.report import FAST, OURS, Report
 from ..harness.session import CHUNK
 from ..harness.shapes import SHAPES
 from ..harness.timing import Contestant, wait_until_idle
-from . import divergence, overheads, speculation, tables, threads
+from . import divergence, footprint, overheads, speculation, tables, threads
 from .demand import Limits
 from .entrants import Peer, model_files, start_peers
 from .ours import Metered, Ours, Source
@@ -140,10 +140,12 @@ def run(report: Report, source: Source, plan: Plan) -> None:
     if room > (context := ours.engine.config.context):
         raise ValueError(f"--depths and --lengths need a context of {room} tokens, but the model has {context}")
     fitted = _fitted(report, source, plan.weights if {"speed", "accuracy", "speculation"} & set(parts) else ())
+    is_other = plan.fast and ours.engine.precision != "fast"
     if "speed" in parts or "accuracy" in parts:
-        is_other = plan.fast and ours.engine.precision != "fast"
         fast = {FAST: Ours(source, report.tier, report.threads, precision="fast")} if is_other else {}
         _beside_peers(report, source, {OURS: ours} | fast | fitted, plan, room)
+    if "memory" in parts:
+        footprint.run(report, source, ours, is_other, plan.peers, tokens)
     if "speculation" in parts:
         _speculation(report, source, [ours, *fitted.values()], plan)
     if "serving" in parts:

@@ -16,7 +16,7 @@ from ...runtime.sources.encoder_checkpoint import EncoderCheckpoint
 from ...runtime.sources.hub import locate
 from ..harness import texts as samples
 from ..harness.timing import wait_until_idle
-from .libraries import openvino_properties, quiet_onnxruntime, quiet_openvino
+from .libraries import openvino_properties, quiet_import, quiet_onnxruntime
 
 
 class Int8Peer:
@@ -122,7 +122,9 @@ class OnnxRuntime(Int8Peer):
         with suppress(OSError):
             files["published"], export = fetch("onnx/model_quantized.onnx"), fetch("onnx/model.onnx")
         files["fused"] = str(folder / "fused.onnx")
-        fused = optimize_model(export or _exported(name, revision, folder), "bert", self._config.heads, self._config.hidden)
+        fused = optimize_model(
+            export or _exported(name, revision, folder), "bert", self._config.heads, self._config.hidden
+        )
         quantize_dynamic(fused.model, files["fused"], extra_options={"DefaultTensorType": TensorProto.FLOAT})
 
         def session(file: str, apart: bool) -> Any:
@@ -141,8 +143,8 @@ class OpenVino(Int8Peer):
     """NNCF's static int8, calibrated on prose, as sentence-transformers makes it. The rest is float32 or bfloat16."""
 
     def _open(self, name: str, revision: str | None, folder: Path) -> dict[tuple[str, bool], Any]:
-        core = quiet_openvino().Core()
-        nncf = quiet_openvino("nncf")
+        core = quiet_import("openvino").Core()
+        nncf = quiet_import("nncf")
         rows = (encoding.ids for encoding in self._tokenizer.encode_batch_fast(samples.prose(32)))
         dataset = nncf.Dataset([_inputs([row], np.ones((1, len(row)), bool)) for row in rows])
         export = core.read_model(_exported(name, revision, folder))

@@ -42,8 +42,8 @@ def quiet_onnxruntime() -> Any:
     return onnxruntime
 
 
-def quiet_openvino(module: str = "openvino") -> Any:
-    """Importing it, or `openvino_genai`, sends a usage event unless the package for that is hidden."""
+def quiet_import(module: str) -> Any:
+    """Importing one of OpenVINO's modules sends a usage event unless the package for that is hidden."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     return import_module(module)
 

@@ -10,7 +10,7 @@ from ...backend import Array
 from ...floats import bfloat16
 from ..harness.problem import Problem
 from .arrangement import IN_BFLOAT16, Arrangement, groupings, is_grouped
-from .libraries import openvino_properties, quiet_openvino
+from .libraries import openvino_properties, quiet_import
 
 
 def _inputs(problem: Problem) -> list[Array]:
@@ -23,7 +23,7 @@ def _inputs(problem: Problem) -> list[Array]:
 
 
 def _request_call(problem: Problem, precision: str, threads: int) -> Callable[[], Any]:
-    openvino, operators = quiet_openvino(), quiet_openvino("openvino.opset13")
+    openvino, operators = quiet_import("openvino"), quiet_import("openvino.opset13")
     kind, dtype = (openvino.Type.bf16, bfloat16()) if precision == "bf16" else (openvino.Type.f32, np.float32)
     arrays = _inputs(problem)
     parameters = [operators.parameter(list(x.shape), kind) for x in arrays]
@@ -41,7 +41,7 @@ def _request_call(problem: Problem, precision: str, threads: int) -> Callable[[]
 
 def arrangements(problem: Problem, threads: int) -> Iterator[Arrangement]:
     precisions = {"openvino": "f32"}
-    if "BF16" in quiet_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    if "BF16" in quiet_import("openvino").Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         precisions["openvino" + IN_BFLOAT16] = "bf16"
     if problem.softcap:  # the operator has none
         return

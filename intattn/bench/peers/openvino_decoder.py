@@ -9,7 +9,7 @@ from ...backend import Array
 from ...runtime.sources.checkpoint import Checkpoint
 from . import gguf_file
 from .decoder import GeneratingModel
-from .libraries import openvino_properties, quiet_openvino
+from .libraries import openvino_properties, quiet_import
 
 # Where the CPU has bfloat16 it is the default, but only float32 lets the library quantise activations for VNNI.
 _FLOAT32 = "f32"
@@ -19,14 +19,14 @@ def convert(weights: str, checkpoint: Checkpoint, path: Path) -> None:
     """Keeps the model that the library saves beside the GGUF file: that one opens sooner, and gives logits."""
     path.mkdir()
     gguf_file.write(weights, checkpoint, source := path / "model.gguf", with_tokens=True)
-    quiet_openvino("openvino_genai").LLMPipeline(str(source), "CPU", enable_save_ov_model=True)
+    quiet_import("openvino_genai").LLMPipeline(str(source), "CPU", enable_save_ov_model=True)
     source.unlink()
 
 
 class OpenVino(GeneratingModel):
     def __init__(self, path: str, vocab: int, tokens: int, threads: int) -> None:
         super().__init__(vocab)
-        self._openvino, self._genai = quiet_openvino(), quiet_openvino("openvino_genai")
+        self._openvino, self._genai = quiet_import("openvino"), quiet_import("openvino_genai")
         self._path, self._threads = path, threads
         self._pipelines: dict[str, Any] = {}
 

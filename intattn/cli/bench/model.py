@@ -15,12 +15,12 @@ from ..common import add_draft_argument, add_engine_arguments
 from ..stdio import read_input_text
 from . import flags
 
-_PARTS = ["speed", "accuracy", "speculation", "serving", "threads"]
+_PARTS = ["speed", "accuracy", "speculation", "serving", "memory", "threads"]
 _FITTED = list(WEIGHTS[1:])
 _USUAL_PEERS = ["llama.cpp", "ik_llama.cpp", "ctranslate2"]  # more would not fit in half a minute
 # The defaults that --full changes: without it, and with it.
 _DEFAULTS: dict[str, tuple[Any, Any]] = {
-    "parts": (_PARTS[:-1], _PARTS),
+    "parts": (_PARTS[:-2], _PARTS),
     "peers": (_USUAL_PEERS, list(KINDS)),
     "weights": (["fit4"], _FITTED),
     "depths": ([0], [0, 3584]),
@@ -32,7 +32,7 @@ _PART_FLAGS = {"accuracy": ("text", "window", "windows"), "speculation": ("draft
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--full", action="store_true", help="every peer, format and part; takes minutes")
-    flags.add_names(parser, "--parts", "what to measure; threads needs naming or --full", _PARTS, None)
+    flags.add_names(parser, "--parts", "what to measure; memory and threads need naming or --full", _PARTS, None)
     flags.add_names(parser, "--peers", f"engines to race, by default {', '.join(_USUAL_PEERS)}", KINDS, None, "*")
     parser.add_argument("--one-setting", action="store_true", help="race each peer in its usual setting only")
     flags.add_avx2_flag(parser)
