@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an embedding model, a cross-encoder or a classifier to serve too, also as NAME@REVISION; repeatable",
     )
     parser.add_argument(
-        "--batch-size", type=int, default=16, metavar="N", help="replies that run at once (default: %(default)s)"
+        "--batch-size", type=int, default=16, metavar="N", help="requests that run at once (default: %(default)s)"
     )
     parser.add_argument(
         "--max-queue", type=int, default=256, metavar="N", help="replies running or waiting (default: %(default)s)"

@@ -62,7 +62,8 @@ class FormulaEncoder:
 
     def __init__(self, family: str) -> None:
         body = encoder_shape(_SMALL_DECODER | _DECODERS[family] | {"model_type": family}) if family in _DECODERS else {}
-        self.config = EncoderConfig(**_COMMON | _SETTINGS[family] | body | {"family": family, "positions": 70})
+        fields: dict[str, Any] = {"family": family} | body | {"positions": 70}
+        self.config = EncoderConfig(**_COMMON | _SETTINGS[family] | fields)
         self._shapes = tensor_shapes(self.config)
 
     def tensor(self, role: str, layer: int | None = None) -> Array:

@@ -37,7 +37,7 @@ void intattn_model_close(intattn_model *model);
 
 typedef struct {
     char digest[65], export_digest[65]; /* in hex; the second covers the first, and what the export derived */
-    const char *weights; /* "int8", "fit8", "fit6" or "fit4" */
+    const char *weights; /* "int8", "even8", "fit8", "fit6" or "fit4" */
     const intattn_tier *tier;
     int32_t threads, layers, vocab;
     int64_t context, longest_context; /* the checkpoint's own, and how far a sequence may go */

@@ -17,7 +17,7 @@ def printed(code, *, needs, folder=None):
 
 def test_openvino_never_imports_its_telemetry(tmp_path):
     (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('it was imported')")
-    assert printed("print(quiet_import("openvino").__name__)", needs="openvino", folder=tmp_path) == ["openvino"]
+    assert printed("print(quiet_import('openvino').__name__)", needs="openvino", folder=tmp_path) == ["openvino"]
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_openvino_never_imports_its_telemetry(tmp_path):
 @pytest.mark.parametrize(
     ("library", "code"),
     [
-        ("openvino", "print(*quiet_import("openvino").Core().get_property('CPU', 'OPTIMIZATION_CAPABILITIES'))"),
+        ("openvino", "print(*quiet_import('openvino').Core().get_property('CPU', 'OPTIMIZATION_CAPABILITIES'))"),
         ("torch", "import torch; print(torch.backends.cpu.get_cpu_capability())"),
         ("torch", "import torch; print(torch.ops.mkldnn._is_mkldnn_bf16_supported())"),
     ],

@@ -1,5 +1,5 @@
 """From an encoder's float weights to its integer tensors: rounded once, and then fitted to what that encoder's
-products take in on random words. docs/arithmetic.md specifies it."""
+products take in on random words. docs/arithmetic-encoders.md specifies it."""
 
 from collections.abc import Callable, Iterator
 from itertools import cycle
