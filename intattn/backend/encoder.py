@@ -29,6 +29,7 @@ class EncoderLayer:
 
 @dataclass(frozen=True)
 class EncoderNetwork:
+    vocab: int
     hidden: int
     mlp: int
     heads: int
@@ -37,7 +38,7 @@ class EncoderNetwork:
     layers: tuple[EncoderLayer, ...]
     eps: float
     options: Options
-    precision: str = "int8"  # or "fast"
+    precision: str = "int8"  # or "fast"; or "wide" for fine layers, whose words and matrices have two planes
     positions: Vector | None = None  # rows of `hidden`, end to end
     types: Vector | None = None
     turns: Array | None = None  # RoPE's int32 [positions, head_dim]

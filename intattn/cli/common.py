@@ -100,9 +100,8 @@ def load_model(args: argparse.Namespace) -> "Model":
 
 
 def load_encoder(args: argparse.Namespace) -> "Encoder":
-    return intattn.load_encoder(
-        args.model, revision=args.revision, precision=args.precision, tier=args.tier, threads=args.threads
-    )
+    options = {name: getattr(args, name) for name in ("revision", "weights", "precision", "tier", "threads")}
+    return intattn.load_encoder(args.model, **options)
 
 
 def print_json(value: Any) -> None:

@@ -60,6 +60,11 @@ def add_job_arguments(parser: argparse.ArgumentParser, default_model: str) -> No
     prompt.add_argument("--prompt-name", metavar="NAME", help="one of the model's own prompts")
     parser.add_argument("--json", action="store_true", help="once --output is written, describe it as one object")
     add_engine_arguments(parser, default_model=default_model)
+    parser.add_argument(
+        "--weights",
+        choices=("int8", "even8"),
+        help="even8 is closer, and int8 may be quicker (default: the model's own)",
+    )
     add_precision_argument(parser)
 
 

@@ -110,10 +110,10 @@ def small_encoder(family: str, tier: str, threads: int) -> Iterator[Array | byte
 
 
 def later_encoder(family: str, tier: str, threads: int) -> Iterator[Array | bytes]:
-    """At both precisions, through each head. A body with BERT's layers leaves out the fit, which others pin."""
+    """At both precisions, through each head. An embedder with BERT's layers leaves out the fit, which others pin."""
     source, backend = FormulaEncoder(family), tiers.backend(tier)
     config = source.config
-    if config.decoder:
+    if config.decoder or config.labels:
         converted, parts = Recipe(source, family, TextAssets(), tier, threads).conversion("even8")
         assert isinstance(converted, EncoderConfig)
         config, tensors = converted, {name: tensor for part in parts() for name, tensor in part.items()}

@@ -4,7 +4,7 @@ import numpy as np
 
 from ..backend import Array, EncoderLayer, EncoderNetwork, Layout, Matrix, Norm, Options, Pair, Rows, StoreShape, Texts
 from ..fixed import scale_pair
-from .base import Row, make_scale, vector_row
+from .base import Row, make_scale, power_of_two, scale_mul, vector_row
 from .decoder import row_at, stack
 from .encoder_rows import NO_GRID, coarsened, grid_of
 from .fast_store import new_store
@@ -25,7 +25,8 @@ def _spans(texts: Texts) -> list[range]:
 
 class ReferenceEncoder:
     def __init__(self, network: EncoderNetwork) -> None:
-        self._network, self._steps = network, STEPS[network.precision]
+        self._is_fine = network.precision == "wide"
+        self._network, self._steps = network, STEPS["int8" if self._is_fine else network.precision]
         self._eps = scale_pair(network.eps)
 
     def tap(self, texts: Texts, hidden: Rows, layer: int, taps: Array, threads: int) -> None:
@@ -44,9 +45,15 @@ class ReferenceEncoder:
             results += rows * (len(span) // len(rows))
         return stack(results, np.int32)
 
+    def _word(self, word: int) -> Row:
+        codes, row_scales, exponent = self._network.words
+        row = unrotate(codes[word].astype(np.int64))[: self._network.hidden]
+        return row, make_scale(int(row_scales[word]), exponent - 6)
+
     def _embed(self, word: int, position: int, kind: int) -> Row:
-        network, (codes, row_scales, exponent) = self._network, self._network.words
-        x = unrotate(codes[word].astype(np.int64))[: network.hidden], make_scale(int(row_scales[word]), exponent - 6)
+        network, x = self._network, self._word(word)
+        if self._is_fine:
+            x = residual(*self._word(network.vocab + word), *x)
         for table, index in ((network.types, kind), (network.positions, position)):
             if table:
                 x = residual(*x, table.codes.reshape(-1, network.hidden)[index].astype(np.int64), table.scale)
@@ -57,9 +64,10 @@ class ReferenceEncoder:
 
     def _project(self, x: Row, matrix: Matrix, fine: bool, finest_grid: int = NO_GRID) -> Row:
         limit = fine_limit(matrix.packed.codes.shape[1]) if fine else INPUT_LIMIT
-        return self._steps.add_bias(
-            *self._steps.encoder_product(*x, matrix, limit), *vector_row(matrix.bias), finest_grid
-        )
+        codes, scale = self._steps.encoder_product(*x, matrix, limit)
+        if self._is_fine:
+            codes, scale = (codes.reshape(2, -1) >> 1).sum(axis=0), scale_mul(scale, power_of_two(1))
+        return self._steps.add_bias(codes, scale, *vector_row(matrix.bias), finest_grid)
 
     def _add_product(self, stream: Row, x: Row, matrix: Matrix, fine: bool) -> Row:
         codes, grid = stream[0], grid_of(stream[1])
@@ -68,9 +76,9 @@ class ReferenceEncoder:
 
     def _layer(self, layer: EncoderLayer, rows: list[Row], first_alone: bool) -> list[tuple[Row, list[Row]]]:
         """Each token's row after the layer, and the inputs of its four products."""
-        is_short, results = len(rows) <= SHORT_TEXT, []
-        attended = self._attend([self._project(x, layer.qkv, is_short) for x in rows], 1 if first_alone else len(rows))
-        fine = is_short or first_alone
+        all_fine, results = len(rows) <= SHORT_TEXT or self._is_fine, []
+        attended = self._attend([self._project(x, layer.qkv, all_fine) for x in rows], 1 if first_alone else len(rows))
+        fine = all_fine or first_alone
         for x, joined in zip(rows, attended, strict=False):
             middle = self._norm(self._add_product(x, joined, layer.out, fine), layer.attention_norm)
             active = self._active(*self._project(middle, layer.up, fine))

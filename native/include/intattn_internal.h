@@ -267,7 +267,7 @@ typedef struct {
 } intattn_encoder_layer;
 
 typedef struct {
-    int64_t hidden, mlp, heads, layer_count;
+    int64_t vocab, hidden, mlp, heads, layer_count;
     const int8_t *words; /* rotated rows, not packed */
     const int32_t *word_scales;
     int32_t word_exponent;
@@ -280,7 +280,7 @@ typedef struct {
     intattn_scale eps;
     double score_scale;
     uint32_t scalar_sites;
-    int32_t precision; /* 0, or INTATTN_ARITHMETIC_FAST */
+    int32_t precision; /* 0, INTATTN_ARITHMETIC_FAST; or _WIDE for fine layers, which have two planes of weights */
 } intattn_encoder;
 
 typedef struct {

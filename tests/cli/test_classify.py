@@ -46,3 +46,8 @@ def test_it_replaces_its_own_results_and_no_vectors(classify, run):
 def test_a_model_of_another_kind_is_refused(classify, classifier, run, tmp_path):
     assert "is not a classifier" in run(*classify[:-1], write_encoder(tmp_path / "embedder"))[2]
     assert "intattn classify" in run("embed", *classify[1:])[2]
+
+
+def test_weights_choose_the_quicker_arithmetic(classify, classifier, result):
+    quick = intattn.load_encoder(classifier.name, weights="int8")
+    assert result(*classify, "--weights", "int8", "-o", "out.npy")["digest"] == quick.digest != classifier.digest

@@ -60,6 +60,7 @@ class EncoderConfig:
     gated_mlp: bool = False  # with SiLU, in place of GELU
     unbiased_products: bool = False
     no_types: bool = False
+    fine_layers: bool = False  # BERT's layers and words have 16-bit weights, with fine inputs and wide attention
     decoder: Config | None = None
     dense: tuple[DenseSpec, ...] = ()  # after the pooling. A score with none has BERT's pooler and scorer
     labels: tuple[str, ...] = ()
@@ -118,6 +119,10 @@ class EncoderConfig:
     @property
     def ranks(self) -> bool:
         return self.output in ("logit", "sigmoid")
+
+    @property
+    def has_several_labels(self) -> bool:
+        return not self.embeds and not self.ranks
 
     @property
     def head(self) -> dict[str, DenseSpec]:

@@ -216,7 +216,7 @@ def _mlp(spec: LayerSpec, hidden: int) -> Iterator[Part]:
 
 def _encoder_ends(config: EncoderConfig) -> Iterator[Part]:
     hidden = config.hidden
-    yield _own("words", "table", config.vocab, hidden)
+    yield _own("words", "table", config.vocab, hidden)._replace(planes=1 + config.fine_layers)
     if not config.rope:
         yield _own("positions", "rows", config.positions, hidden)
     if not config.no_types:
@@ -234,7 +234,7 @@ def _encoder_layer(config: EncoderConfig) -> Iterator[Part]:
         _stack("up", "matrix", dict.fromkeys(("gate", "up") if config.gated_mlp else ("up",), mlp), hidden),
         _own("down", "matrix", hidden, mlp),
     ):
-        yield from _always_biased(part, not config.unbiased_products)
+        yield from _always_biased(part._replace(planes=1 + config.fine_layers), not config.unbiased_products)
     for name in ("attention_norm", "mlp_norm"):
         yield from _layer_norm(name, hidden, None)
 

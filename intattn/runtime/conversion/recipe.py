@@ -18,7 +18,7 @@ from ..tables.weight_formats import EVEN_WEIGHTS, PLAIN_WEIGHTS, WEIGHT_FORMATS
 from ..text.assets import TextAssets
 from ..text.encoder_text import EncoderText
 from .assembly import Assembler
-from .encoder_fit import encoder_tensors
+from .encoder_fit import encoder_tensors, fine_tensors
 from .even import even_tensors
 from .fit import fitted_tensors
 from .outliers import is_poor_at_int8
@@ -47,6 +47,8 @@ class _Body(NamedTuple):
 
 def _predates_even8(config: AnyConfig) -> bool:
     """A file may name a family that only a later release can convert."""
+    if isinstance(config, EncoderConfig) and config.has_several_labels:
+        return False
     family = (ENCODER_FAMILIES if isinstance(config, EncoderConfig) else FAMILIES).get(config.family)
     return family is not None and family.predates_even8
 
@@ -88,6 +90,9 @@ class Recipe:
             return Conversion(replace(config, decoder=decoder), lambda: chain(tensors(), [head]))
         if config.weights == EVEN_WEIGHTS and not config.unbiased_products:
             assembler = Assembler(WithoutValueBiases(self._source, config), assembler.backend, assembler.threads)
+        if config.weights == EVEN_WEIGHTS and config.has_several_labels:  # at 8 bits, close calls move by up to 0.08
+            config = replace(config, fine_layers=True)
+            return Conversion(config, lambda: _counted(fine_tensors(assembler, config), advance, 0, config.layers + 1))
         frame = EncoderText(self._text, config).frame
         return Conversion(config, lambda: encoder_tensors(assembler, frame, advance))
 

@@ -20,6 +20,7 @@ class BertBody:
         self, config: EncoderConfig, packed: PackedTensors, tier: tiers.Tier, threads: int, precision: str
     ) -> None:
         self._config, self._threads = config, threads
+        precision = "wide" if config.fine_layers else precision
         backend, ends = tiers.backend(tier.name), packed.bound(None)
         if config.offset_biases:
             ends["offset_biases"] = _offset_biases(backend, ends.pop("offsets"), config.max_tokens - 1)
@@ -27,6 +28,7 @@ class BertBody:
             ends["turns"] = RopeTable(config.rope, config.head_dim).rows(np.arange(config.max_tokens))
         layers = tuple(EncoderLayer(**packed.bound(index)) for index in range(config.layers))
         network = EncoderNetwork(
+            vocab=config.vocab,
             hidden=config.hidden,
             mlp=config.mlp,
             heads=config.heads,

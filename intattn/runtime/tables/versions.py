@@ -85,7 +85,7 @@ ENCODER_FIELDS = {
     **_first("integer", "vocab", "hidden", "mlp", "layers", "heads", "positions", "types"),
     **_first("integer", "pad_token", "max_tokens", "dimensions"),
     "weights": Field("text", 3, PLAIN_WEIGHTS, choices={PLAIN_WEIGHTS: 2, EVEN_WEIGHTS: 3}),
-    **_later("flag", 3, False, "offset_biases", "gated_mlp", "unbiased_products", "no_types"),
+    **_later("flag", 3, False, "offset_biases", "gated_mlp", "unbiased_products", "no_types", "fine_layers"),
     "rope": Field("object", 3, fields=ROPE_FIELDS),
     "decoder": Field("object", 3, fields=DECODER_BODY_FIELDS),
     "dense": Field("objects", 3, (), fields=DENSE_FIELDS),

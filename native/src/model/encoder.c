@@ -25,8 +25,11 @@ struct pass {
     int64_t tap; /* where a token's input to the next product goes in its row of taps */
     team crew;
     projection linear;
+    intattn_matrix joined; /* the last product's, once its two planes are one */
     attention_buffers attention;
 };
+
+static bool is_fine(const intattn_encoder *e) { return e->precision == INTATTN_ARITHMETIC_WIDE; }
 
 /* ---- One token's rows ---- */
 
@@ -54,22 +57,43 @@ static void set_input(pass *p, int64_t token, row x, int64_t width, int32_t *scr
     p->steps->set_encoder_input(&p->linear.input, token, x, width, scratch);
 }
 
+static void join_planes(pass *p, int64_t token, int32_t *scratch) {
+    (void)scratch;
+    int32_t *y = output_at(p, token);
+    for (int64_t i = 0, outputs = p->joined.rows; i < outputs; i++) y[i] = (y[i] >> 1) + (y[outputs + i] >> 1);
+    p->linear.output_scales[token] = scale_shift(p->linear.output_scales[token], 1);
+}
+
 /* A product, after `make_input` has given each token its `width` codes. */
 static void project(pass *p, token_function *make_input, int64_t width, const intattn_matrix *matrix) {
     fill_input(&p->crew, &p->linear.input, matrix, width, make_input);
     p->tap += width;
     multiply_input(&p->crew, &p->linear, matrix);
+    if (!is_fine(p->encoder)) return;
+    p->joined = *matrix;
+    p->joined.rows = matrix->outputs;
+    p->linear.matrix = &p->joined;
+    for_each_token(&p->crew, join_planes);
 }
 
 /* ---- A layer, in order ---- */
 
+static row word_row(const pass *p, int64_t word, int32_t *scratch) {
+    const intattn_encoder *e = p->encoder;
+    const int64_t padded = round_up(e->hidden, 64);
+    p->tier->widen(scratch + padded, e->words + word * padded, padded);
+    p->tier->unrotate(scratch, e->hidden);
+    return int32_row(scratch, make_scale(e->word_scales[word], e->word_exponent - 6));
+}
+
 static void embed_token(pass *p, int64_t token, int32_t *scratch) {
     const intattn_encoder *e = p->encoder;
     const intattn_token *of = &p->job.tokens[token];
-    const int64_t padded = round_up(e->hidden, 64);
-    p->tier->widen(scratch + padded, e->words + of->word * padded, padded);
-    p->tier->unrotate(scratch, e->hidden);
-    row x = int32_row(scratch, make_scale(e->word_scales[of->word], e->word_exponent - 6));
+    row x = word_row(p, of->word, scratch);
+    if (is_fine(e)) {
+        const row first = int32_row(memcpy(hidden_at(p, token), scratch, e->hidden * sizeof *scratch), x.scale);
+        x.scale = p->tier->residual(scratch, word_row(p, e->vocab + of->word, scratch), first, e->hidden);
+    }
     if (e->types.codes) x.scale = p->tier->residual(scratch, x, table_row(e->types, of->type, e->hidden), e->hidden);
     if (e->positions.codes)
         x.scale = p->tier->residual(scratch, x, table_row(e->positions, of->position, e->hidden), e->hidden);
@@ -220,7 +244,7 @@ static intattn_status run_layer(pass *p, int64_t index) {
     if (status) return status;
     project(p, join_heads, e->hidden, &p->layer->out);
     project(p, enter_mlp, e->hidden, &p->layer->up);
-    project(p, p->layer->up.rows > e->mlp ? apply_gate : activate, e->mlp, &p->layer->down);
+    project(p, p->layer->up.outputs > e->mlp ? apply_gate : activate, e->mlp, &p->layer->down);
     p->unfinished = p->layer;
     return INTATTN_OK;
 }
@@ -231,7 +255,7 @@ static void carve_buffers(arena *memory, pass *p, int64_t blocks) {
     const intattn_encoder *e = p->encoder;
     const int64_t tokens = p->crew.tokens, dim = e->hidden / e->heads, vectors = e->heads * blocks * BLOCK;
     attention_buffers *a = &p->attention;
-    carve_schedule(memory, &p->crew, &p->linear, max64(3 * e->hidden, e->layers->up.rows));
+    carve_schedule(memory, &p->crew, &p->linear, max64(e->layers->qkv.rows, e->layers->up.rows));
     a->spans = carve(memory, p->job.texts, sizeof *a->spans);
     a->pages = carve(memory, blocks, sizeof *a->pages);
     a->table = (intattn_page_table){a->pages, blocks, BLOCK};
@@ -243,8 +267,8 @@ static void carve_buffers(arena *memory, pass *p, int64_t blocks) {
     const int64_t store_start = memory->used;
     a->store = (intattn_store){.slots = blocks * BLOCK, .kv_heads = e->heads, .head_dim = dim, .v_head_dim = dim};
     a->store.wide = e->precision;
-    a->store.keys = carve(memory, vectors, round_up(dim, BLOCK));
-    a->store.values = carve(memory, vectors, round_up(dim, BLOCK));
+    a->store.keys = carve(memory, vectors, round_up(dim, BLOCK) * planes_of(&a->store));
+    a->store.values = carve(memory, vectors, round_up(dim, BLOCK) * planes_of(&a->store));
     a->store.key_steps = carve(memory, vectors, sizeof(int32_t));
     a->store.value_steps = carve(memory, vectors, sizeof(int32_t));
     if (memory->base) memset(a->store.keys, 0, memory->used - store_start);
@@ -255,7 +279,7 @@ static void place_texts(pass *p) {
     for (int64_t text = 0, token = 0, block = 0; text < p->job.texts; token += p->job.lengths[text++]) {
         const int64_t length = p->job.lengths[text];
         a->spans[text] = (intattn_span){.first_query = token, .queries = length, .keys = length, .first_page = block};
-        memset(p->linear.input.fine + token, length <= SHORT_TEXT, length);
+        memset(p->linear.input.fine + token, length <= SHORT_TEXT || is_fine(p->encoder), length);
         for (int64_t end = block + ceil_div(length, BLOCK); block < end; block++) {
             a->pages[block] = block;
             a->block_texts[block] = text;

@@ -110,7 +110,9 @@ def test_a_classifier_gives_the_pipelines_probabilities(tmp_path, family, settin
     ours = intattn.load_encoder(write_encoder(tmp_path, family, labels=["spam", "ham", "eggs"], **settings))
     assert ours.labels == ["spam", "ham", "eggs"]
     misses = abs(ours.classify(TEXTS) - pipeline_probabilities(tmp_path, TEXTS, ours.labels))
-    assert misses.mean() < 0.007 and misses.max() < 0.05
+    assert misses.mean() < 0.007 and misses.max() < (0.05 if family in ("modernbert", *FAMILIES) else 0.003)
+    quick = intattn.load_encoder(tmp_path, weights="int8").classify(TEXTS)
+    assert 0 < abs(quick - ours.classify(TEXTS)).max() < 0.05
     pairs = [{"text": "a query", "text_pair": text} for text in TEXTS[2:]]
     expected = pipeline_probabilities(tmp_path, pairs, ours.labels)
     assert abs(ours.classify(TEXTS[2:], query="a query") - expected).max() < 0.02
@@ -159,7 +161,7 @@ def test_real_encoders_are_near_float32(library, name, tmp_path):
 @pytest.mark.hub
 def test_a_real_classifier_is_near_float32():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    ours, sample = intattn.load_encoder(name), [*texts.prose(48), *texts.OTHER_SCRIPTS, *texts.SHORT]
+    ours, sample = intattn.load_encoder(name), [*texts.prose(128), *texts.OTHER_SCRIPTS, *texts.SHORT]
     assert abs(ours.classify(sample) - pipeline_probabilities(name, sample, ours.labels)).max() < 0.02
 
 

@@ -3,6 +3,7 @@
 import os
 import string
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import intattn
 from intattn import tiers
 from intattn.backend import Rows
 from intattn.golden.encoders import FormulaEncoder
+from intattn.runtime.architectures.parts import all_parts
 from intattn.runtime.conversion.assembly import Assembler
 from intattn.runtime.conversion.encoder_fit import encoder_tensors
 from intattn.runtime.engine.encoder_engine import EncoderEngine
@@ -95,17 +97,19 @@ def test_a_forked_child_gives_the_same(call):
 @pytest.fixture(scope="module")
 def converted():
     sources = map(FormulaEncoder, ("bert", "xlm-roberta"))
+    backend, fine = tiers.backend(C_TIERS[0]), FormulaEncoder("mpnet")
+    fine.config = replace(fine.config, fine_layers=True)
     return [
-        (source.config, next(encoder_tensors(Assembler(source, tiers.backend(C_TIERS[0]), 1), FRAME, lambda *_: None)))
+        (source.config, next(encoder_tensors(Assembler(source, backend, 1), FRAME, lambda *_: None)))
         for source in sources
-    ]
+    ] + [(fine.config, Assembler(fine, backend, 1).tensors(all_parts(fine.config), {}))]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_every_tier_equals_the_reference_on_any_valid_tensors(converted, seed):
     """Another writer's file may hold zeros, codes at their bounds, and exponents far apart."""
     rng = np.random.default_rng(seed)
-    config, tensors = converted[seed % 2][0], dict(converted[seed % 2][1])
+    config, tensors = converted[seed % 3][0], dict(converted[seed % 3][1])
     for name in (name for name in tensors if rng.random() < 0.15):
         tensor, limit = tensors[name], 127 if tensors[name].dtype == np.int8 else 2**30
         if name.endswith("exponent"):
