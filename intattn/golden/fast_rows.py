@@ -140,7 +140,7 @@ def encoder_layer(case: Case, tier: str, threads: int) -> Iterator[Array]:
     )
     words = Words(np.zeros((1, padded_width(hidden, 64)), np.int8), np.ones(1, np.int32), 0)
     # The second of two layers, since the first starts from tokens.
-    body = hidden, mlp, 2, words, norm, (layer, layer)
+    body = 1, hidden, mlp, 2, words, norm, (layer, layer)
     forward = backend.encoder(EncoderNetwork(*body, case.eps, Options(0.25), "fast"))
     stream, taps = parts.stream(), np.zeros((_TOKENS, 3 * hidden + mlp), np.int32)
     lengths = np.array([1, _TOKENS - 1])  # short texts take finer inputs

@@ -76,7 +76,7 @@ def _float_body(name: str, revision: str | None) -> Any:
     import torch
     from transformers import AutoModel
 
-    class Body(torch.nn.Module):  # type: ignore[misc]
+    class Body(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.model = AutoModel.from_pretrained(name, revision=revision, dtype=torch.float32)

@@ -90,7 +90,7 @@ class Recipe:
             return Conversion(replace(config, decoder=decoder), lambda: chain(tensors(), [head]))
         if config.weights == EVEN_WEIGHTS and not config.unbiased_products:
             assembler = Assembler(WithoutValueBiases(self._source, config), assembler.backend, assembler.threads)
-        if config.weights == EVEN_WEIGHTS and config.has_several_labels:  # at 8 bits, close calls move by up to 0.08
+        if config.weights == EVEN_WEIGHTS and config.has_several_labels:  # at 8 bits, close calls move by up to 0.1
             config = replace(config, fine_layers=True)
             return Conversion(config, lambda: _counted(fine_tensors(assembler, config), advance, 0, config.layers + 1))
         frame = EncoderText(self._text, config).frame

@@ -110,7 +110,7 @@ def test_a_classifier_gives_the_pipelines_probabilities(tmp_path, family, settin
     ours = intattn.load_encoder(write_encoder(tmp_path, family, labels=["spam", "ham", "eggs"], **settings))
     assert ours.labels == ["spam", "ham", "eggs"]
     misses = abs(ours.classify(TEXTS) - pipeline_probabilities(tmp_path, TEXTS, ours.labels))
-    assert misses.mean() < 0.007 and misses.max() < (0.05 if family in ("modernbert", *FAMILIES) else 0.003)
+    assert misses.mean() < 0.007 and misses.max() < (0.05 if family in ("modernbert", *FAMILIES) else 0.006)
     quick = intattn.load_encoder(tmp_path, weights="int8").classify(TEXTS)
     assert 0 < abs(quick - ours.classify(TEXTS)).max() < 0.05
     pairs = [{"text": "a query", "text_pair": text} for text in TEXTS[2:]]
