@@ -26,7 +26,7 @@ class _Classifying(Job):
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__(args)
         self.reading["query"] = args.query
-        self.spelling = Spelling("labels", "label", self._fields)
+        self.spelling = Spelling("labels", "label", self._result)
 
     def rows(self, texts: list[str]) -> np.ndarray:
         return self.encoder.classify(texts, **self.reading)
@@ -34,6 +34,6 @@ class _Classifying(Job):
     def facts(self) -> dict[str, Any]:
         return {"labels": self.encoder.labels}
 
-    def _fields(self, row: np.ndarray) -> dict[str, Any]:
+    def _result(self, row: np.ndarray) -> dict[str, Any]:
         labels = self.encoder.labels
         return {"label": labels[row.argmax()], "probabilities": dict(zip(labels, row.tolist(), strict=True))}

@@ -62,9 +62,9 @@ def test_an_unsupported_architecture_gets_every_family_and_a_checkpoint_that_wor
     refusal, tmp_path, monkeypatch, command
 ):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "mpnet"}')
+    (tmp_path / "config.json").write_text('{"model_type": "deberta"}')
     line = refusal(*command, "--model", tmp_path)
-    named = "unsupported architecture: model_type 'mpnet'", *FAMILIES, "xlm-roberta", "docs/models.md"
+    named = "unsupported architecture: model_type 'deberta'", *FAMILIES, "xlm-roberta", "docs/models.md"
     assert all(name in line for name in (*named, intattn.DEFAULT_MODEL, intattn.DEFAULT_ENCODER))
 
 

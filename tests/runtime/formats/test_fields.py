@@ -7,7 +7,7 @@ import pytest
 
 import intattn
 from intattn.runtime.architectures.config import Config, Rope
-from intattn.runtime.architectures.encoder_config import EncoderConfig
+from intattn.runtime.architectures.encoder_config import DenseSpec, EncoderConfig
 from intattn.runtime.formats import receipt
 from intattn.runtime.tables import versions
 from intattn.runtime.tables.fields import NewerError
@@ -20,7 +20,12 @@ RECEIPTS = [
 
 @pytest.mark.parametrize(
     ("kind", "table"),
-    [(Config, versions.CONFIG_FIELDS), (Rope, versions.ROPE_FIELDS), (EncoderConfig, versions.ENCODER_FIELDS)],
+    [
+        (Config, versions.DECODER_BODY_FIELDS),
+        (DenseSpec, versions.DENSE_FIELDS),
+        (Rope, versions.ROPE_FIELDS),
+        (EncoderConfig, versions.ENCODER_FIELDS),
+    ],
 )
 def test_every_field_of_a_config_has_its_row(kind, table):
     """One without would be outside the model's digest."""
