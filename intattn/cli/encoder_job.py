@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..runtime.progress import progress
+from ..runtime.tables.versions import ENCODER_FIELDS
 from .common import add_engine_arguments, add_precision_argument, load_encoder, print_json
 from .encoder_input import Line, LineReader
 from .encoder_output import Encoded, Spelling, is_standard_output, writing
@@ -62,7 +63,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, default_model: str) -> No
     add_engine_arguments(parser, default_model=default_model)
     parser.add_argument(
         "--weights",
-        choices=("int8", "even8"),
+        choices=tuple(ENCODER_FIELDS["weights"].choices or ()),
         help="even8 is closer, and int8 may be quicker (default: the model's own)",
     )
     add_precision_argument(parser)

@@ -16,7 +16,7 @@ from ...runtime.sources.encoder_checkpoint import EncoderCheckpoint
 from ...runtime.sources.hub import locate
 from ..harness import texts as samples
 from ..harness.timing import wait_until_idle
-from .libraries import openvino_properties, quiet_import, quiet_onnxruntime
+from .libraries import openvino_has_bfloat16, openvino_properties, quiet_import, quiet_onnxruntime
 
 
 class Int8Peer:
@@ -149,7 +149,7 @@ class OpenVino(Int8Peer):
         dataset = nncf.Dataset([_inputs([row], np.ones((1, len(row)), bool)) for row in rows])
         export = core.read_model(_exported(name, revision, folder))
         model = nncf.quantize(export, dataset, subset_size=32, model_type=nncf.ModelType.TRANSFORMER)
-        forms = ["f32", *["bf16"] * ("BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"))]
+        forms = ["f32", "bf16"] if openvino_has_bfloat16() else ["f32"]
         self._requests: dict[tuple[int, int], Any] = {}
         return {
             (form, apart): core.compile_model(

@@ -51,3 +51,7 @@ def quiet_import(module: str) -> Any:
 def openvino_properties(precision: str, threads: int) -> dict[str, Any]:
     # Without hyper-threading it would leave threads unused on virtual cores.
     return {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+
+
+def openvino_has_bfloat16() -> bool:
+    return "BF16" in quiet_import("openvino").Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

@@ -10,7 +10,7 @@ from ...backend import Array
 from ...floats import bfloat16
 from ..harness.problem import Problem
 from .arrangement import IN_BFLOAT16, Arrangement, groupings, is_grouped
-from .libraries import openvino_properties, quiet_import
+from .libraries import openvino_has_bfloat16, openvino_properties, quiet_import
 
 
 def _inputs(problem: Problem) -> list[Array]:
@@ -41,7 +41,7 @@ def _request_call(problem: Problem, precision: str, threads: int) -> Callable[[]
 
 def arrangements(problem: Problem, threads: int) -> Iterator[Arrangement]:
     precisions = {"openvino": "f32"}
-    if "BF16" in quiet_import("openvino").Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    if openvino_has_bfloat16():
         precisions["openvino" + IN_BFLOAT16] = "bf16"
     if problem.softcap:  # the operator has none
         return

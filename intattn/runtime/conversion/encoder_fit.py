@@ -35,11 +35,6 @@ def encoder_tensors(assembler: Assembler, frame: Frame, advance: Callable[[int, 
     yield tensors
 
 
-def fine_tensors(assembler: Assembler, config: EncoderConfig) -> Iterator[Tensors]:
-    """Two planes leave too little error to be worth a fit."""
-    return (assembler.tensors(parts_of(config, layer), {}) for layer in (None, *range(config.layers)))
-
-
 def sample_texts(config: EncoderConfig, frame: Frame) -> list[Tokenized]:
     """A pair's query has a quarter of the words."""
     samples: list[Tokenized] = []

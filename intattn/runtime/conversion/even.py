@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from ..architectures.encoder_config import AnyConfig
 from ..architectures.parts import parts_of
 from ..formats.tensors import Tensors
 from .assembly import Assembler
-from .trial import Findings
+from .balance import Balances
 
 
-def even_tensors(assembler: Assembler, findings: Findings) -> Iterator[Tensors]:
-    """Those of each layer, and then the rest."""
-    config, balances = findings
+def even_tensors(assembler: Assembler, config: AnyConfig, balances: dict[int | None, Balances]) -> Iterator[Tensors]:
+    """Those of each layer, and then the rest. A layer need have no balances."""
     for layer in (*range(config.layers), None):
-        yield assembler.tensors(parts_of(config, layer), balances[layer])
+        yield assembler.tensors(parts_of(config, layer), balances.get(layer, {}))

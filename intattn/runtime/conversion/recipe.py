@@ -18,7 +18,7 @@ from ..tables.weight_formats import EVEN_WEIGHTS, PLAIN_WEIGHTS, WEIGHT_FORMATS
 from ..text.assets import TextAssets
 from ..text.encoder_text import EncoderText
 from .assembly import Assembler
-from .encoder_fit import encoder_tensors, fine_tensors
+from .encoder_fit import encoder_tensors
 from .even import even_tensors
 from .fit import fitted_tensors
 from .outliers import is_poor_at_int8
@@ -91,8 +91,10 @@ class Recipe:
         if config.weights == EVEN_WEIGHTS and not config.unbiased_products:
             assembler = Assembler(WithoutValueBiases(self._source, config), assembler.backend, assembler.threads)
         if config.weights == EVEN_WEIGHTS and config.has_several_labels:  # at 8 bits, close calls move by up to 0.1
-            config = replace(config, fine_layers=True)
-            return Conversion(config, lambda: _counted(fine_tensors(assembler, config), advance, 0, config.layers + 1))
+            config = replace(config, fine_layers=True)  # which leave too little error to be worth a fit
+            return Conversion(
+                config, lambda: _counted(even_tensors(assembler, config, {}), advance, 0, config.layers + 1)
+            )
         frame = EncoderText(self._text, config).frame
         return Conversion(config, lambda: encoder_tensors(assembler, frame, advance))
 
@@ -105,7 +107,7 @@ class Recipe:
             pools = isinstance(self._source.config, EncoderConfig)
             findings = self._trial(assembler, config).run(_ticker(advance, _TRIAL_SHARE, total), pools)
             return Conversion(
-                findings.config, lambda: _counted(even_tensors(assembler, findings), advance, done, total)
+                findings.config, lambda: _counted(even_tensors(assembler, *findings), advance, done, total)
             )
         if not _predates_even8(config):
             found = self._trial(assembler, config).run(lambda: None).config

@@ -107,6 +107,8 @@ class EncoderCheckpoint:
                 made = word_piece_tokenizer(self._word_pieces, self._tokenizer_class, assets.special_tokens)
                 assets = TextAssets.from_files(self._text_files, made)
             check_truncation(assets, settings)
-            return assets if self.config.decoder else reframed(assets, settings, self._settings, 2 - self.config.embeds)
+            if self.config.decoder:
+                return assets
+            return reframed(assets, settings, self._settings, 1 if self.config.embeds else 2)
         except ValueError as error:
             raise ValueError(f"model {self.name!r}: {error}") from None
